@@ -1,0 +1,79 @@
+"""Atomic writes, and the format stamp that every stored file carries."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+StrPath = str | os.PathLike[str]
+
+# The newest version of each kind of file. A reader opens every version up to this one.
+FORMAT_VERSIONS = {"calibrator": 1, "predictions": 1, "results": 1, "run": 1}
+
+
+@contextmanager
+def atomic(path: StrPath) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` (a file, or a new folder) only if the block succeeds."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}-{path.name}")
+    try:
+        yield scratch
+        os.replace(scratch, path)
+    finally:
+        if scratch.is_dir():
+            shutil.rmtree(scratch)
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: StrPath, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def stamp(kind: str) -> dict[str, Any]:
+    return {"format": f"fgr-accel/{kind}", "format_version": FORMAT_VERSIONS[kind]}
+
+
+def check_stamp(header: Mapping[str, Any], kind: str, path: StrPath) -> None:
+    version = str(header.get("format_version"))
+    if header.get("format") != stamp(kind)["format"] or not version.isdecimal():
+        raise ValueError(f"{path} is not an fgr-accel {kind} file (its format is {header.get('format')!r}).")
+    if int(version) > FORMAT_VERSIONS[kind]:
+        raise ValueError(
+            f"{path} has {kind} format version {version}, but this release reads up to version "
+            f"{FORMAT_VERSIONS[kind]}. Upgrade fgr-accel."
+        )
+
+
+def write_json(path: StrPath, kind: str, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps({**stamp(kind), **content}, indent=1) + "\n")
+
+
+def read_json(path: StrPath, kind: str) -> dict[str, Any]:
+    content = json.loads(Path(path).read_bytes())
+    check_stamp(content, kind, path)
+    return {key: value for key, value in content.items() if key not in stamp(kind)}
+
+
+def write_tensors(path: StrPath, kind: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    header = {key: str(value) for key, value in stamp(kind).items()} | dict(metadata)
+    with atomic(path) as scratch:
+        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, scratch, header)
+
+
+def read_tensors(path: StrPath) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the header's metadata of a safetensors file."""
+    try:
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"{path} is cut off or not a safetensors file ({error}). Copy or save it again.") from None

@@ -1,0 +1,61 @@
+"""What the library needs to know about a host's model: its wrappers, its head and its logits."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+_HEAD_NAMES = ("fc", "classifier", "head", "score")
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside any `torch.compile` and data-parallel wrappers."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrap(inner)
+
+
+def find_head(model: nn.Module) -> list[nn.Module]:
+    """The modules that make up the classifier: two for a distilled model, none if there is no telling."""
+    model = unwrap(model)
+    owner: Any = getattr(model, "timm_model", model)
+    if hasattr(owner, "get_classifier"):
+        head = owner.get_classifier()
+        heads = list(head) if isinstance(head, tuple | list) else [head]
+    elif hasattr(model, "distillation_classifier"):
+        heads = [model.cls_classifier, model.distillation_classifier]
+    elif isinstance(model, nn.Sequential):
+        last = [layer for layer in model if list(layer.parameters())][-1:]
+        heads = last if not last or isinstance(last[0], nn.Linear | nn.Conv2d) else find_head(last[0])
+    elif isinstance(model, nn.Linear):
+        heads = [model]
+    else:
+        heads = [getattr(model, name) for name in _HEAD_NAMES if hasattr(model, name)][:1]
+        if heads and hasattr(model, "dist_head"):
+            heads.append(model.dist_head)
+    return [head for head in heads if isinstance(head, nn.Module) and list(head.parameters())]
+
+
+def logits_of(output: Any) -> Tensor:
+    """The logits in a model's output: a tensor, a transformers output, or a tuple that starts with them."""
+    if isinstance(output, Mapping):
+        output = output.get("logits", output)
+    elif isinstance(output, tuple | list) and output:
+        output = output[0]
+    if not isinstance(output, Tensor):
+        raise TypeError(f"Expected logits (a tensor, or an output with `logits`), got {type(output).__name__}.")
+    return output
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for the block; afterwards every submodule has the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode

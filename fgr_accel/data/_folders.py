@@ -1,0 +1,77 @@
+"""Image folders: one subfolder for each class, with or without folders for the splits above them."""
+
+import os
+import unicodedata
+from pathlib import Path
+
+import datasets
+from PIL import Image
+
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing"),
+}
+_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+
+
+def split_role(name: str) -> str | None:
+    return next((role for role, names in SPLIT_NAMES.items() if name.lower() in names), None)
+
+
+def image_files(folder: Path) -> list[Path]:
+    """The images below `folder`, sorted, without hidden files and what archivers leave behind."""
+    found = []
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        folders[:] = filter(_visible, folders)
+        found += [Path(parent, name) for name in filter(_visible, files) if Path(name).suffix.lower() in _SUFFIXES]
+    return sorted(found)
+
+
+def read_image_folder(root: Path) -> dict[str, datasets.Dataset]:
+    """Each split as a table of `image` and `label`, the label being the class's name as the training split has it."""
+    subfolders = _subfolders(root)
+    roots = {folder.name: folder for folder in subfolders if split_role(folder.name)}
+    if "train" not in map(split_role, roots):
+        if len(roots) == len(subfolders) > 0:
+            raise ValueError(f"{root} has no train/ folder, only {sorted(roots)}.")
+        roots = {"train": root}
+    train = next(folder for name, folder in roots.items() if split_role(name) == "train")
+    spelling: dict[str, str] = {}
+    for folder in _subfolders(train):
+        if spelling.setdefault(_key(folder.name), folder.name) != folder.name:
+            raise ValueError(
+                f"{folder} and {spelling[_key(folder.name)]} differ only in spelling. Merge or rename them."
+            )
+
+    splits = {}
+    for name, folder in roots.items():
+        rows = [(file, part.name) for part in _subfolders(folder) for file in image_files(part)]
+        if not rows and folder == train:
+            raise ValueError(f"No images in the subfolders of {folder}. Arrange them as <class>/<image>.")
+        for file, _ in rows:
+            _check_header(file)
+        if rows:  # a test folder without classes has no labels to score
+            labels = [spelling.get(_key(label), label) for _, label in rows]
+            table = datasets.Dataset.from_dict({"image": [str(file.absolute()) for file, _ in rows], "label": labels})
+            splits[name] = table.cast_column("image", datasets.Image())
+    return splits
+
+
+def _check_header(file: Path) -> None:
+    try:
+        Image.open(file).close()
+    except (OSError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{file} is not a readable image ({error}). Remove or replace it.") from None
+
+
+def _key(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip().casefold()
+
+
+def _visible(name: str) -> bool:
+    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and _visible(path.name))

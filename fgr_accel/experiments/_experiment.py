@@ -1,0 +1,141 @@
+"""Runs every method and seed of a config into one run folder."""
+
+import hashlib
+import importlib.metadata
+import json
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import yaml
+from accelerate import Accelerator
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+
+from fgr_accel._files import atomic, read_json, write_json, write_text
+from fgr_accel.calibrators import TemperatureScaling
+from fgr_accel.experiments._config import METHODS, Config
+from fgr_accel.experiments._loop import train
+from fgr_accel.experiments._results import reliability_figure, results_table
+from fgr_accel.experiments._scoring import predict, predict_test, summarise_domains
+from fgr_accel.experiments._setup import Setup, build_model, set_up
+
+# These may change between two launches into one folder: they add runs, or do not bear on the results.
+_FREE_KEYS = {"method", "seed", "output", "trackers"}
+
+
+def run_experiment(config: Config) -> Path:
+    """Train, score and print the table. Finished work in the run folder, which is returned, is not done again."""
+    missing = set(config.trackers) - {str(tracker) for tracker in get_available_trackers()}
+    if missing:
+        raise ValueError(f"The tracker {min(missing)!r} is not installed, or not one of {list(LOGGER_TYPE_TO_CLASS)}.")
+    accelerator = Accelerator(
+        mixed_precision=config.mixed_precision,
+        gradient_accumulation_steps=config.accumulation,
+        log_with=config.trackers or None,
+        project_dir=str(folder := _run_folder(config)),
+    )
+    with accelerator.local_main_process_first():
+        setup = set_up(config.model_copy(update={"mixed_precision": accelerator.mixed_precision}))
+    _claim(accelerator, folder, setup.config)
+    accelerator.print(
+        f"{config.data}: {len(setup.classes)} classes; {len(setup.train)} training, {len(setup.validation)} "
+        f"validation and {len(setup.test)} test images at {setup.config.image_size} px. Run folder: {folder}"
+    )
+    accelerator.init_trackers("fgr-accel", {key: str(value) for key, value in setup.config})
+
+    names = {f"{method}-seed{seed}": (method, seed) for seed in config.seed for method in config.method}
+    for name, (method, seed) in names.items():
+        if not (folder / name / "results.json").exists():
+            _run(accelerator, setup, method, seed, folder / name)
+        accelerator.wait_for_everyone()
+
+    if accelerator.is_main_process:
+        runs = [read_json(folder / name / "results.json", "results") for name in names]
+        write_json(folder / "results.json", "results", {"config": setup.config.model_dump(), "runs": runs})
+        with atomic(folder / "reliability.png") as scratch:
+            first = {method: folder / f"{method}-seed{config.seed[0]}" for method in config.method}
+            reliability_figure(first).savefig(scratch, dpi=130)
+        print(f"\n{results_table(runs)}\n\nResults, diagram, predictions and checkpoints are in {folder}")
+    accelerator.end_training()
+    return folder
+
+
+def _run_folder(config: Config) -> Path:
+    if config.output is not None:
+        return Path(config.output).expanduser()
+    digest = hashlib.sha256(json.dumps(config.model_dump(exclude=_FREE_KEYS), sort_keys=True).encode()).hexdigest()
+    return Path("runs", re.sub(r"\W+", "_", Path(config.data).name) + f"-{digest[:8]}")
+
+
+def _claim(accelerator: Any, folder: Path, config: Config) -> None:
+    """Record the settings, or refuse a folder whose runs were made with others."""
+    settings = config.model_dump(exclude=_FREE_KEYS) | {"processes": accelerator.num_processes}
+    if (folder / "run.json").exists():
+        stored = read_json(folder / "run.json", "run")["settings"]
+        changed = [f"{key} was {old!r}" for key, old in stored.items() if settings.get(key) != old]
+        if changed and any(folder.glob("*/*/log.json")):
+            raise ValueError(f"{folder} holds a run with other settings ({'; '.join(changed)}). Give another --output.")
+    elif any((folder / name).exists() for name in ("config.yaml", "results.json")):
+        raise ValueError(f"{folder} holds files that are not from a run and would be replaced. Give another --output.")
+    accelerator.wait_for_everyone()
+    if accelerator.is_main_process:
+        versions = {name: importlib.metadata.version(name) for name in ("fgr-accel", "torch", "timm", "accelerate")}
+        versions["python"] = platform.python_version()
+        write_json(folder / "run.json", "run", {"settings": settings, "versions": versions})
+        write_text(folder / "config.yaml", yaml.safe_dump(config.model_dump(), sort_keys=False))
+
+
+def _run(accelerator: Any, setup: Setup, method: str, seed: int, folder: Path) -> None:
+    """Train, choosing γ by validation ECE, then score the chosen model alone on the test split."""
+    candidates: list[Any] = sorted(set(setup.config.gamma)) if METHODS[method].focal else [None]
+    tried, seconds, weights = [], 0.0, {}
+    for gamma in candidates:
+        name = f"{method}-seed{seed}" + ("" if gamma is None else f"-gamma{gamma:g}")
+        model, log = train(accelerator, setup, method, gamma, seed, folder / name)
+        seconds += sum(entry["seconds"] for entry in log)
+        tried.append({"gamma": gamma, **log[-1]})
+        best = min(tried, key=lambda entry: entry["ece"])
+        if best is tried[-1]:
+            state = accelerator.unwrap_model(model).state_dict()
+            weights = {key: value.to("cpu", copy=True) for key, value in state.items()}
+        # A larger γ only lowers the confidence, so the search ends once that is too low or the error has risen.
+        if best is not tried[-1] or best["overconfidence"] <= 0:
+            break
+
+    accelerator.unwrap_model(model).load_state_dict(weights)
+    validation: Any = predict(accelerator, model, setup, setup.validation)
+    test = predict_test(accelerator, model, setup)
+    if not accelerator.is_main_process:
+        return
+    calibrator = TemperatureScaling().fit(validation.logits, validation.labels)
+    validation.save(folder / "validation.safetensors")
+    test.save(folder / "test.safetensors")
+    _save_checkpoint(setup, weights, calibrator, folder / "checkpoint")
+    device = accelerator.device
+    results = {
+        "method": method,
+        "seed": seed,
+        "gamma": best["gamma"],
+        "validation": tried,
+        "temperature": calibrator.temperature,
+        "test": summarise_domains(test),
+        "test_after_temperature": summarise_domains(test, calibrator),
+        "training_seconds": seconds,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+    }
+    write_json(folder / "results.json", "results", results)
+
+
+def _save_checkpoint(setup: Setup, weights: dict[str, Any], calibrator: TemperatureScaling, folder: Path) -> None:
+    if folder.exists():
+        return
+    model = build_model(setup.config, len(setup.classes))
+    model.load_state_dict(weights)
+    with atomic(folder) as scratch:
+        timm.models.save_for_hf(
+            model, scratch, {"label_names": setup.classes}, safe_serialization=True, data_config=setup.data_config
+        )
+        calibrator.save(scratch / "calibrator.safetensors")

@@ -1,0 +1,171 @@
+"""Trains one model, an epoch at a time, so that a killed run goes on from its last epoch with the same result."""
+
+import math
+import shutil
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm.optim
+import torch
+from accelerate.utils import broadcast_object_list, set_seed
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+
+from fgr_accel._files import read_json, write_json
+from fgr_accel._models import find_head, unwrap
+from fgr_accel.data._pipeline import normalise
+from fgr_accel.experiments._config import METHODS, Config
+from fgr_accel.experiments._scoring import predict, summarise
+from fgr_accel.experiments._setup import Setup, build_model
+from fgr_accel.losses import DualFocalLoss
+from fgr_accel.training import DCTLowPass, GradientRectifier
+
+_LARGE_GAP = 0.1
+
+
+def train(
+    accelerator: Any, setup: Setup, method: str, gamma: float | None, seed: int, folder: Path
+) -> tuple[nn.Module, list[dict[str, Any]]]:
+    """The trained model and its log, one entry an epoch. A finished run is only loaded."""
+    config = setup.config
+    accelerator.free_memory()
+    set_seed(seed)
+    model: Any = build_model(config, len(setup.classes))
+    model.to(memory_format=torch.channels_last)
+    criterion: Any = nn.CrossEntropyLoss() if gamma is None else DualFocalLoss(gamma)
+    rectifier = None
+    if METHODS[method].rectified:
+        lowpass = DCTLowPass(config.quality, setup.data_config["mean"], setup.data_config["std"])
+        start = config.fgr_start or 0
+        criterion = rectifier = GradientRectifier(
+            model, lowpass, criterion=criterion, rho=config.rho, scope=config.scope, start_epoch=start, seed=seed
+        )
+    optimizer = timm.optim.create_optimizer_v2(model, config.optimizer, config.lr, config.weight_decay)
+    order = _Order(len(setup.train))
+    loader = DataLoader(
+        setup.train,
+        min(config.batch_size, len(setup.train) // accelerator.num_processes),
+        sampler=order,
+        drop_last=True,
+        num_workers=config.workers if setup.train.cache is None else 0,
+    )
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+
+    log: list[dict[str, Any]] = []
+    if (folder / "log.json").exists():
+        stored = read_json(folder / "log.json", "run")
+        log = stored["epochs"]
+        accelerator.load_state(str(folder / f"state-{len(log)}"))
+        if rectifier is not None:
+            rectifier.load_state_dict(stored["rectifier"])
+        accelerator.print(f"{folder.name}: {len(log)} of {config.epochs} epochs are already done")
+
+    for epoch in range(len(log), config.epochs):
+        began = time.perf_counter()
+        # All randomness derives from the seed and the epoch, so no generator's state need be stored.
+        order.seed = [seed, epoch]
+        set_seed(int(np.random.SeedSequence([seed, epoch, accelerator.process_index]).generate_state(1)[0]))
+        if rectifier is not None:
+            rectifier.set_epoch(epoch)
+        loss = _train_epoch(accelerator, setup, model, criterion, optimizer, loader, epoch)
+        entry = {"epoch": epoch + 1, "loss": loss, **summarise(predict(accelerator, model, setup, setup.validation))}
+        if rectifier is not None and epoch >= (config.fgr_start or 0):
+            entry |= rectifier.stats(reset=True)
+        log.append({**entry, "seconds": time.perf_counter() - began})
+        _report(accelerator, folder.name, log, config.epochs, gamma)
+        _save(accelerator, folder, log, rectifier)
+    if rectifier is not None:
+        rectifier.remove()
+    # Every process must take the same decisions from the log.
+    return model, broadcast_object_list([log])[0]
+
+
+class _Order(torch.utils.data.Sampler[int]):
+    """A shuffle that is the same on every process."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows, self.seed = rows, [0]
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(np.random.default_rng(self.seed).permutation(self.rows).tolist())
+
+
+def _train_epoch(
+    accelerator: Any, setup: Setup, model: nn.Module, criterion: Any, optimizer: Any, loader: Any, epoch: int
+) -> float:
+    config = setup.config
+    model.train()
+    if config.freeze_backbone:  # its batch statistics stay frozen too
+        inner = unwrap(model)
+        for child in inner.children():
+            child.eval()
+        for head in find_head(inner):
+            head.train()
+    total: Tensor | float = 0.0
+    quiet = None if accelerator.is_local_main_process else True
+    for index, (pixels, labels) in enumerate(tqdm(loader, f"Epoch {epoch + 1}", leave=False, disable=quiet)):
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate(config, epoch + (index + 0.5) / len(loader))
+        with accelerator.accumulate(model):
+            loss = criterion(model(normalise(pixels, setup.data_config)), labels)
+            accelerator.backward(loss)
+            if accelerator.sync_gradients and config.clip_norm:
+                accelerator.clip_grad_norm_(model.parameters(), config.clip_norm)
+            optimizer.step()
+            optimizer.zero_grad()
+        total = total + loss.detach()
+    mean = float(accelerator.reduce(total, "mean")) / len(loader)
+    if not math.isfinite(mean):
+        raise ValueError(f"The loss became {mean} in epoch {epoch + 1}. Lower --lr.")
+    return mean
+
+
+def learning_rate(config: Config, epochs_done: float) -> float:
+    warmup = min(epochs_done / config.warmup_epochs, 1) if config.warmup_epochs else 1
+    if config.milestones:
+        decay = 0.1 ** sum(epochs_done >= milestone for milestone in config.milestones)
+    else:
+        decay = (1 + math.cos(math.pi * epochs_done / config.epochs)) / 2
+    return (config.lr or 0) * warmup * decay
+
+
+def _report(accelerator: Any, name: str, log: list[dict[str, Any]], epochs: int, gamma: float | None) -> None:
+    entry, gap = log[-1], log[-1]["overconfidence"]
+    line = (
+        f"{name} epoch {entry['epoch']}/{epochs}: loss {entry['loss']:.3f}, validation accuracy "
+        f"{entry['accuracy']:.1%}, ECE {entry['ece']:.1%}, confidence - accuracy {gap:+.1%}"
+    )
+    accelerator.print(line + (f", conflicts {entry['conflict_rate']:.0%}" if "conflict_rate" in entry else ""))
+    accelerator.log({f"{name}/{key}": value for key, value in entry.items()})
+    # Early epochs are always far off. Speak up once half are done, and again about the final model.
+    gaps = [abs(past["overconfidence"]) > _LARGE_GAP for past in log[epochs // 2 :]]
+    if gaps and gaps[-1] and (sum(gaps) == 1 or len(log) == epochs) and accelerator.is_main_process:
+        if gamma is None:
+            cure = "Train for longer" if gap < 0 else "Use --method fgr"
+        else:
+            cure = f"{'Lower' if gap < 0 else 'Raise'} --gamma from {gamma:g}"
+        warnings.warn(
+            f"{name} is {'under' if gap < 0 else 'over'}-confident by {abs(gap):.0%} on validation data after epoch "
+            f"{len(log)}. {cure}, or use the model with its fitted temperature.",
+            stacklevel=2,
+        )
+
+
+def _save(accelerator: Any, folder: Path, log: list[dict[str, Any]], rectifier: GradientRectifier | None) -> None:
+    """The log names the state to resume from, so it is replaced only once that state is whole."""
+    state = folder / f"state-{len(log)}"
+    accelerator.save_state(str(state))
+    accelerator.wait_for_everyone()
+    if accelerator.is_main_process:
+        write_json(folder / "log.json", "run", {"epochs": log, "rectifier": rectifier and rectifier.state_dict()})
+        for old in set(folder.glob("state-*")) - {state}:
+            shutil.rmtree(old)
+    accelerator.wait_for_everyone()

@@ -1,0 +1,10 @@
+"""Differentiable objectives. Each is an `nn.Module` that maps (logits, target) to a scalar.
+
+Logits are [N, K], or one column that scores class 1. A target is class indices [N], where −100 marks a row to
+ignore, or probabilities [N, K] as mixup makes them. Half-precision logits are raised to float32.
+"""
+
+from fgr_accel.losses._focal import DualFocalLoss
+from fgr_accel.losses._soft_ece import SoftECE
+
+__all__ = ["DualFocalLoss", "SoftECE"]

@@ -1,0 +1,56 @@
+"""One form for the logits and targets that the losses accept."""
+
+import torch
+from torch import Tensor
+
+
+def standardise(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Logits [N, K ≥ 2] in float32 or better, the target as indices [N] or probabilities [N, K], and row weights.
+
+    An ignored row has weight 0 and class 0. Nothing here waits for the device.
+    """
+    if logits.ndim not in (1, 2) or target.shape[:1] != logits.shape[:1]:
+        raise ValueError(
+            f"Expected logits [N, K] and a target with N rows, got {list(logits.shape)} and {list(target.shape)}."
+        )
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if target.shape[1:] == (1,):
+        target = target[:, 0]
+    single = logits.shape[1:] in ((), (1,))
+    if single:
+        logits = torch.stack([torch.zeros_like(logits), logits], dim=-1).reshape(-1, 2)
+
+    if target.shape == logits.shape:
+        return logits, target.to(logits.dtype), logits.new_ones(len(logits))
+    if target.ndim != 1 or (target.is_floating_point() and not single):
+        raise ValueError(
+            f"The target must be integer classes [N] or probabilities {list(logits.shape)}, "
+            f"got {target.dtype} {list(target.shape)}."
+        )
+    target = target.to(logits.dtype) if target.is_floating_point() else target.long()
+    keep = target != ignore_index
+    target = target * keep
+    if target.is_floating_point():
+        target = torch.stack([1 - target, target], dim=1)
+    return logits, target, keep.to(logits.dtype)
+
+
+def check_target(logits: Tensor, target: Tensor, ignore_index: int) -> None:
+    """Refuse labels that are no class of these logits, and multi-label targets. Reads from the device."""
+    logits, target, _ = standardise(logits.detach(), target, ignore_index)
+    check_standard_target(target, logits.shape[1], ignore_index)
+
+
+def check_standard_target(target: Tensor, classes: int, ignore_index: int) -> None:
+    if target.ndim == 1:
+        wrong = target[(target < 0) | (target >= classes)]
+        if len(wrong):
+            raise ValueError(
+                f"Label {int(wrong[0])} is out of range: the logits have {classes} classes, so labels run from 0 to "
+                f"{classes - 1} ({ignore_index} is ignored). Check the model's num_classes."
+            )
+    elif (target < 0).any() or ((target.sum(1) - 1).abs() > 0.02).any():
+        raise ValueError(
+            "Each row of the target must be a distribution over the classes. A multi-label task has no top-label "
+            "confidence to calibrate and is not supported."
+        )

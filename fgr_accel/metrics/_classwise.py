@@ -1,0 +1,80 @@
+"""Calibration of every class's probability, not only the top one."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from fgr_accel.metrics._bins import mass_ranks, width_edges
+from fgr_accel.predictions._arrays import Array, Scores, Values, as_array, pick
+
+
+def classwise_ece(probs: Values, labels: Values, bins: int = 15, from_logits: bool = False) -> float:
+    """Class-wise ECE, the FGR paper's CECE: the mean over the classes k of the ECE of p_k against "the label is k".
+
+    Bins have equal width. Every row counts for every class, with no threshold, and so does a class that never
+    occurs. The value shrinks roughly as 1/K, so do not compare it across data sets. The focal-loss authors' code
+    takes K from the largest label and puts a probability of exactly 0 in no bin.
+    """
+    scores = Scores(probs, labels, from_logits).require_rows()
+    edges, gaps = width_edges(bins), np.zeros((scores.classes, bins))
+    for rows, block, _ in scores.probabilities():
+        add_class_gaps(gaps, block, scores.labels[rows], edges)
+    return float(np.abs(gaps).sum() / len(scores) / scores.classes)
+
+
+def add_class_gaps(gaps: Array, probs: Array, labels: Array, edges: Array) -> None:
+    """Add each (class, bin)'s sum of probability − outcome to `gaps` [K, M].
+
+    At most M entries of a row lie past the first bin, so all go there as column sums, and those few are moved.
+    """
+    gaps[:, 0] += probs.sum(0, dtype=np.float64)
+    np.subtract.at(gaps, (labels, np.searchsorted(edges, pick(probs, labels))), 1)
+    if len(edges):
+        moved = np.flatnonzero(probs >= np.nextafter(probs.dtype.type(edges[0]), 0))
+        classes, values = moved % probs.shape[1], probs.take(moved).astype(np.float64)
+        gaps[:, 0] -= np.bincount(classes, values, len(gaps))
+        np.add.at(gaps.reshape(-1), classes * gaps.shape[1] + np.searchsorted(edges, values), values)
+
+
+def ace(probs: Values, labels: Values, bins: int = 15, from_logits: bool = False) -> float:
+    """Adaptive calibration error (Nixon et al., arXiv 1904.01685): `classwise_ece` over bins of equal mass.
+
+    Each class has its own edges, its sorted probabilities at ranks ⌈m N / M⌉. Tied probabilities share a bin, and
+    bins are weighted by their rows. The FGR paper's ACE figures behave like this quantity; its code has none.
+
+    The name means other things elsewhere: in torch-uncertainty it is `adaptive_ece`, and in netcal it is the
+    unweighted mean of the top-label gaps over equal-width bins.
+    """
+    scores = Scores(probs, labels, from_logits).require_rows()
+    ranks, total = mass_ranks(len(scores), bins), 0.0
+    order = np.argsort(scores.labels, kind="stable")
+    starts = np.searchsorted(scores.labels, np.arange(scores.classes + 1), sorter=order)
+    for k, column in enumerate(_columns(scores)):
+        own = column[order[starts[k] : starts[k + 1]]]
+        column.sort()
+        edges = column[ranks]
+        hits = np.bincount(np.searchsorted(edges, own), minlength=bins)
+        bounds = np.concatenate([[0], np.searchsorted(column, edges, side="right"), [len(column)]])
+        filled = bounds[1:] > bounds[:-1]
+        total += np.abs(np.add.reduceat(column, bounds[:-1][filled], dtype=np.float64) - hits[filled]).sum()
+    return float(total / len(scores) / scores.classes)
+
+
+def _columns(scores: Scores) -> Iterator[Array]:
+    """Each class's probabilities, contiguous and free to be sorted. A band of columns is held at a time."""
+    largest, total = np.zeros(len(scores)), np.ones(len(scores))
+    for rows, block, top in scores.blocks():
+        if scores.from_logits:
+            largest[rows] = pick(block, top)
+            total[rows] = torch.from_numpy(block - largest[rows, None]).exp_().sum(1).numpy()
+    width = min(64, -(-scores.classes // 16))
+    dtype = np.float64 if scores.from_logits or scores.matrix.dtype == torch.float64 else np.float32
+    band, step = np.empty((width, len(scores)), dtype), (1 << 16) // width
+    for first in range(0, scores.classes, width):
+        part = scores.matrix[:, first : first + width]
+        columns = band[: part.shape[1]]
+        for start in range(0, len(scores), step):  # transposing in tiles stays within the cache
+            columns[:, start : start + step] = as_array(part[scores.source_rows(slice(start, start + step))]).T
+        for column in columns:
+            yield np.exp(column - largest) / total if scores.from_logits else column

@@ -1,0 +1,77 @@
+"""Metrics of the top class's confidence and whether it was right."""
+
+from typing import Literal
+
+import numpy as np
+
+from fgr_accel.metrics._bins import Bins, mass_ranks, width_edges
+from fgr_accel.metrics._rows import top_label
+from fgr_accel.predictions._arrays import Values
+
+Norm = Literal["l1", "l2", "max"]
+
+
+def accuracy(
+    probs: Values | None = None,
+    labels: Values | None = None,
+    *,
+    from_logits: bool = False,
+    confidence: Values | None = None,
+    correct: Values | None = None,
+) -> float:
+    """The share of rows whose top class is the label."""
+    return float(top_label(probs, labels, from_logits, confidence, correct).correct.mean())
+
+
+def overconfidence(
+    probs: Values | None = None,
+    labels: Values | None = None,
+    *,
+    from_logits: bool = False,
+    confidence: Values | None = None,
+    correct: Values | None = None,
+) -> float:
+    """Mean confidence minus accuracy, in [−1, 1]: positive for an over-confident model, negative for a timid one."""
+    rows = top_label(probs, labels, from_logits, confidence, correct)
+    return float(rows.confidence.mean() - rows.correct.mean())
+
+
+def ece(
+    probs: Values | None = None,
+    labels: Values | None = None,
+    bins: int = 15,
+    from_logits: bool = False,
+    *,
+    norm: Norm = "l1",
+    confidence: Values | None = None,
+    correct: Values | None = None,
+) -> float:
+    """Expected calibration error: the mean of |accuracy − confidence| over equal-width bins, weighted by their rows.
+
+    Bin m of M is ((m − 1)/M, m/M], and 0 belongs to the first. The defaults are the FGR paper's ECE. `norm="l2"`
+    gives the root of the weighted mean square, and `norm="max"` the largest gap of a bin (MCE).
+
+    torchmetrics and netcal close their bins on the left. torchmetrics also gives a confidence of exactly 1 a bin of
+    its own and sums in float32, and netcal defaults to 10 bins. For two classes both bin the probability of
+    class 1 and not the confidence; that quantity is `classwise_ece` here.
+    """
+    return Bins.of(*top_label(probs, labels, from_logits, confidence, correct), width_edges(bins)).error(norm)
+
+
+def adaptive_ece(
+    probs: Values | None = None,
+    labels: Values | None = None,
+    bins: int = 15,
+    from_logits: bool = False,
+    *,
+    norm: Norm = "l1",
+    confidence: Values | None = None,
+    correct: Values | None = None,
+) -> float:
+    """`ece` over bins of equal mass: the inner edges are the sorted confidences at ranks ⌈m N / M⌉.
+
+    Tied confidences share a bin, so the order of the rows changes nothing. torch-uncertainty calls this ACE and
+    splits ties by position. The focal-loss authors' code interpolates its edges and drops the least confident row.
+    """
+    rows = top_label(probs, labels, from_logits, confidence, correct)
+    return Bins.of(*rows, np.sort(rows.confidence)[mass_ranks(len(rows.correct), bins)]).error(norm)

@@ -1,0 +1,300 @@
+"""FGR for a training loop that is not ours."""
+
+import logging
+import warnings
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fgr_accel._models import logits_of
+from fgr_accel.losses import SoftECE
+from fgr_accel.losses._inputs import check_target
+from fgr_accel.training import _graph
+from fgr_accel.training._constraint import Loss, value_and_slope
+from fgr_accel.training._hosts import Hook, Host
+from fgr_accel.training._lowpass import DCTLowPass
+from fgr_accel.training._projection import process_count
+from fgr_accel.training._scope import Scope, ScopeLike
+from fgr_accel.training._steps import Snapshot, Steps
+
+_IMAGE_ARGUMENTS = ("pixel_values", "input", "x", "images")
+_NEVER_FIRED = (
+    "GradientRectifier is attached but has never fired, so the gradients are not rectified. Keep the model in "
+    "training mode, compute the loss with the rectifier itself (criterion = GradientRectifier(...)) or with the "
+    "timm task, and call backward() on it."
+)
+
+
+@dataclass
+class _Batch:
+    """What one forward pass leaves for its loss. It is stored in the autograd graph and lives as long as that."""
+
+    clean: Tensor | None  # a mask on the CPU; None before the rectifier starts
+
+
+class GradientRectifier:
+    """Add FGR (arXiv 2508.19830) to a training loop.
+
+    In training mode, a share `rho` of each batch is low-pass filtered. When the backward pass ends, the gradient
+    is projected so that it does not oppose the gradient of Soft-ECE on the other rows. That happens after
+    accumulation and DDP's reduction and before clipping, and it is indifferent to the loss scale::
+
+        GradientRectifier(task, lowpass)                                    # timm's train.py
+        criterion = GradientRectifier(model, lowpass, criterion=criterion)  # any other loop
+
+    Args:
+        model: the model, or a timm task. Attach before the first forward pass.
+        lowpass: the filter, with the mean and std of the batches. Without one, gradients are only projected.
+        criterion: the main loss. The default is the task's own, or else cross-entropy.
+        rho: the probability that a row is filtered.
+        scope: the parameters whose gradient is projected: "head", "all", or a list of parameters or modules.
+        constraint: the loss (logits, target) -> scalar that a step must not raise. The default is `SoftECE()`.
+        start_step: the optimizer step, counted from 0, from which to filter and project.
+        start_epoch: the epoch from which to do so. It needs a call of `set_epoch` before each epoch.
+        seed: seeds the choice of rows and qualities. No global generator is read.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lowpass: DCTLowPass | None = None,
+        *,
+        criterion: Loss | None = None,
+        rho: float = 0.05,
+        scope: ScopeLike = "head",
+        constraint: Loss | None = None,
+        start_step: int = 0,
+        start_epoch: int = 0,
+        seed: int = 0,
+    ) -> None:
+        if not 0 <= rho <= 1:
+            raise ValueError(f"rho is the share of rows to filter and must lie in [0, 1], got {rho!r}.")
+        if lowpass is not None and not isinstance(lowpass, DCTLowPass):
+            raise TypeError(f"lowpass must be a DCTLowPass, got {type(lowpass).__name__}. Pass a loss as criterion=.")
+        if lowpass is not None and lowpass.p != 1:
+            raise ValueError(f"The rectifier chooses the rows itself: leave the filter's p at 1, set rho={lowpass.p}.")
+        if min(start_step, start_epoch, seed) < 0:
+            raise ValueError("start_step, start_epoch and seed must not be negative.")
+        self._host = host = Host(model)
+        self._scope = Scope(host.model, scope)
+        self._steps = Steps(self._scope.parameters)
+        self._lowpass, self._rho = lowpass, rho
+        self._constraint = SoftECE() if constraint is None else constraint
+        self._ignore_index = getattr(criterion, "ignore_index", -100)
+        self._start_step, self._start_epoch = start_step, start_epoch
+        self._seed, self._draws = seed, 0
+        self._epoch: int | None = None
+        self._batch: _Batch | None = None
+        self._key = object()
+        self._checked: set[str] = set()
+        self._unfired: Snapshot | None = None
+        self._attached = True
+        self._reset_stats()
+
+        if host.is_task and criterion is not None:
+            host.replace_criterion(criterion)
+        default = host.module.criterion if host.is_task else nn.CrossEntropyLoss()
+        self._criterion = default if criterion is None else criterion
+        host.attach(self._before_forward, self._after_forward)
+        if self._scope.layer is None:
+            host.changes.callback(_graph.allow_second_backward())
+        else:
+            host.changes.enter_context(self._scope.layer.register_forward_hook(Hook(self._scope.record), prepend=True))
+        self._watch = torch.compiler.disable(self._watch_logits)
+        self._last_word = weakref.finalize(self, logging.getLogger("fgr_accel").warning, _NEVER_FIRED)
+
+    def __call__(self, logits: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """The main loss. Its backward pass leaves rectified gradients. In eval mode it is the plain loss."""
+        if self._attached and not self._host.is_task and torch.is_grad_enabled():
+            self._watch(logits_of(logits), target)
+        return self._criterion(logits, target, *args, **kwargs)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Say which epoch, counted from 0, is about to run."""
+        self._epoch = int(epoch)
+
+    def stats(self, *, reset: bool = False) -> dict[str, float]:
+        """Figures for a tracker, over the rectified steps since the last reset. This waits for the device.
+
+        `steps` counts optimizer steps, `conflict_rate` is the share that were projected, and `cosine` is the mean
+        cosine of the two gradients before that. `soft_ece` (`constraint` for a loss of your own) is the mean over
+        batches. `filtered_rows` counts this process's rows. All are 0 before the start.
+        """
+        if self._last_word.alive and self._started():
+            warnings.warn(_NEVER_FIRED, stacklevel=2)
+        steps, conflicts, cosines = torch.as_tensor(self._steps.totals + self._steps.latest).expand(3).tolist()
+        name = "soft_ece" if isinstance(self._constraint, SoftECE) else "constraint"
+        figures = {
+            "steps": int(steps),
+            "conflict_rate": conflicts / max(steps, 1),
+            "cosine": cosines / max(steps, 1),
+            name: float(self._constraint_sum) / max(self._constraint_count, 1),
+            "filtered_rows": self._filtered_rows,
+        }
+        if reset:
+            self._reset_stats()
+        return figures
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counters that a resumed run needs, as plain numbers that are the same on every process."""
+        self._steps.poll()
+        counters = {"step": self._steps.finished, "epoch": self._epoch, "seed": self._seed, "draws": self._draws}
+        return {"format_version": 1, **counters}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("format_version") != 1:
+            raise ValueError("This is not a GradientRectifier's state, or a newer fgr-accel wrote it. Upgrade.")
+        self._steps.poll()
+        self._steps.finished, self._epoch = state["step"], state["epoch"]
+        self._seed, self._draws = state["seed"], state["draws"]
+
+    def remove(self) -> None:
+        """Take the hooks off and undo every other change. From then on a call gives the plain loss."""
+        if self._last_word.detach() and self._unfired is not None:
+            warnings.warn(_NEVER_FIRED, stacklevel=2)
+        self._host.changes.close()
+        self._attached = False
+
+    def _reset_stats(self) -> None:
+        self._steps.totals = self._steps.latest = 0.0
+        self._constraint_sum: Tensor | float = 0.0
+        self._constraint_count = self._filtered_rows = 0
+
+    def _started(self) -> bool:
+        return self._steps.finished >= self._start_step and (self._epoch or 0) >= self._start_epoch
+
+    def _first(self, check: str) -> bool:
+        """True once for each name. Checks that wait for the device, and warnings, happen only once."""
+        first = check not in self._checked
+        self._checked.add(check)
+        return first
+
+    def _warn_if_bypassed(self) -> None:
+        if not self._last_word.alive:
+            return
+        if self._unfired is None:
+            self._unfired = Snapshot(self._scope.parameters)
+        elif (self._unfired.weights_moved() or self._unfired.gradients_appeared()) and self._first("bypassed"):
+            warnings.warn(_NEVER_FIRED, stacklevel=2)
+
+    def _before_forward(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._batch = None
+        self._scope.calls.clear()
+        if not (self._host.model.training and torch.is_grad_enabled()):
+            return None
+        if _graph.current_backward() != -1:
+            raise ValueError("Checkpointing the whole model would filter its batch twice. Checkpoint its blocks.")
+        self._warn_if_bypassed()
+        self._steps.poll()
+        name = None if args else next((name for name in _IMAGE_ARGUMENTS if name in kwargs), next(iter(kwargs), ""))
+        images = args[0] if name is None else kwargs.get(name)
+        if not isinstance(images, Tensor):
+            raise TypeError(
+                f"The model's first argument must be the batch, as a tensor; got {type(images).__name__}. "
+                "Batches of patches, such as timm's NaFlex loader makes, are not supported."
+            )
+        if "batch" not in self._checked:
+            self._check_first_batch(images)
+            self._checked.add("batch")
+        self._batch = _Batch(torch.ones(len(images), dtype=torch.bool, device="cpu") if self._started() else None)
+        if self._batch.clean is None or self._lowpass is None:
+            return None
+
+        rows, quality = self._lowpass._choose(self._draw(len(images)), self._rho)
+        self._batch.clean[rows] = False
+        self._filtered_rows += len(rows)
+        images = self._lowpass._filter_rows(images, rows, quality)
+        return ((images, *args[1:]), kwargs) if name is None else (args, {**kwargs, name: images})
+
+    def _check_first_batch(self, images: Tensor) -> None:
+        self._scope.check()
+        if self._lowpass is not None:
+            self._lowpass._check_shape(images)
+            self._lowpass._check_range(images)
+        if self._start_epoch and self._epoch is None:
+            warnings.warn("start_epoch is set: call set_epoch(n) before each epoch or FGR never starts.", stacklevel=2)
+
+    def _draw(self, count: int) -> Tensor:
+        """This process's part of one stream for the global batch, so that the rows do not depend on the split."""
+        stream = np.random.PCG64([self._seed, self._draws])
+        stream.advance(2 * count * torch.distributed.get_rank() if process_count() > 1 else 0)
+        self._draws += 1
+        return torch.from_numpy(np.random.Generator(stream).random((count, 2)))
+
+    def _after_forward(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        batch, self._batch = self._batch, None
+        if batch is None:
+            return
+        logits = logits_of(output["output"] if self._host.is_task else output)
+        if logits.grad_fn is None:
+            raise ValueError("The logits carry no gradient, so there is nothing to rectify. Is the model frozen?")
+        for part in output if isinstance(output, tuple | list) else [logits]:
+            if isinstance(part, Tensor) and part.grad_fn is not None:
+                _graph.origin(part).node.metadata[self._key] = batch
+        edge = _graph.origin(logits)
+        edge.node.metadata[self._key, edge.output_nr] = self._scope.take_features(logits)
+        if self._host.is_task:
+            self._watch_logits(logits, args[1] if len(args) > 1 else kwargs["target"])
+
+    def _watch_logits(self, logits: Tensor, target: Tensor) -> None:
+        """Arrange for the backward pass through `logits` to be rectified."""
+        if logits.grad_fn is None:
+            return
+        batches = _graph.find_tags(logits, self._key)
+        if not batches and not self._host.model.training:
+            return self._warn_if_bypassed()
+        if not batches:
+            raise ValueError(
+                "These logits do not come from a training-mode call of the model that the rectifier is attached to. "
+                "Call model(images) itself, not forward() or forward_head(), and attach before its first call."
+            )
+        if len(batches) > 1:
+            raise ValueError(
+                "These logits combine two forward passes, so the filtered rows cannot be told. Call the criterion "
+                "once for each forward pass and add the losses, or concatenate the images."
+            )
+        clean = batches[0].clean
+        if clean is not None and len(clean) != len(logits):
+            raise ValueError(
+                f"The model saw {len(clean)} rows but the loss got {len(logits)}, so the filtered rows cannot be "
+                "told. Pass all rows, and label those to leave out as -100."
+            )
+        if self._ignore_index != -100 and not target.is_floating_point():
+            target = target.long().masked_fill(target == self._ignore_index, -100)
+        if "target" not in self._checked:
+            check_target(logits, target, -100)
+            self._checked.add("target")
+
+        edge = _graph.origin(logits)
+        features = edge.node.metadata.get((self._key, edge.output_nr))  # absent if the caller reworked the output
+        # The hook must not hold the graph that holds the hook: such a cycle is never collected.
+        values, index = logits.detach(), logits.output_nr
+        busy = False
+
+        def on_backward(main_slope: Tensor) -> None:
+            nonlocal busy
+            if busy:  # our own second pass
+                return
+            busy = True
+            try:
+                self._last_word.detach()
+                self._steps.join_backward(None if clean is None else constraint_gradient(clean, main_slope))
+            finally:
+                busy = False
+
+        def constraint_gradient(clean: Tensor, main_slope: Tensor) -> dict[Tensor, Tensor]:
+            with torch.no_grad(), torch.autocast(values.device.type, enabled=False):
+                value, slope = value_and_slope(self._constraint, values, target, clean)
+                self._constraint_sum = self._constraint_sum + value
+                self._constraint_count += 1
+                if features is not None:
+                    return self._scope.closed_form(features, slope)
+                return self._scope.back_propagate(_graph.current_origin(index), slope, main_slope)
+
+        logits.register_hook(on_backward)
+        return None

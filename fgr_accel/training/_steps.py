@@ -1,0 +1,110 @@
+"""Keeps `.grad` rectified over the backward passes of an optimizer step, without being told which is the last.
+
+Each backward pass ends with a projection of all that has accumulated. If another follows, it first takes that
+correction back out. A step is over once the host has touched the weights or the gradients.
+"""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fgr_accel.training import _graph
+from fgr_accel.training._projection import add_multiple_, fill_gradients, process_count, project_, sum_over_processes
+
+
+class Snapshot:
+    """Tells whether parameters or their gradients have been written to since, without reading any values."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.weights = [(p, p._version) for p in parameters]
+        self.gradients = {p: (weakref.ref(p.grad), p.grad._version) for p in parameters if p.grad is not None}
+
+    def weights_moved(self) -> bool:
+        return any(parameter._version != version for parameter, version in self.weights)
+
+    def gradients_moved(self) -> bool:
+        for parameter, (reference, version) in self.gradients.items():
+            gradient = parameter.grad
+            if gradient is None:
+                return True
+            # DDP moves gradients that are views of its buckets once, when it rebuilds those, and keeps the values.
+            if gradient._version != version if gradient is reference() else not gradient._is_view():
+                return True
+        return False
+
+    def gradients_appeared(self) -> bool:
+        return any(p.grad is not None and p not in self.gradients for p, _ in self.weights)
+
+
+class Steps:
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.parameters = parameters
+        self.finished = 0
+        # Rectified steps, conflicts and cosines: summed over the finished steps, and for the open one.
+        self.totals: Tensor | float = 0.0
+        self.latest: Tensor | float = 0.0
+        self._open: Snapshot | None = None
+        self._constraint: dict[Tensor, Tensor] = {}  # this process's share, summed over the open step
+        self._correction: tuple[list[Tensor], Tensor, list[Tensor]] | None = None
+        self._backward: int | None = None
+        self._arrived: list[dict[Tensor, Tensor]] = []
+
+    def poll(self) -> None:
+        """Close the open step if the host has moved on."""
+        if self._open is not None and (self._open.weights_moved() or self._open.gradients_moved()):
+            self.finished += 1
+            self.totals, self.latest = self.totals + self.latest, 0.0
+            self._open, self._constraint, self._correction = None, {}, None
+
+    def join_backward(self, constraint: dict[Tensor, Tensor] | None) -> None:
+        """Call during a backward pass, before it reaches `.grad`. With None, the step is only counted."""
+        if self._backward != _graph.current_backward():
+            self._backward, self._arrived = _graph.current_backward(), []
+            self.poll()
+            self._undo()
+            before = Snapshot(self.parameters)
+            _graph.after_backward(lambda: self._finish(before))
+        if constraint is not None:
+            self._arrived.append(constraint)
+
+    def _undo(self) -> None:
+        if self._correction is None:
+            return
+        owners, coefficient, constraints = self._correction
+        gradients = [owner.grad for owner in owners if owner.grad is not None]
+        with torch.no_grad():
+            # `.grad.data.zero_()` also ends a step, and shows in the values alone.
+            continues = torch.stack([gradient.any().to(coefficient.device) for gradient in gradients]).any()
+            add_multiple_(gradients, -coefficient * continues, constraints)
+            for gradient in self._constraint.values():
+                gradient.mul_(continues.to(gradient.device))
+        self.totals, self.latest = self.totals + self.latest * ~continues, self.latest * continues
+        self._correction = None
+
+    def _finish(self, before: Snapshot) -> None:
+        arrived, self._arrived = self._arrived, []
+        # A pass that fills no `.grad`, such as an input gradient for an adversarial example, is no part of the step.
+        if not (before.gradients_moved() or before.gradients_appeared()):
+            if self._open is None:
+                return
+            arrived = []
+        with torch.no_grad():
+            for gradients in arrived:
+                for parameter, gradient in gradients.items():
+                    held = self._constraint.get(parameter)
+                    self._constraint[parameter] = gradient if held is None else held.add_(gradient)
+            if arrived or self._constraint:
+                self._project()
+        self._open = Snapshot(self.parameters)
+
+    def _project(self) -> None:
+        parameters = [parameter for parameter in self.parameters if parameter.requires_grad]
+        constraint = [self._constraint.get(parameter) for parameter in parameters]
+        if process_count() > 1:
+            constraint = sum_over_processes(parameters, constraint)
+        mains, constraints = fill_gradients(parameters, constraint)
+        conflict, cosine, coefficient = project_(mains, constraints)
+        self._correction = [p for p in parameters if p.grad is not None], coefficient, constraints
+        self.latest = torch.stack([torch.ones_like(cosine), conflict, cosine]).float()
