@@ -91,7 +91,7 @@ class GradientRectifier:
         self._epoch: int | None = None
         self._batch: _Batch | None = None
         self._key = object()
-        self._checked: set[str] = set()
+        self._checked: set[str] = set()  # checks that wait for the device, and warnings, happen once
         self._unfired: Snapshot | None = None
         self._attached = True
         self._reset_stats()
@@ -168,18 +168,13 @@ class GradientRectifier:
     def _started(self) -> bool:
         return self._steps.finished >= self._start_step and (self._epoch or 0) >= self._start_epoch
 
-    def _first(self, check: str) -> bool:
-        """True once for each name. Checks that wait for the device, and warnings, happen only once."""
-        first = check not in self._checked
-        self._checked.add(check)
-        return first
-
     def _warn_if_bypassed(self) -> None:
         if not self._last_word.alive:
             return
         if self._unfired is None:
             self._unfired = Snapshot(self._scope.parameters)
-        elif (self._unfired.weights_moved() or self._unfired.gradients_appeared()) and self._first("bypassed"):
+        elif self._unfired.trained() and "bypassed" not in self._checked:
+            self._checked.add("bypassed")
             warnings.warn(_NEVER_FIRED, stacklevel=2)
 
     def _before_forward(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -25,17 +25,26 @@ class Snapshot:
         return any(parameter._version != version for parameter, version in self.weights)
 
     def gradients_moved(self) -> bool:
-        for parameter, (reference, version) in self.gradients.items():
+        return any(not self._same(parameter) for parameter, _ in self.weights)
+
+    def trained(self) -> bool:
+        """Whether the weights moved, or a backward pass filled a gradient."""
+        return self.weights_moved() or any(p.grad is not None and not self._same(p) for p, _ in self.weights)
+
+    def gradients_cleared(self) -> bool:
+        """Like `gradients_moved`, but DDP may re-seat a gradient as a view of a new bucket, which keeps its values."""
+        for parameter, (reference, _) in self.gradients.items():
             gradient = parameter.grad
-            if gradient is None:
-                return True
-            # DDP moves gradients that are views of its buckets once, when it rebuilds those, and keeps the values.
-            if gradient._version != version if gradient is reference() else not gradient._is_view():
+            reseated = gradient is not None and gradient is not reference() and gradient._is_view()
+            if not (reseated or self._same(parameter)):
                 return True
         return False
 
-    def gradients_appeared(self) -> bool:
-        return any(p.grad is not None and p not in self.gradients for p, _ in self.weights)
+    def _same(self, parameter: Tensor) -> bool:
+        if parameter.grad is None or parameter not in self.gradients:
+            return parameter.grad is None and parameter not in self.gradients
+        reference, version = self.gradients[parameter]
+        return parameter.grad is reference() and parameter.grad._version == version
 
 
 class Steps:
@@ -53,7 +62,7 @@ class Steps:
 
     def poll(self) -> None:
         """Close the open step if the host has moved on."""
-        if self._open is not None and (self._open.weights_moved() or self._open.gradients_moved()):
+        if self._open is not None and (self._open.weights_moved() or self._open.gradients_cleared()):
             self.finished += 1
             self.totals, self.latest = self.totals + self.latest, 0.0
             self._open, self._constraint, self._correction = None, {}, None
@@ -86,7 +95,7 @@ class Steps:
     def _finish(self, before: Snapshot) -> None:
         arrived, self._arrived = self._arrived, []
         # A pass that fills no `.grad`, such as an input gradient for an adversarial example, is no part of the step.
-        if not (before.gradients_moved() or before.gradients_appeared()):
+        if not before.gradients_moved():
             if self._open is None:
                 return
             arrived = []

@@ -1,0 +1,30 @@
+import gc
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState, GradientState
+
+from tests.helpers import SHARED
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _last_words_stay_in_the_captured_log():
+    yield
+    gc.collect()  # rectifiers that a test left unused say so when they are collected
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("the real data in ../shared/data is absent")
+    return SHARED
