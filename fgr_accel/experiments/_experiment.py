@@ -56,7 +56,7 @@ def run_experiment(config: Config) -> Path:
         runs = [read_json(folder / name / "results.json", "results") for name in names]
         write_json(folder / "results.json", "results", {"config": setup.config.model_dump(), "runs": runs})
         with atomic(folder / "reliability.png") as scratch:
-            first = {method: folder / f"{method}-seed{config.seed[0]}" for method in config.method}
+            first: dict[str, Path] = {method: folder / f"{method}-seed{config.seed[0]}" for method in config.method}
             reliability_figure(first).savefig(scratch, dpi=130)
         print(f"\n{results_table(runs)}\n\nResults, diagram, predictions and checkpoints are in {folder}")
     accelerator.end_training()

@@ -34,7 +34,8 @@ def collect(
     """
     from tqdm.auto import tqdm
 
-    logits, labels, domains = [], [], []
+    logits, labels = [], []
+    domains: list[Any] = []
     with evaluating(model), torch.no_grad():
         for batch in tqdm(loader, desc="Predicting", disable=not progress, leave=False):
             images, target, domain = split_batch(batch)

@@ -52,8 +52,13 @@ def gradients_from(edge: GradientEdge, gradient: Tensor, parameters: list[Tensor
     return torch.autograd.grad([edge], parameters, [gradient], retain_graph=True, allow_unused=True)
 
 
+def notes(edge: GradientEdge) -> Any:
+    """A dict that lives as long as the graph does."""
+    return edge.node.metadata
+
+
 def find_tags(tensor: Tensor, key: object) -> list[Any]:
-    """What is stored under `key` in the metadata of the nearest nodes that `tensor` was computed from."""
+    """What is stored under `key` in the `notes` of the nearest nodes that `tensor` was computed from."""
     tags: dict[int, Any] = {}
     seen: set[Any] = set()
     pending: list[Any] = [tensor.grad_fn]

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -34,7 +34,7 @@ class Host:
             raise TypeError(f"GradientRectifier attaches to a model or a timm task, got {type(module).__name__}.")
         if isinstance(module, torch.jit.ScriptModule):
             raise TypeError("A TorchScript model takes no hooks. Use the plain model, or torch.compile.")
-        self.module: Any = module
+        self.module = cast(Any, module)
         self.is_task = hasattr(module, "get_trainable_module")
         self.model = unwrap(self.module.get_trainable_module() if self.is_task else module)
         problem = getattr(getattr(self.model, "config", None), "problem_type", None)

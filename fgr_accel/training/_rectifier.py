@@ -230,9 +230,9 @@ class GradientRectifier:
             raise ValueError("The logits carry no gradient, so there is nothing to rectify. Is the model frozen?")
         for part in output if isinstance(output, tuple | list) else [logits]:
             if isinstance(part, Tensor) and part.grad_fn is not None:
-                _graph.origin(part).node.metadata[self._key] = batch
+                _graph.notes(_graph.origin(part))[self._key] = batch
         edge = _graph.origin(logits)
-        edge.node.metadata[self._key, edge.output_nr] = self._scope.take_features(logits)
+        _graph.notes(edge)[self._key, edge.output_nr] = self._scope.take_features(logits)
         if self._host.is_task:
             self._watch_logits(logits, args[1] if len(args) > 1 else kwargs["target"])
 
@@ -266,7 +266,7 @@ class GradientRectifier:
             self._checked.add("target")
 
         edge = _graph.origin(logits)
-        features = edge.node.metadata.get((self._key, edge.output_nr))  # absent if the caller reworked the output
+        features = _graph.notes(edge).get((self._key, edge.output_nr))  # absent if the caller reworked the output
         # The hook must not hold the graph that holds the hook: such a cycle is never collected.
         values, index = logits.detach(), logits.output_nr
         busy = False
