@@ -16,7 +16,7 @@ from torch import Tensor
 StrPath = str | os.PathLike[str]
 
 # The newest version of each kind of file. A reader opens every version up to this one.
-FORMAT_VERSIONS = {"calibrator": 1, "predictions": 1, "results": 1, "run": 1}
+FORMAT_VERSIONS = {"calibrator": 1, "metrics": 1, "predictions": 1, "results": 1, "run": 1}
 
 
 @contextmanager

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "1"}
@@ -16,3 +18,10 @@ def python(*arguments, processes=1, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=400, **{"env": ENVIRONMENT, **options})
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     return done.stdout
+
+
+def synthetic(rows=600, classes=5, seed=0, temperature=2.0):
+    """float64 logits that are calibrated once divided by `temperature`, and their labels."""
+    generator = torch.Generator().manual_seed(seed)
+    logits = 2 * torch.randn(rows, classes, generator=generator, dtype=torch.float64)
+    return logits * temperature, torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0]

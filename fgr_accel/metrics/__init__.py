@@ -6,8 +6,39 @@ score of class 1. Tensors, arrays and lists are accepted, in any float precision
 """
 
 from fgr_accel.metrics._classwise import ace, classwise_ece
+from fgr_accel.metrics._hosts import compute_metrics, module_path
+from fgr_accel.metrics._intervals import Interval, ece_floor, interval, paired_interval
+from fgr_accel.metrics._kernel import mmce, smooth_ece
+from fgr_accel.metrics._measure import measure, measure_domains
 from fgr_accel.metrics._proper import brier, nll
-from fgr_accel.metrics._top_label import accuracy, adaptive_ece, ece, overconfidence
-from fgr_accel.metrics._tpcr import tpcr
+from fgr_accel.metrics._selective import aurc, error_auroc
+from fgr_accel.metrics._streaming import Accumulator
+from fgr_accel.metrics._top_label import accuracy, adaptive_ece, debiased_ece, ece, overconfidence
+from fgr_accel.metrics._tpcr import prediction_changes, tpcr
 
-__all__ = ["accuracy", "ace", "adaptive_ece", "brier", "classwise_ece", "ece", "nll", "overconfidence", "tpcr"]
+__all__ = [
+    "Accumulator",
+    "Interval",
+    "accuracy",
+    "ace",
+    "adaptive_ece",
+    "aurc",
+    "brier",
+    "classwise_ece",
+    "compute_metrics",
+    "debiased_ece",
+    "ece",
+    "ece_floor",
+    "error_auroc",
+    "interval",
+    "measure",
+    "measure_domains",
+    "mmce",
+    "module_path",
+    "nll",
+    "overconfidence",
+    "paired_interval",
+    "prediction_changes",
+    "smooth_ece",
+    "tpcr",
+]

@@ -27,6 +27,10 @@ def mass_ranks(rows: int, bins: int) -> Array:
     return -(-np.arange(1, bins) * rows // bins) - 1
 
 
+def mass_edges(scores: Array, bins: int) -> Array:
+    return np.sort(scores)[mass_ranks(len(scores), bins)]
+
+
 class Bins(NamedTuple):
     """The rows of each bin, and the sums of their scores and of their 0/1 outcomes."""
 

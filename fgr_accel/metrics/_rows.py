@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgr_accel.predictions import Predictions
 from fgr_accel.predictions._arrays import IGNORE, Array, Scores, Values, fractions, pick, vector
 
 
@@ -43,11 +42,3 @@ def top_label_or_empty(
         raise ValueError("correct must hold booleans, or 0 and 1: whether each prediction was right.")
     kept = outcomes != IGNORE
     return TopLabel(values[kept], outcomes[kept] == 1)
-
-
-def top_label_of(record: Predictions) -> TopLabel:
-    if record.predictions is None:
-        from_logits = record.logits is not None
-        return top_label(record.logits if from_logits else record.probs, record.labels, from_logits, None, None)
-    correct = (record.predictions == record.labels).long().masked_fill(record.labels == IGNORE, IGNORE)
-    return top_label(None, None, False, record.confidences, correct)

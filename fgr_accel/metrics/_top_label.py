@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from fgr_accel.metrics._bins import Bins, mass_ranks, width_edges
+from fgr_accel.metrics._bins import Bins, mass_edges, width_edges
 from fgr_accel.metrics._rows import top_label
 from fgr_accel.predictions._arrays import Values
 
@@ -74,4 +74,26 @@ def adaptive_ece(
     splits ties by position. The focal-loss authors' code interpolates its edges and drops the least confident row.
     """
     rows = top_label(probs, labels, from_logits, confidence, correct)
-    return Bins.of(*rows, np.sort(rows.confidence)[mass_ranks(len(rows.correct), bins)]).error(norm)
+    return Bins.of(*rows, mass_edges(rows.confidence, bins)).error(norm)
+
+
+def debiased_ece(
+    probs: Values | None = None,
+    labels: Values | None = None,
+    bins: int = 15,
+    from_logits: bool = False,
+    *,
+    confidence: Values | None = None,
+    correct: Values | None = None,
+) -> float:
+    """The L2 `adaptive_ece` with the sampling noise taken out (Kumar et al., arXiv 1909.10155).
+
+    From each bin's squared gap, a(1 − a)/(n − 1) is subtracted, where a is its accuracy and n its rows; a bin of
+    one row counts as 0. The result is the root of the weighted mean, or 0 if that is negative. The
+    uncertainty-calibration package computes the same, but gives any surplus rows to the lowest bins.
+    """
+    rows = top_label(probs, labels, from_logits, confidence, correct)
+    binned = Bins.of(*rows, mass_edges(rows.confidence, bins))
+    count, score, hits = (values[binned.count > 1] for values in binned)
+    squared = (hits - score) ** 2 / count - hits * (1 - hits / count) / (count - 1)
+    return float(np.sqrt(max(squared.sum(), 0) / len(rows.correct)))

@@ -11,13 +11,31 @@ def tpcr(before: Values, after: Values, *, from_logits: bool = False) -> float:
     It needs no labels and is at least the change in accuracy. With `from_logits=True`, each side may be logits,
     log-probabilities or probabilities (but a single column must be a logit), since only their order matters.
     """
-    first, second = top_classes(before, after, None, from_logits)
+    first, second, _ = top_classes(before, after, None, from_logits)
     return float((first != second).mean())
 
 
-def top_classes(before: Values, after: Values, labels: Values | None, from_logits: bool) -> list[Array]:
-    sides = [Scores(side, labels, from_logits) for side in (before, after)]
+def prediction_changes(before: Values, after: Values, labels: Values, *, from_logits: bool = False) -> dict[str, float]:
+    """`tpcr`, and the counts of changes that `helped` (wrong to right), `hurt` (right to wrong) or were `neutral`."""
+    return count_changes(*top_classes(before, after, labels, from_logits))
+
+
+def count_changes(before: Array, after: Array, labels: Array) -> dict[str, float]:
+    changed = before != after
+    helped, hurt = (int((changed & (side == labels)).sum()) for side in (after, before))
+    return {
+        "tpcr": float(changed.mean()),
+        "helped": helped,
+        "hurt": hurt,
+        "neutral": int(changed.sum()) - helped - hurt,
+    }
+
+
+def top_classes(before: Values, after: Values, labels: Values | None, from_logits: bool) -> tuple[Array, Array, Array]:
+    """The top class on each side, and the label, of every row that is not ignored."""
+    sides = [Scores(side, labels, from_logits).require_rows() for side in (before, after)]
     shapes = [list(side.matrix.shape) for side in sides]
     if shapes[0] != shapes[1]:
         raise ValueError(f"before and after must score the same rows and classes, got {shapes[0]} and {shapes[1]}.")
-    return [np.concatenate([top for *_, top in side.require_rows().blocks()]) for side in sides]
+    first, second = (np.concatenate([top for *_, top in side.blocks()]) for side in sides)
+    return first, second, sides[0].labels

@@ -1,35 +1,112 @@
 """Plots of predictions."""
 
+import re
+from collections import defaultdict
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
-from scipy.stats import beta
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from fgr_accel.metrics import measure_domains
 from fgr_accel.metrics._bins import Bins, width_edges
-from fgr_accel.metrics._rows import top_label_of
+from fgr_accel.metrics._intervals import proportion_interval
+from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
+from fgr_accel.report._summary import METRICS
+
+_FEW_ROWS = 10
 
 
 def plot_reliability(
-    predictions: Predictions, *, ax: Axes | None = None, label: str | None = None, bins: int = 15
+    predictions: Predictions, *, ax: Axes | None = None, label: str | None = None, bins: int = 15, color: Any = None
 ) -> Axes:
     """Accuracy against mean confidence in each equal-width bin, with 95% Clopper–Pearson intervals.
 
-    Below the diagonal the model is over-confident. Call it again with the same axes to add a model.
+    Below the diagonal the model is over-confident. Bins of fewer than 10 rows are faint and left off the line.
+    Call it again with the same axes to add a model.
     """
-    ax = _axes(ax)
-    binned = Bins.of(*top_label_of(predictions), width_edges(bins))
+    ax, table = _axes(ax), Table.of(predictions)
+    binned = Bins.of(table.confidence, table.correct, width_edges(bins))
     count, score, hits = (values[binned.count > 0] for values in binned)
-    low = np.nan_to_num(beta.ppf(0.025, hits, count - hits + 1), nan=0)
-    high = np.nan_to_num(beta.ppf(0.975, hits + 1, count - hits), nan=1)
+    x, y, solid = score / count, hits / count, count >= _FEW_ROWS
     if not ax.lines:
         ax.plot([0, 1], [0, 1], color="0.6", linestyle="--", linewidth=1)
-    (line,) = ax.plot(score / count, hits / count, marker="o", markersize=4, label=_plain(label))
-    ax.vlines(score / count, low, high, color=line.get_color(), alpha=0.35)
-    ax.set(xlim=(0, 1.02), ylim=(0, 1.02), xlabel="Confidence", ylabel="Accuracy")
-    ax.xaxis.set_major_formatter(PercentFormatter(1))
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
-    return _finish(ax, label)
+    (line,) = ax.plot(x[solid], y[solid], marker="o", markersize=4, color=color, label=_plain(label))
+    ax.plot(x[~solid], y[~solid], "o", markersize=3, color=line.get_color(), alpha=0.3)
+    ax.vlines(x, *proportion_interval(hits, count), color=line.get_color(), alpha=np.where(solid, 0.5, 0.12))
+    ax.set(xlim=(0, 1.02), ylim=(-0.02, 1.02), xlabel="Confidence", ylabel="Accuracy")
+    return _finish(ax, label, "xy")
+
+
+def plot_confidence(
+    predictions: Predictions, *, ax: Axes | None = None, label: str | None = None, bins: int = 15, color: Any = None
+) -> Axes:
+    """The share of the rows in each bin of `plot_reliability`."""
+    ax, table = _axes(ax), Table.of(predictions)
+    shares = Bins.of(table.confidence, table.correct, width_edges(bins)).count / len(table.label)
+    ax.bar((np.arange(bins) + 0.5) / bins, shares, 0.92 / bins, alpha=0.7, color=color, label=_plain(label))
+    ax.set(xlim=(0, 1.02), xlabel="Confidence", ylabel="Rows")
+    return _finish(ax, label, "xy")
+
+
+def plot_severity(
+    predictions: Predictions,
+    *,
+    ax: Axes | None = None,
+    label: str | None = None,
+    metric: str = "ece",
+    bins: int = 15,
+    color: Any = None,
+) -> Axes:
+    """A metric of `measure` against shift severity: the mean over the domains of each severity.
+
+    A domain named "fog/3" has severity 3, and one named "clean" has severity 0.
+    """
+    return draw_severity(measure_domains(predictions, bins)["domains"], _axes(ax), label, metric, color)
+
+
+def severity_of(domain: str) -> int | None:
+    match = re.fullmatch(r"\D.*/([0-9]{1,2})", domain)
+    return int(match[1]) if match else 0 if domain.lower() == "clean" else None
+
+
+def draw_severity(domains: dict[str, Any], ax: Axes, label: str | None, metric: str, color: Any) -> Axes:
+    values = defaultdict(list)
+    for name, figures in domains.items():
+        if metric not in figures.keys() & METRICS.keys():
+            raise ValueError(f"These predictions have no metric {metric!r}. Choose one of {list(figures)[1:]}.")
+        if (severity := severity_of(name)) is not None:
+            values[severity].append(figures[metric])
+    if not any(values):
+        raise ValueError('No domain has a severity. Name them as shift/severity, such as "fog/3".')
+    levels = sorted(values)
+    ax.plot(levels, [np.mean(values[level]) for level in levels], marker="o", color=color, label=_plain(label))
+    ax.set(xlabel="Severity (0 is clean)", ylabel=METRICS[metric].title)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return _finish(ax, label, "y" if METRICS[metric].percent else "", "best")
+
+
+def plot_worst_classes(predictions: Predictions, *, ax: Axes | None = None, count: int = 10, color: Any = "C0") -> Axes:
+    """Mean confidence beside accuracy, for the predicted classes in which the two are furthest apart.
+
+    Classes are ranked by that gap in standard errors, so that a class of a few rows does not lead by chance.
+    """
+    ax, table = _axes(ax), Table.of(predictions)
+    classes, index, rows = np.unique(table.prediction, return_inverse=True, return_counts=True)
+    confidence, hits = np.bincount(index, table.confidence), np.bincount(index, table.correct)
+    noise = np.sqrt(np.bincount(index, table.confidence * (1 - table.confidence)) + 1)
+    worst = np.argsort(-np.abs(confidence - hits) / noise, kind="stable")[:count]
+    names = [f"class {k}" if predictions.classes is None else predictions.classes[k] for k in classes[worst]]
+    ticks = [_plain(f"{name[:24]} ({n:,})") or "" for name, n in zip(names, rows[worst], strict=True)]
+    places, accuracy, mean = np.arange(len(worst)), (hits / rows)[worst], (confidence / rows)[worst]
+    ax.hlines(places, accuracy, mean, color="0.7", zorder=1)
+    ax.plot(accuracy, places, "o", color="0.15", label="Accuracy")
+    ax.plot(mean, places, "D", markersize=5, color=color, label="Confidence")
+    ax.set_yticks(places, ticks)
+    ax.set(ylim=(len(worst) - 0.5, -0.5), ylabel="Predicted class (rows)")
+    ax.legend(frameon=False, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.08))
+    return _finish(ax, None, "x")
 
 
 def _axes(ax: Axes | None) -> Axes:
@@ -42,13 +119,18 @@ def _axes(ax: Axes | None) -> Axes:
 
 def _plain(text: str | None) -> str | None:
     """A name as matplotlib must be given it: dollars would start maths, and a leading underscore would hide it."""
-    return None if text is None else (" " if text.startswith("_") else "") + text.replace("$", r"\$")
+    if text is None:
+        return None
+    text = "".join(character if character.isprintable() else " " for character in text)
+    return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
-def _finish(ax: Axes, label: str | None) -> Axes:
+def _finish(ax: Axes, label: str | None, percent_axes: str, legend: Any = "upper left") -> Axes:
+    for name in percent_axes:
+        getattr(ax, f"{name}axis").set_major_formatter(PercentFormatter(1))
     ax.grid(color="0.92")
     ax.set_axisbelow(True)
     ax.spines[["top", "right"]].set_visible(False)
     if label is not None:
-        ax.legend(frameon=False, loc="upper left")
+        ax.legend(frameon=False, loc=legend)
     return ax

@@ -1,0 +1,33 @@
+"""`fgr-accel report`."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from fgr_accel.cli._measure import FILE_HELP
+from fgr_accel.predictions import Predictions
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("report", help="compare predictions files on one HTML page")
+    parser.add_argument("predictions", metavar="PREDICTIONS", nargs="+", help=f"{FILE_HELP}; the first is the baseline")
+    parser.add_argument("--out", default="report.html", help="default: report.html")
+    parser.add_argument("--names", nargs="+", metavar="NAME", help="one for each file; default: from their paths")
+    parser.add_argument("--bins", type=int, default=15, help="default: 15")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: Namespace) -> None:
+    from fgr_accel.report import write_report
+
+    if Path(arguments.out).suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--out must end in .html, so that no other file is replaced; got {arguments.out}.")
+    paths = [Path(path).absolute() for path in arguments.predictions]
+    common = os.path.commonpath([path.parent for path in paths])
+    names = arguments.names or [str(path.relative_to(common)) for path in paths]
+    if not len(set(names)) == len(names) == len(paths):
+        raise ValueError("Each file needs a name of its own. Give no file twice, or one --names entry for each.")
+    models = {name: Predictions.load(path) for name, path in zip(names, arguments.predictions, strict=True)}
+    write_report(models, arguments.out, bins=arguments.bins)
+    print(f"Wrote {arguments.out}")

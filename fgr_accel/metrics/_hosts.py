@@ -1,0 +1,20 @@
+"""The metrics as transformers and `evaluate` take them."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from fgr_accel.metrics._measure import measure
+from fgr_accel.predictions import Predictions
+
+
+def compute_metrics(prediction: Any) -> dict[str, float]:
+    """`measure` for a transformers classifier: `Trainer(..., compute_metrics=compute_metrics)`."""
+    outputs, labels = prediction[0], prediction[1]
+    return measure(Predictions(logits=outputs[0] if isinstance(outputs, tuple) else outputs, labels=labels))
+
+
+def module_path(name: Literal["ece", "ace", "tpcr"]) -> str:
+    """Where an `evaluate` module lies in this package: `evaluate.load(module_path("ece"))` needs no network."""
+    if name not in ("ece", "ace", "tpcr"):
+        raise ValueError(f'The evaluate modules are "ece", "ace" and "tpcr", not {name!r}.')
+    return str(Path(__file__).parent / "spaces" / name / f"{name}.py")

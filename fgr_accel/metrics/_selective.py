@@ -1,0 +1,51 @@
+"""How well confidence separates right answers from wrong ones."""
+
+import math
+
+import numpy as np
+
+from fgr_accel.metrics._rows import TopLabel, top_label
+from fgr_accel.predictions._arrays import Array, Values
+
+
+def aurc(
+    probs: Values | None = None,
+    labels: Values | None = None,
+    *,
+    from_logits: bool = False,
+    confidence: Values | None = None,
+    correct: Values | None = None,
+) -> float:
+    """Area under the risk-coverage curve: the mean over k = 1..N of the error rate of the k most confident rows.
+
+    Lower is better. Tied rows count as the average over their orders. torch-uncertainty integrates the same curve
+    by the trapezoid rule and takes ties as they come.
+    """
+    count, errors = _ties(top_label(probs, labels, from_logits, confidence, correct))
+    expected = np.repeat(errors / count, count).cumsum()
+    return float((expected / np.arange(1, len(expected) + 1)).mean())
+
+
+def error_auroc(
+    probs: Values | None = None,
+    labels: Values | None = None,
+    *,
+    from_logits: bool = False,
+    confidence: Values | None = None,
+    correct: Values | None = None,
+) -> float:
+    """The chance that a right answer is more confident than a wrong one, a tie counting half. Higher is better.
+
+    It equals scikit-learn's `roc_auc_score(correct, confidence)`, and is NaN if all answers are right or all wrong.
+    """
+    count, errors = _ties(top_label(probs, labels, from_logits, confidence, correct))
+    right = count - errors
+    pairs = right.sum() * errors.sum()
+    return float(errors @ (right.cumsum() - right / 2) / pairs) if pairs else math.nan
+
+
+def _ties(rows: TopLabel) -> tuple[Array, Array]:
+    """The rows and the errors at each distinct confidence, from the highest down."""
+    values, count = np.unique(rows.confidence, return_counts=True)
+    errors = np.bincount(np.searchsorted(values, np.sort(rows.confidence[~rows.correct])), minlength=len(values))
+    return count[::-1], errors[::-1].astype(np.float64)

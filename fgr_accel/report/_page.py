@@ -1,0 +1,83 @@
+"""One self-contained HTML page that compares predictions."""
+
+import base64
+import io
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+from fgr_accel._files import StrPath, write_text
+from fgr_accel.metrics._table import Table
+from fgr_accel.predictions import Predictions
+from fgr_accel.report import _plots, _summary
+
+_MOST_MODELS = 10  # as many as have a colour of their own
+
+
+def write_report(models: Mapping[str, Predictions], path: StrPath, *, bins: int = 15) -> None:
+    """Write a page that compares up to 10 named sets of predictions. It loads nothing and runs no script.
+
+    Those that have the same rows as the first are also compared with it pairwise.
+    """
+    if not 1 <= len(models) <= _MOST_MODELS:
+        raise ValueError(f"A report compares 1 to {_MOST_MODELS} sets of predictions, got {len(models)}.")
+    first = next(iter(models.values()))
+    entries = []
+    for index, (name, predictions) in enumerate(models.items()):
+        summary, color = _summary.summarise(predictions, bins), f"C{index}"
+        paired = index > 0 and Table.of(predictions).label.tolist() == Table.of(first).label.tolist()
+        entries.append(
+            {
+                "name": name,
+                "color": matplotlib.colors.to_hex(color),
+                "summary": summary,
+                "comparison": _summary.compare(predictions, first, bins) if paired else None,
+                "reliability": _reliability(predictions, bins, color),
+                "classes": _classes(predictions, color),
+            }
+        )
+    template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(
+        Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
+    )
+    write_text(path, template.render(models=entries, severity=_severity(entries), bins=bins, words=_summary))
+
+
+def _reliability(predictions: Predictions, bins: int, color: str) -> str:
+    figure = Figure(figsize=(4.4, 5.2), layout="constrained")
+    diagram, histogram = figure.subplots(2, sharex=True, height_ratios=(3, 1))
+    _plots.plot_reliability(predictions, ax=diagram, bins=bins, color=color).set_xlabel("")
+    _plots.plot_confidence(predictions, ax=histogram, bins=bins, color=color)
+    return _embed(figure)
+
+
+def _classes(predictions: Predictions, color: str) -> str:
+    figure = Figure(figsize=(4.8, 3.8), layout="constrained")
+    _plots.plot_worst_classes(predictions, ax=figure.subplots(), color=color)
+    return _embed(figure)
+
+
+def _severity(entries: list[dict[str, Any]]) -> str | None:
+    graded = [entry for entry in entries if any(map(_plots.severity_of, entry["summary"].get("domains", ())))]
+    if not graded:
+        return None
+    figure = Figure(figsize=(9.6, 3.6), layout="constrained")
+    for ax, metric in zip(figure.subplots(1, 2), ("ece", "accuracy"), strict=True):
+        for entry in graded:
+            label = entry["name"][-40:] if metric == "ece" else None
+            _plots.draw_severity(entry["summary"]["domains"], ax, label, metric, entry["color"])
+    figure.axes[0].set_ylim(bottom=0)
+    return _embed(figure)
+
+
+def _embed(figure: Figure) -> str:
+    file = io.BytesIO()
+    # Text stays text, so the browser's fonts draw the scripts that matplotlib's lack.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(file, format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
