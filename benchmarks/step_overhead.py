@@ -4,6 +4,7 @@
 
 Variants take turns on one model, in a rotating order. Time is the median over the rounds of each round's ratio;
 on a CPU it is the process time of one thread. Memory is the peak of the bytes that torch has allocated.
+Whole steps are noisy, so the time spent inside the plugin's own hooks is given too.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from torch.nn import functional as F
 
 from fgr_accel import DCTLowPass, GradientRectifier
 from fgr_accel.report._tables import markdown_table
+from fgr_accel.training import _rectifier
 
 MEAN, STD = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -28,6 +30,31 @@ def now():
         return time.process_time()
     torch.cuda.synchronize()
     return time.perf_counter()
+
+
+INSIDE = []
+
+
+def timed(owner, name):
+    function = getattr(owner, name)
+
+    def wrapper(*args, **kwargs):
+        began = time.process_time()
+        result = function(*args, **kwargs)
+        INSIDE.append(time.process_time() - began)
+        return result
+
+    setattr(owner, name, wrapper)
+
+
+for owner, names in (
+    (GradientRectifier, ["_before_forward", "_after_forward", "_watch_logits"]),
+    (_rectifier, ["value_and_slope"]),
+    (_rectifier.Scope, ["closed_form", "back_propagate"]),
+    (_rectifier.Steps, ["join_backward", "_finish"]),
+):
+    for name in names:
+        timed(owner, name)
 
 
 def peak_bytes(step):
@@ -77,17 +104,20 @@ def compare(name, rounds, batch, size):
     for variant in VARIANTS:
         measure(variant, 0, seconds)
     times = {variant: [] for variant in VARIANTS}
+    shares = {variant: [] for variant in VARIANTS}
     for turn in range(rounds):
         for variant in VARIANTS[turn % 4 :] + VARIANTS[: turn % 4]:
+            INSIDE.clear()
             times[variant].append(measure(variant, turn, seconds))
+            shares[variant].append(sum(INSIDE) / times[variant][-1])
     held = 2 * sum(parameter.nbytes for parameter in model.parameters()) + images.nbytes  # weights, momentum, batch
     memory = {variant: held + measure(variant, 0, peak_bytes) for variant in VARIANTS}
     for variant in VARIANTS:
         low, median, high = statistics.quantiles([a / b for a, b in zip(times[variant], times["plain"], strict=True)])
+        cost = [f"{median:.2f}× ({low:.2f}–{high:.2f})", f"{memory[variant] / memory['plain']:.3f}×"]
         if variant == "plain":
-            yield [name, variant, f"{statistics.median(times[variant]):.2f} s", f"{memory[variant] / 2**20:.0f} MiB"]
-        else:
-            yield [name, variant, f"{median:.2f}× ({low:.2f}–{high:.2f})", f"{memory[variant] / memory['plain']:.3f}×"]
+            cost = [f"{statistics.median(times[variant]):.2f} s", f"{memory[variant] / 2**20:.0f} MiB"]
+        yield [name, variant, *cost, f"{statistics.mean(shares[variant]):.1%}"]
 
 
 if __name__ == "__main__":
@@ -97,4 +127,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     rows = [row for name in ("resnet18", "vit_tiny_patch16_224") for row in compare(name, *vars(arguments).values())]
-    print(markdown_table(["Model", "Step", "Time (quartiles)", "Peak memory"], rows, text_columns=2))
+    print(markdown_table(["Model", "Step", "Time (quartiles)", "Peak memory", "In the plugin"], rows, text_columns=2))

@@ -1,5 +1,6 @@
 """What the library needs to know about a host's model: its wrappers, its head and its logits."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -59,3 +60,12 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
+
+
+def weights_digest(model: nn.Module) -> str:
+    """A hash of the weights that does not depend on their device, memory layout or any wrapper."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(unwrap(model).state_dict().items()):
+        if isinstance(tensor, Tensor) and tensor.is_floating_point():
+            digest.update(tensor.float().cpu().contiguous().numpy().data)
+    return digest.hexdigest()

@@ -9,10 +9,12 @@ Run the same command again to resume.
 """
 
 import sys
+import warnings
 
 from fgr_accel.experiments import parse_config, run_experiment
 
 if __name__ == "__main__":
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         run_experiment(parse_config(description=__doc__))
     except (ValueError, OSError) as error:

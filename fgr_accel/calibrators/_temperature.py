@@ -60,7 +60,8 @@ def fit_inverse_temperature(logits: Tensor, labels: Tensor) -> float:
     inverse = _newton(logits, largest, float(own.sum()), inverse)
     if not _LOWEST * 1.001 < inverse < _HIGHEST / 1.001:
         warnings.warn(
-            f"The temperature stopped at its limit, {1 / inverse:g}. Check that the labels belong to these logits.",
+            f"The temperature stopped at its limit, {1 / inverse:g}. The scores say almost nothing about the labels: "
+            "the model is untrained, or the labels belong to other rows.",
             stacklevel=2,
         )
     return inverse

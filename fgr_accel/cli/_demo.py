@@ -15,3 +15,4 @@ def run(arguments: Namespace) -> None:
 
     small = {"channels": [16, 32, 64, 128], "stem_width": 16, "output_stride": 8}
     run_experiment(Config(method=["ce", "fgr"], model_args=small, epochs=20, lr=3e-3, output=arguments.output))
+    print("Digits show how it runs, not what it gains: the set is too small and easy. See docs/results.md.")

@@ -1,6 +1,7 @@
 """Image folders: one subfolder for each class, with or without folders for the splits above them."""
 
 import os
+import re
 import unicodedata
 from pathlib import Path
 
@@ -16,7 +17,10 @@ _SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", 
 
 
 def split_role(name: str) -> str | None:
-    return next((role for role, names in SPLIT_NAMES.items() if name.lower() in names), None)
+    """The split that a name such as "val", "seg_train" or "Test Set" stands for."""
+    words = set(re.findall("[a-z]+", name.lower()))
+    roles = [role for role, names in SPLIT_NAMES.items() if words & set(names)]
+    return roles[0] if len(roles) == 1 else None
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -32,9 +36,9 @@ def read_image_folder(root: Path) -> dict[str, datasets.Dataset]:
     """Each split as a table of `image` and `label`, the label being the class's name as the training split has it."""
     subfolders = _subfolders(root)
     roots = {folder.name: folder for folder in subfolders if split_role(folder.name)}
-    if "train" not in map(split_role, roots):
+    if not any(split_role(name) == "train" and _subfolders(folder) for name, folder in roots.items()):  # or a vehicle
         if len(roots) == len(subfolders) > 0:
-            raise ValueError(f"{root} has no train/ folder, only {sorted(roots)}.")
+            raise ValueError(f"{root} has no train/<class>/ folders, only {sorted(roots)}.")
         roots = {"train": root}
     train = next(folder for name, folder in roots.items() if split_role(name) == "train")
     spelling: dict[str, str] = {}

@@ -8,7 +8,7 @@ import datasets
 import numpy as np
 from PIL import Image
 
-from fgr_accel.data._folders import read_image_folder, split_role
+from fgr_accel.data._folders import SPLIT_NAMES, read_image_folder, split_role
 from fgr_accel.data._images import Images
 from fgr_accel.predictions._arrays import Array
 
@@ -54,19 +54,22 @@ def load_labelled(
     """The labelled splits that `source` has, by role, and the class names. Splits agree on classes by name."""
     tables = _open(source)
     roles: dict[str, Any] = {}
-    for name, table in tables.items():
-        role = split_role(name)
-        if role is not None and roles.setdefault(role, table) is not table:
-            raise ValueError(f"{source} has two {role} splits among {list(tables)}. Keep one.")
+    for role, usual in SPLIT_NAMES.items():
+        found = [name for name in tables if name.lower() in usual] or [n for n in tables if split_role(n) == role]
+        if len(found) > 1:
+            raise ValueError(f"{source} has several {role} splits: {found}. Keep one.")
+        if found:
+            roles[role] = tables[found[0]]
     if not roles:
         raise ValueError(f"{source} has no split named train, validation or test, only {list(tables)}.")
     parts: dict[str, Images] = {}
     classes: list[str] = []
-    for role in sorted(roles, key=lambda role: role != "train"):
-        table = roles[role]
+    for role, table in roles.items():  # the training split comes first, and names the classes
         pictures = [name for name, feature in table.features.items() if isinstance(feature, datasets.Image)]
         image = _column(table, image_column, [*pictures, "image", "img"], "--image-column", source)
         label = _column(table, label_column, _LABEL_COLUMNS, "--label-column", source)
+        if pictures and image not in pictures:
+            raise ValueError(f"Column {image!r} holds no images. Choose one of {pictures} with --image-column.")
         names, values = _labels(table, label)
         rows = np.flatnonzero(values >= 0)
         if not len(rows):  # such as a benchmark's test split with hidden labels
@@ -130,7 +133,7 @@ def _digits() -> dict[str, Any]:
     rest = np.flatnonzero(~test)
     validation = draw_share(digits.target[rest], 0.35)
     rows = {"train": rest[~validation], "validation": rest[validation], "test": np.flatnonzero(test)}
-    return {name: table.select(index).flatten_indices() for name, index in rows.items()}
+    return {name: table.select(index) for name, index in rows.items()}
 
 
 def _column(table: Any, chosen: str | None, usual: Any, flag: str, source: str) -> str:

@@ -49,7 +49,8 @@ class Config(pydantic.BaseModel):
     max_images: PositiveInt | None = _option(None, "use at most this many images of each split, for a trial")
     image_size: PositiveInt | None = _option(None, "default: a pretrained model's own, else the images', up to 224")
     augment: Literal["none", "crop", "crop_flip", "resized_crop"] | None = _option(
-        None, "default: crop for digits, crop_flip up to 64 px, else resized_crop"
+        None,
+        "none, crop, crop_flip or resized_crop; default: crop for digits, crop_flip up to 64 px, else resized_crop",
     )
 
     model: str = _option("resnet10t", "any timm model")
@@ -72,10 +73,12 @@ class Config(pydantic.BaseModel):
     )
 
     epochs: PositiveInt = _option(10, "passes over the training split")
-    batch_size: PositiveInt = _option(64, "for each process")
+    batch_size: int = _option(64, "for each process", ge=2)
     accumulation: PositiveInt = _option(1, "batches for each optimizer step")
     optimizer: str = _option("adamw", "any timm optimizer; momentum is SGD, and sgd is SGD with Nesterov")
-    lr: PositiveFloat | None = _option(None, "default: 1e-4 to fine-tune a whole trained model, else 1e-3")
+    lr: PositiveFloat | None = _option(
+        None, "default: 1e-4 to fine-tune a whole trained model (a new head gets ten times this), else 1e-3"
+    )
     weight_decay: NonNegativeFloat = _option(5e-4, "on weights, not on biases and norms")
     warmup_epochs: NonNegativeFloat = _option(0.5, "linear warm-up")
     milestones: Several[PositiveInt] = _option([], "epochs at which the rate drops tenfold; default: cosine decay")
@@ -121,7 +124,10 @@ def parse_config(argv: Sequence[str] | None = None, description: str | None = No
         shown = " ".join(map(str, field.default)) if isinstance(field.default, list) else field.default
         text = f"{field.description} (default: {shown})" if shown else field.description
         parser.add_argument(*dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]), help=text, **options)
-    flags = vars(parser.parse_args(argv))
+    known, unknown = parser.parse_known_args(argv)
+    if unknown:
+        parser.error(_unknown(unknown[0].lstrip("-").split("=")[0].replace("-", "_")))
+    flags = vars(known)
     try:
         if "model_args" in flags:
             flags["model_args"] = yaml.safe_load(flags["model_args"])
@@ -140,6 +146,10 @@ def _describe(problem: Any) -> str:
         return str(problem["ctx"]["error"])
     key = problem["loc"][0]
     if problem["type"] == "extra_forbidden":
-        near = difflib.get_close_matches(key.lower(), Config.model_fields, n=1)
-        return f"unknown config key {key!r} ({f'did you mean {near[0]!r}?' if near else '--help lists the keys'})"
+        return _unknown(key)
     return f"{key}: {problem['msg'].lower()}, got {problem['input']!r}"
+
+
+def _unknown(key: str) -> str:
+    near = difflib.get_close_matches(key.lower(), Config.model_fields, n=1)
+    return f"unknown config key {key!r} ({f'did you mean {near[0]!r}?' if near else '--help lists the keys'})"

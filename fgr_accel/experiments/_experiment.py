@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import platform
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import timm
 import torch
 import yaml
 from accelerate import Accelerator
-from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, filter_trackers, get_available_trackers
 
 from fgr_accel._files import atomic, read_json, write_json, write_text
 from fgr_accel.calibrators import TemperatureScaling
@@ -30,25 +31,34 @@ def run_experiment(config: Config) -> Path:
     """Train, score and print the table. Finished work in the run folder, which is returned, is not done again."""
     missing = set(config.trackers) - {str(tracker) for tracker in get_available_trackers()}
     if missing:
-        raise ValueError(f"The tracker {min(missing)!r} is not installed, or not one of {list(LOGGER_TYPE_TO_CLASS)}.")
+        name = min(missing)
+        cure = (
+            f"Run: pip install {name}" if name in LOGGER_TYPE_TO_CLASS else f"Choose from {list(LOGGER_TYPE_TO_CLASS)}"
+        )
+        raise ValueError(f"The tracker {name!r} is not available. {cure}")
     accelerator = Accelerator(
         mixed_precision=config.mixed_precision,
         gradient_accumulation_steps=config.accumulation,
-        log_with=config.trackers or None,
-        project_dir=str(folder := _run_folder(config)),
     )
     with accelerator.local_main_process_first():
         setup = set_up(config.model_copy(update={"mixed_precision": accelerator.mixed_precision}))
-    _claim(accelerator, folder, setup.config)
+    folder = _claim(accelerator, setup)
     accelerator.print(
-        f"{config.data}: {len(setup.classes)} classes; {len(setup.train)} training, {len(setup.validation)} "
-        f"validation and {len(setup.test)} test images at {setup.config.image_size} px. Run folder: {folder}"
+        f"{config.data}: {len(setup.train)} training, {len(setup.validation)} validation and {len(setup.test)} test "
+        f"images at {setup.config.image_size} px; {len(setup.classes)} classes: {', '.join(setup.classes[:10])}"
+        f"{', ...' * (len(setup.classes) > 10)}\nRun folder: {folder}"
     )
+    if min(len(setup.validation), len(setup.test)) < 200 and accelerator.is_main_process:
+        warnings.warn("With under 200 held-out images, ECE and the fitted temperature are mostly noise.", stacklevel=2)
+    accelerator.project_configuration.set_directories(str(folder))
+    accelerator.log_with = filter_trackers(config.trackers, str(folder))
     accelerator.init_trackers("fgr-accel", {key: str(value) for key, value in setup.config})
 
     names = {f"{method}-seed{seed}": (method, seed) for seed in config.seed for method in config.method}
     for name, (method, seed) in names.items():
-        if not (folder / name / "results.json").exists():
+        if (folder / name / "results.json").exists():
+            accelerator.print(f"{name} is finished already; its stored results are shown")
+        else:
             _run(accelerator, setup, method, seed, folder / name)
         accelerator.wait_for_everyone()
 
@@ -63,29 +73,30 @@ def run_experiment(config: Config) -> Path:
     return folder
 
 
-def _run_folder(config: Config) -> Path:
-    if config.output is not None:
-        return Path(config.output).expanduser()
-    digest = hashlib.sha256(json.dumps(config.model_dump(exclude=_FREE_KEYS), sort_keys=True).encode()).hexdigest()
-    return Path("runs", re.sub(r"\W+", "_", Path(config.data).name) + f"-{digest[:8]}")
-
-
-def _claim(accelerator: Any, folder: Path, config: Config) -> None:
-    """Record the settings, or refuse a folder whose runs were made with others."""
+def _claim(accelerator: Any, setup: Setup) -> Path:
+    """Choose the run folder and record the settings in it. One whose runs were made with others is refused."""
+    config = setup.config
     settings = config.model_dump(exclude=_FREE_KEYS) | {"processes": accelerator.num_processes}
+    identity = hashlib.sha256(json.dumps([settings, setup.digests], sort_keys=True).encode()).hexdigest()
+    name = re.sub(r"\W+", "_", Path(config.data).name)
+    folder = Path(config.output or f"runs/{name}-{identity[:8]}").expanduser()
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file. Give a folder as --output.")
     if (folder / "run.json").exists():
-        stored = read_json(folder / "run.json", "run")["settings"]
-        changed = [f"{key} was {old!r}" for key, old in stored.items() if settings.get(key) != old]
+        stored = read_json(folder / "run.json", "run")
+        changed = [f"{key} was {old!r}" for key, old in stored["settings"].items() if settings.get(key) != old]
+        changed += [f"the {key} changed" for key, old in stored["digests"].items() if setup.digests.get(key) != old]
         if changed and any(folder.glob("*/*/log.json")):
-            raise ValueError(f"{folder} holds a run with other settings ({'; '.join(changed)}). Give another --output.")
+            raise ValueError(f"{folder} holds another run ({'; '.join(changed)}). Give another --output.")
     elif any((folder / name).exists() for name in ("config.yaml", "results.json")):
         raise ValueError(f"{folder} holds files that are not from a run and would be replaced. Give another --output.")
     accelerator.wait_for_everyone()
     if accelerator.is_main_process:
         versions = {name: importlib.metadata.version(name) for name in ("fgr-accel", "torch", "timm", "accelerate")}
         versions["python"] = platform.python_version()
-        write_json(folder / "run.json", "run", {"settings": settings, "versions": versions})
+        write_json(folder / "run.json", "run", {"settings": settings, "digests": setup.digests, "versions": versions})
         write_text(folder / "config.yaml", yaml.safe_dump(config.model_dump(), sort_keys=False))
+    return folder
 
 
 def _run(accelerator: Any, setup: Setup, method: str, seed: int, folder: Path) -> None:

@@ -45,7 +45,7 @@ def train(
         criterion = rectifier = GradientRectifier(
             model, lowpass, criterion=criterion, rho=config.rho, scope=config.scope, start_epoch=start, seed=seed
         )
-    optimizer = timm.optim.create_optimizer_v2(model, config.optimizer, config.lr, config.weight_decay)
+    optimizer = timm.optim.create_optimizer_v2(_parameter_groups(model, config), config.optimizer, config.lr)
     order = _Order(len(setup.train))
     loader = DataLoader(
         setup.train,
@@ -77,12 +77,25 @@ def train(
         if rectifier is not None and epoch >= (config.fgr_start or 0):
             entry |= rectifier.stats(reset=True)
         log.append({**entry, "seconds": time.perf_counter() - began})
-        _report(accelerator, folder.name, log, config.epochs, gamma)
+        _report(accelerator, folder.name, log, config, gamma)
         _save(accelerator, folder, log, rectifier)
     if rectifier is not None:
         rectifier.remove()
     # Every process must take the same decisions from the log.
     return model, broadcast_object_list([log])[0]
+
+
+def _parameter_groups(model: Any, config: Config) -> list[dict[str, Any]]:
+    """timm's groups for weight decay. A new head on trained weights has further to go, and gets ten times the rate."""
+    fresh = config.pretrained and not config.freeze_backbone
+    head = {parameter for part in find_head(model) for parameter in part.parameters()} if fresh else set()
+    exempt = getattr(model, "no_weight_decay", set)()
+    return [
+        {**group, "params": parameters, "lr_scale": scale}
+        for group in timm.optim.param_groups_weight_decay(model, config.weight_decay, exempt)
+        for scale, inside in ((1, False), (10, True))
+        if (parameters := [parameter for parameter in group["params"] if (parameter in head) == inside])
+    ]
 
 
 class _Order(torch.utils.data.Sampler[int]):
@@ -113,7 +126,7 @@ def _train_epoch(
     quiet = None if accelerator.is_local_main_process else True
     for index, (pixels, labels) in enumerate(tqdm(loader, f"Epoch {epoch + 1}", leave=False, disable=quiet)):
         for group in optimizer.param_groups:
-            group["lr"] = learning_rate(config, epoch + (index + 0.5) / len(loader))
+            group["lr"] = group["lr_scale"] * learning_rate(config, epoch + (index + 0.5) / len(loader))
         with accelerator.accumulate(model):
             loss = criterion(model(normalise(pixels, setup.data_config)), labels)
             accelerator.backward(loss)
@@ -137,19 +150,21 @@ def learning_rate(config: Config, epochs_done: float) -> float:
     return (config.lr or 0) * warmup * decay
 
 
-def _report(accelerator: Any, name: str, log: list[dict[str, Any]], epochs: int, gamma: float | None) -> None:
-    entry, gap = log[-1], log[-1]["overconfidence"]
+def _report(accelerator: Any, name: str, log: list[dict[str, Any]], config: Config, gamma: float | None) -> None:
+    entry, gap, epochs = log[-1], log[-1]["overconfidence"], config.epochs
     line = (
         f"{name} epoch {entry['epoch']}/{epochs}: loss {entry['loss']:.3f}, validation accuracy "
         f"{entry['accuracy']:.1%}, ECE {entry['ece']:.1%}, confidence - accuracy {gap:+.1%}"
     )
     accelerator.print(line + (f", conflicts {entry['conflict_rate']:.0%}" if "conflict_rate" in entry else ""))
-    accelerator.log({f"{name}/{key}": value for key, value in entry.items()})
+    accelerator.log({f"{name}/{key}": value for key, value in entry.items()}, step=entry["epoch"])
     # Early epochs are always far off. Speak up once half are done, and again about the final model.
     gaps = [abs(past["overconfidence"]) > _LARGE_GAP for past in log[epochs // 2 :]]
     if gaps and gaps[-1] and (sum(gaps) == 1 or len(log) == epochs) and accelerator.is_main_process:
         if gamma is None:
-            cure = "Train for longer" if gap < 0 else "Use --method fgr"
+            cure = "Train for longer or raise --lr" if gap < 0 else "Try --method fgr"
+        elif gap > 0 and gamma < max(config.gamma):
+            return  # the search goes on to a larger γ by itself
         else:
             cure = f"{'Lower' if gap < 0 else 'Raise'} --gamma from {gamma:g}"
         warnings.warn(

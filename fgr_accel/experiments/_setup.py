@@ -1,6 +1,7 @@
 """Settles every open setting against the data, and builds the model. All bad input is refused here."""
 
 import difflib
+import hashlib
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ import timm.optim
 import torch
 from torch import nn
 
-from fgr_accel._models import evaluating, find_head
+from fgr_accel._models import evaluating, find_head, weights_digest
 from fgr_accel.data._pipeline import Pixels, normalise
 from fgr_accel.data._splits import DIGITS, Splits, load_splits
 from fgr_accel.experiments._config import METHODS, Config
@@ -27,6 +28,7 @@ class Setup:
     train: Pixels
     validation: Pixels
     test: Pixels
+    digests: dict[str, str]  # of what the settings only point to
 
 
 def set_up(config: Config) -> Setup:
@@ -53,7 +55,19 @@ def set_up(config: Config) -> Setup:
         draws = [np.random.default_rng(0).permutation(len(part))[: config.max_images] for part in parts]
         parts = [part.subset(np.sort(draw)) for part, draw in zip(parts, draws, strict=True)]
     train = Pixels(parts[0], data_config, config.augment)
-    return Setup(config, splits.classes, data_config, train, *(Pixels(part, data_config) for part in parts[1:]))
+    digests = {"data": _data_digest(splits)} | ({"weights": weights_digest(model)} if config.checkpoint else {})
+    validation, test = (Pixels(part, data_config) for part in parts[1:])
+    return Setup(config, splits.classes, data_config, train, validation, test, digests)
+
+
+def _data_digest(splits: Splits) -> str:
+    """Of the classes, every label, and a sample of the images."""
+    digest = hashlib.sha256(repr(splits.classes).encode())
+    for part in (splits.train, splits.validation, splits.test):
+        digest.update(part.labels.tobytes())
+        for index in np.unique(np.linspace(0, len(part) - 1, 32).astype(int)):
+            digest.update(part.open(index).tobytes())
+    return digest.hexdigest()
 
 
 def _resolve(config: Config, splits: Splits) -> Config:
@@ -77,8 +91,10 @@ def build_model(config: Config, classes: int) -> nn.Module:
     weights = None
     if config.checkpoint is not None:
         path = Path(config.checkpoint).expanduser()
-        if (path / "config.json").is_file():
-            name, arguments = f"local-dir:{path}", {"pretrained": True}
+        folders = (path, path / "checkpoint", *([path.parent] if path.name == "model.safetensors" else []))
+        folder = next((folder for folder in folders if (folder / "config.json").is_file()), None)
+        if folder is not None:
+            name, arguments = f"local-dir:{folder}", {"pretrained": True}
         elif path.is_file():
             weights = path
         else:

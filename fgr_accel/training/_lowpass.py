@@ -2,6 +2,7 @@
 
 import io
 import math
+import warnings
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any, Literal, TypeVar
@@ -137,6 +138,12 @@ class DCTLowPass(nn.Module):
             raise ValueError(
                 f"The batch's range does not fit the filter's mean={self.mean} and std={self.std}: {outside:.0%} of "
                 "its values would be clamped. Give DCTLowPass the mean and std that the images are normalised with."
+            )
+        if self.mean is not None and min(self.mean) > 0 and images.is_floating_point() and images.min() >= 0:
+            warnings.warn(
+                f"The batch has no negative value, so it does not look normalised with mean={self.mean}. "
+                "For images in [0, 1], give DCTLowPass no mean and std.",
+                stacklevel=2,
             )
 
 

@@ -78,6 +78,8 @@ class GradientRectifier:
             raise TypeError(f"lowpass must be a DCTLowPass, got {type(lowpass).__name__}. Pass a loss as criterion=.")
         if lowpass is not None and lowpass.p != 1:
             raise ValueError(f"The rectifier chooses the rows itself: leave the filter's p at 1, set rho={lowpass.p}.")
+        if isinstance(criterion, type) or isinstance(constraint, type):
+            raise TypeError("A loss must be an instance or a function, not a class. Add parentheses: SoftECE().")
         if min(start_step, start_epoch, seed) < 0:
             raise ValueError("start_step, start_epoch and seed must not be negative.")
         self._host = host = Host(model)
@@ -106,7 +108,8 @@ class GradientRectifier:
         else:
             host.changes.enter_context(self._scope.layer.register_forward_hook(Hook(self._scope.record), prepend=True))
         self._watch = torch.compiler.disable(self._watch_logits)
-        self._last_word = weakref.finalize(self, logging.getLogger("fgr_accel").warning, _NEVER_FIRED)
+        logger = logging.getLogger("fgr_accel")
+        self._last_word = weakref.finalize(self, logger.warning, "%s: %s", type(host.model).__name__, _NEVER_FIRED)
 
     def __call__(self, logits: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """The main loss. Its backward pass leaves rectified gradients. In eval mode it is the plain loss."""
@@ -123,7 +126,7 @@ class GradientRectifier:
 
         `steps` counts optimizer steps, `conflict_rate` is the share that were projected, and `cosine` is the mean
         cosine of the two gradients before that. `soft_ece` (`constraint` for a loss of your own) is the mean over
-        batches. `filtered_rows` counts this process's rows. All are 0 before the start.
+        batches. `filtered_rows` counts this process's rows. Where nothing was measured, a figure is 0.
         """
         if self._last_word.alive and self._started():
             warnings.warn(_NEVER_FIRED, stacklevel=2)
@@ -228,6 +231,7 @@ class GradientRectifier:
         logits = logits_of(output["output"] if self._host.is_task else output)
         if logits.grad_fn is None:
             raise ValueError("The logits carry no gradient, so there is nothing to rectify. Is the model frozen?")
+        self._scope.check_logits(logits)
         for part in output if isinstance(output, tuple | list) else [logits]:
             if isinstance(part, Tensor) and part.grad_fn is not None:
                 _graph.notes(_graph.origin(part))[self._key] = batch

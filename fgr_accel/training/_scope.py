@@ -17,6 +17,7 @@ class Scope:
     def __init__(self, model: nn.Module, scope: ScopeLike) -> None:
         self.model = model
         heads = find_head(getattr(model, "student", model))  # timm's feature distillation wraps the student
+        self.guessed_head = heads[0] if isinstance(scope, str) and scope == "head" and heads else None
         parts: list[Any]
         if isinstance(scope, str):
             if scope not in ("head", "all"):
@@ -53,6 +54,15 @@ class Scope:
             raise ValueError(
                 "The head (or the given scope) is frozen or empty, so there is no gradient to rectify. "
                 "Unfreeze it, or pass the parameters that train as scope=."
+            )
+
+    def check_logits(self, logits: Tensor) -> None:
+        """A layer called `fc` need not be the last one."""
+        head = self.guessed_head
+        if isinstance(head, nn.Linear) and head.out_features * len(logits) != logits.numel():
+            raise ValueError(
+                f"The layer taken for the head has {head.out_features} outputs, but the logits have shape "
+                f"{list(logits.shape)}. Pass the real head as scope=."
             )
 
     def trainable(self) -> list[Tensor]:

@@ -25,17 +25,18 @@ def parquet(folder, **splits):
 
 
 def test_flat_folder_gets_three_disjoint_splits_with_every_class(tmp_path):
-    fill(tmp_path, ["dog", "cat", "test"], 10)
+    fill(tmp_path, ["dog", "cat", "train"], 10)
     splits = load_splits(str(tmp_path))
-    assert splits.classes == ["cat", "dog", "test"]
+    assert splits.classes == ["cat", "dog", "train"]
     parts = [splits.train, splits.validation, splits.test]
     assert sorted(np.concatenate([part.rows for part in parts])) == list(range(30))
     assert all(set(part.labels) == {0, 1, 2} for part in parts)
 
 
-def test_val_folder_is_the_test_set_and_classes_match_by_name(tmp_path):
-    fill(tmp_path / "Train", ["ant", "bee", "cat"])
-    fill(tmp_path / "val", ["Cat", "bee"], 2)
+@pytest.mark.parametrize(("train", "val"), [("Train", "val"), ("seg_train", "Validation Set")])
+def test_val_folder_is_the_test_set_and_classes_match_by_name(tmp_path, train, val):
+    fill(tmp_path / train, ["ant", "bee", "cat"])
+    fill(tmp_path / val, ["Cat", "bee"], 2)
     (tmp_path / "test").mkdir()
     Image.new("L", (8, 8)).save(tmp_path / "test" / "unlabelled.png")
     splits = load_splits(str(tmp_path))

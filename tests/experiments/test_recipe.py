@@ -14,7 +14,9 @@ from fgr_accel.experiments import Config, parse_config, run_experiment
 from fgr_accel.predictions import Predictions
 from tests.helpers import ENVIRONMENT, ROOT, python
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*confident by", "ignore:The temperature", "ignore:Every calibration")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*confident by", "ignore:The temperature", "ignore:Every calibration", "ignore:With under"
+)
 SMALL = {"channels": [8, 8, 16, 16], "stem_width": 8, "output_stride": 8}
 QUICK = {"model_args": SMALL, "epochs": 2, "max_images": 128, "batch_size": 32, "severities": [5], "gamma": [1]}
 
@@ -89,6 +91,28 @@ def test_fine_tuning_on_an_image_folder_gets_a_new_head(finished, tmp_path):
     model = timm.create_model(f"local-dir:{tmp_path}/fgr-seed0/checkpoint", pretrained=True)
     assert (model.pretrained_cfg["label_names"], tuple(model.pretrained_cfg["input_size"])) == (["a", "b"], (3, 72, 72))
     assert torch.allclose(model.conv1[0].weight, weights(finished[0], "ce-seed0")["conv1.0.weight"], atol=1e-3)
+
+
+def test_changed_data_or_weights_are_not_taken_for_a_finished_run(finished, tmp_path):
+    for index in range(20):
+        (tmp_path / "photos" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (16, 16), index).save(tmp_path / "photos" / "ab"[index % 2] / f"{index}.png")
+    run(tmp_path / "a", data=str(tmp_path / "photos"))
+    Image.new("L", (16, 16)).save(tmp_path / "photos" / "a" / "new.png")
+    with pytest.raises(ValueError, match="the data changed"):
+        run(tmp_path / "a", data=str(tmp_path / "photos"))
+    torch.save({"state_dict": weights(finished[0], "ce-seed0")}, tmp_path / "best.pth.tar")
+    run(tmp_path / "b", checkpoint=str(tmp_path / "best.pth.tar"))
+    torch.save({"state_dict": weights(finished[0])}, tmp_path / "best.pth.tar")
+    with pytest.raises(ValueError, match="the weights changed"):
+        run(tmp_path / "b", checkpoint=str(tmp_path / "best.pth.tar"))
+
+
+def test_a_tracker_gets_every_epoch(tmp_path):
+    accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run(tmp_path, trackers="tensorboard", fgr_start=0)
+    events = accumulator.EventAccumulator(str(tmp_path / "fgr-accel")).Reload()
+    assert [event.step for event in events.Scalars("fgr-seed0-gamma1/conflict_rate")] == [1, 2]
 
 
 def test_a_transformer_in_all_scope_with_accumulation_and_bf16(tmp_path):

@@ -292,3 +292,24 @@ def test_normalised_batch_needs_the_mean_but_random_erasing_is_fine(model):
     erased = timm.data.random_erasing.RandomErasing(1.0, mode="pixel", device="cpu")(torch.rand(16, 3, 16, 16) * 2 - 1)
     GradientRectifier(model, DCTLowPass(mean=0.5, std=0.5))
     assert model(erased.double()).isfinite().all()
+
+
+def test_images_that_were_never_normalised_draw_a_warning(model):
+    GradientRectifier(model, LOWPASS)
+    with pytest.warns(UserWarning, match="does not look normalised"):
+        model(torch.rand_like(IMAGES))
+
+
+def test_a_hidden_layer_named_fc_is_not_taken_for_the_head():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc, self.out = nn.Linear(4, 8), nn.Linear(8, 3)
+
+        def forward(self, x):
+            return self.out(self.fc(x))
+
+    model = Net()
+    GradientRectifier(model)
+    with pytest.raises(ValueError, match="real head as scope="):
+        model(torch.rand(2, 4))
