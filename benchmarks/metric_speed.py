@@ -10,6 +10,7 @@ import calibration
 import evaluate
 from common import clock, over_confident
 from netcal.metrics import ECE
+from torch_uncertainty.metrics.classification import ClasswiseCalibrationError
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from fgr_accel import metrics
@@ -50,6 +51,13 @@ for name, function in ours.items():
     table.append([name, f"{value:.6f}", f"{seconds[name]:.3f} s", f"{memory:.2f}×", f"{seconds[name] / tenth:.1f}×"])
 print(markdown_table(["Ours", "Value", "Time", "Peak memory / input", "Time / that of 5,000 rows"], table), flush=True)
 
+
+def uncertainty_classwise():
+    metric = ClasswiseCalibrationError(1000)
+    metric.update(probs, labels)
+    return metric.compute()
+
+
 peers = [
     ("torchmetrics", ["ece"], lambda: multiclass_calibration_error(probs, labels, 1000)),
     ("torchmetrics", ["ece from logits"], lambda: multiclass_calibration_error(logits, labels, 1000)),
@@ -60,6 +68,7 @@ peers = [
         ["classwise_ece", "ace"],
         lambda: calibration.get_ece(array, label_array, mode="marginal"),
     ),
+    ("torch-uncertainty, class-wise", ["classwise_ece", "ace"], uncertainty_classwise),
 ]
 for name in ("ece", "ace", "tpcr"):
     module = evaluate.load(metrics.module_path(name))
@@ -78,7 +87,7 @@ for name in ("ece", "ace", "tpcr"):
 table = []
 for peer, names, function in peers:
     elapsed, value = clock(function)
-    table += [
-        [peer, name, f"{float(value):.6f}", f"{elapsed:.3f} s", f"{elapsed / seconds[name]:.1f}×"] for name in names
-    ]
+    for name in names:
+        own, _ = clock(lambda name=name: ours[name](50_000))  # again, under the same load
+        table.append([peer, name, f"{float(value):.6f}", f"{elapsed:.3f} s", f"{elapsed / own:.1f}×"])
 print("", markdown_table(["Other", "Against", "Its value", "Its time", "Its time / ours"], table, 2), sep="\n")

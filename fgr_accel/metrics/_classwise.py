@@ -51,18 +51,33 @@ def ace(probs: Values, labels: Values, bins: int = 15, from_logits: bool = False
     order = np.argsort(scores.labels, kind="stable")
     starts = np.searchsorted(scores.labels, np.arange(scores.classes + 1), sorter=order)
     for k, column in enumerate(_columns(scores)):
-        own = column[order[starts[k] : starts[k + 1]]]
-        column.sort()
-        edges = column[ranks]
-        hits = np.bincount(np.searchsorted(edges, own), minlength=bins)
-        bounds = np.concatenate([[0], np.searchsorted(column, edges, side="right"), [len(column)]])
-        filled = bounds[1:] > bounds[:-1]
-        total += np.abs(np.add.reduceat(column, bounds[:-1][filled], dtype=np.float64) - hits[filled]).sum()
+        edges, sums = _equal_mass_sums(column, ranks)
+        hits = np.bincount(np.searchsorted(edges, column[order[starts[k] : starts[k + 1]]]), minlength=bins)
+        total += np.abs(sums - hits).sum()
     return float(total / len(scores) / scores.classes)
 
 
+def _equal_mass_sums(values: Array, ranks: Array) -> tuple[Array, Array]:
+    """The values at `ranks` in sorted order, and the sum of each bin that they bound, in linear time.
+
+    The leading bits of a positive float order it. They put the values into 32 buckets an octave, and only the
+    buckets that hold an edge are sorted.
+    """
+    bucket = np.right_shift(values.view(f"i{values.itemsize}"), np.finfo(values.dtype).nmant - 5, dtype=np.int64)
+    bucket -= np.maximum(bucket, 0, out=bucket).min()  # −0 joins 0
+    counts, sums = np.bincount(bucket), np.bincount(bucket, values)
+    holders = np.searchsorted(counts.cumsum(), ranks, side="right")
+    opened = np.zeros(len(counts), bool)
+    opened[holders], counts[holders], sums[holders] = True, 0, 0
+    near = np.sort(values[opened.take(bucket)])
+    edges = near[ranks - counts.cumsum()[holders]]
+    running = np.concatenate([[0], near.cumsum(dtype=np.float64)])
+    up_to = sums.cumsum()[holders] + running[np.searchsorted(near, edges, side="right")]
+    return edges, np.diff(np.concatenate([[0], up_to, [sums.sum() + running[-1]]]))
+
+
 def _columns(scores: Scores) -> Iterator[Array]:
-    """Each class's probabilities, contiguous and free to be sorted. A band of columns is held at a time."""
+    """Each class's probabilities, contiguous. A band of columns is held at a time."""
     largest, total = np.zeros(len(scores)), np.ones(len(scores))
     for rows, block, top in scores.blocks():
         if scores.from_logits:
@@ -70,7 +85,7 @@ def _columns(scores: Scores) -> Iterator[Array]:
             total[rows] = torch.from_numpy(block - largest[rows, None]).exp_().sum(1).numpy()
     width = min(64, -(-scores.classes // 16))
     dtype = np.float64 if scores.from_logits or scores.matrix.dtype == torch.float64 else np.float32
-    band, step = np.empty((width, len(scores)), dtype), (1 << 16) // width
+    band, step = np.empty((width, len(scores)), dtype), (1 << 14) // width
     for first in range(0, scores.classes, width):
         part = scores.matrix[:, first : first + width]
         columns = band[: part.shape[1]]
