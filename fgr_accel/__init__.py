@@ -1,6 +1,7 @@
 """Image classifiers whose confidence holds up when their inputs shift."""
 
+from fgr_accel.hub import Calibrated, load_calibrated, save_calibrated
 from fgr_accel.training import DCTLowPass, GradientRectifier
 
 __version__ = "0.1.0"
-__all__ = ["DCTLowPass", "GradientRectifier"]
+__all__ = ["Calibrated", "DCTLowPass", "GradientRectifier", "load_calibrated", "save_calibrated"]

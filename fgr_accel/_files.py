@@ -3,9 +3,10 @@
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor
 StrPath = str | os.PathLike[str]
 
 # The newest version of each kind of file. A reader opens every version up to this one.
-FORMAT_VERSIONS = {"calibrator": 1, "metrics": 1, "predictions": 1, "results": 1, "run": 1}
+FORMAT_VERSIONS = {"calibration": 1, "calibrator": 1, "metrics": 1, "predictions": 1, "results": 1, "run": 1}
 
 
 @contextmanager
@@ -32,6 +33,32 @@ def atomic(path: StrPath) -> Iterator[Path]:
         if scratch.is_dir():
             shutil.rmtree(scratch)
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_files(folder: StrPath) -> Iterator[Path]:
+    """Yield a scratch folder whose files join or replace those of `folder` only if the block succeeds.
+
+    They are renamed into place one by one once all are written, and the old ones are put back if that fails.
+    """
+    folder = Path(folder)
+    if not folder.exists():
+        with atomic(folder) as scratch:
+            scratch.mkdir()
+            yield scratch
+        return
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch_name, ExitStack() as undo:
+        new, old = Path(scratch_name, "new"), Path(scratch_name, "old")
+        new.mkdir()
+        old.mkdir()
+        yield new
+        for file in sorted(new.iterdir()):
+            target = folder / file.name
+            if target.exists():
+                undo.callback(os.rename, target.rename(old / file.name), target)
+            undo.callback(target.unlink, missing_ok=True)
+            os.replace(file, target)
+        undo.pop_all()
 
 
 def write_text(path: StrPath, text: str) -> None:

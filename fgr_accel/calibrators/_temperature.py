@@ -1,46 +1,122 @@
-"""Temperature scaling."""
+"""Temperature scaling, alone and in an ensemble."""
 
 import math
 import warnings
-from collections.abc import Iterator
+from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from fgr_accel.calibrators._base import Calibrator
-from fgr_accel.predictions._arrays import BLOCK_ENTRIES
+from fgr_accel.calibrators._base import Calibrator, Rows
+from fgr_accel.calibrators._tensors import row_blocks
+from fgr_accel.metrics import ece
 
 _LOWEST, _HIGHEST = 1e-3, 1e3
 
 
-class TemperatureScaling(Calibrator, kind="temperature"):
-    """softmax(z / T), with the T from 0.001 to 1,000 that minimises the NLL. It never changes a prediction.
-
-    If every one of the n rows is right, the NLL has no minimum. The labels are then smoothed by 1 / (n + 1).
-    """
+class Scaled(Calibrator):
+    """softmax(z / T), however T was found."""
 
     preserves_prediction = True
     inverse_temperature: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
 
     @property
     def temperature(self) -> float:
         self._require_fitted()
         return 1 / float(self.inverse_temperature)
 
-    def _fit(self, logits: Tensor, labels: Tensor) -> None:
-        inverse = fit_inverse_temperature(logits, labels)
-        self.register_buffer("inverse_temperature", torch.tensor(inverse, dtype=torch.float64))
-
     def _log_proba(self, logits: Tensor) -> Tensor:
         return (logits * self.inverse_temperature.to(logits)).log_softmax(1)
 
+    def _affine(self) -> tuple[Tensor, Tensor]:
+        scale = self.inverse_temperature.expand(self.num_classes or 0)
+        return scale, torch.zeros_like(scale)
 
-def row_blocks(matrix: Tensor) -> Iterator[slice]:
-    size = max(1, BLOCK_ENTRIES * (1 if matrix.is_cpu else 256) // matrix.shape[1])
-    return (slice(start, start + size) for start in range(0, len(matrix), size))
+
+class TemperatureScaling(Scaled, kind="temperature"):
+    """softmax(z / T). It never changes a prediction. `temperature` is the fitted T.
+
+    If every one of the n rows is right, the NLL has no minimum. The labels are then smoothed by 1 / (n + 1).
+
+    Args:
+        objective: "nll" finds the best T from 0.001 to 1,000. "ece" takes the first best of 0.1, 0.2, ..., 10, as
+            the focal-loss papers do.
+        robust: minimise the objective of the worst domain, not of the pool. `fit` then needs `domains`.
+    """
+
+    def __init__(self, objective: Literal["nll", "ece"] = "nll", *, robust: bool = False) -> None:
+        if objective not in ("nll", "ece"):
+            raise ValueError(f'objective must be "nll" or "ece", got {objective!r}.')
+        super().__init__(objective=objective, robust=bool(robust))
+
+    def _fit(self, rows: Rows) -> dict[str, Tensor | float]:
+        parts = [(rows.logits, rows.labels)]
+        if self.settings["robust"]:
+            parts = [(rows.logits[mask], rows.labels[mask]) for mask in rows.masks()]
+        if self.settings["objective"] == "ece":
+            grid = [10 / step for step in range(1, 101)]
+            inverse = min(grid, key=lambda b: max(ece(z * b, y, from_logits=True) for z, y in parts))
+        else:
+            inverse = _best_for_the_worst(parts)
+        return {"inverse_temperature": inverse}
+
+
+class EnsembleTemperature(Calibrator, kind="ensemble_temperature"):
+    """A mixture of softmax(z / T), softmax(z) and the uniform distribution (Zhang et al., arXiv 2003.07329).
+
+    T and then the three `weights` minimise the NLL. It never changes a prediction.
+    """
+
+    preserves_prediction = True
+    inverse_temperature: Tensor
+    weights: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def _fit(self, rows: Rows) -> dict[str, Tensor | float]:
+        from scipy import optimize
+
+        logits, labels = rows.logits, rows.labels
+        inverse = fit_inverse_temperature(logits, labels)
+        own = np.full((len(labels), 3), 1 / logits.shape[1])
+        for block in row_blocks(logits):
+            for column, scale in enumerate((inverse, 1)):
+                losses = F.cross_entropy(logits[block].double() * scale, labels[block], reduction="none")
+                own[block, column] = losses.neg().exp().cpu().numpy()
+
+        def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+            mixed = own @ weights
+            return weights.sum() - np.log(mixed).mean(), 1 - (own / mixed[:, None]).mean(0)
+
+        # With the sum added to the loss, the minimum has a sum of 1, and bounds are the only constraint.
+        options = {"ftol": 1e-15, "gtol": 1e-9}
+        result = optimize.minimize(
+            loss, np.array([0.9, 0.05, 0.05]), jac=True, bounds=[(1e-12, 1)] * 3, options=options
+        )
+        if np.abs(result.x * result.jac).max() > 1e-4:
+            warnings.warn(f"The ensemble's weights did not converge ({result.message}).", stacklevel=2)
+        return {"inverse_temperature": inverse, "weights": torch.from_numpy(result.x / result.x.sum())}
+
+    def _log_proba(self, logits: Tensor) -> Tensor:
+        first, second, flat = self.weights.to(logits).unbind()
+        scaled = (logits * self.inverse_temperature.to(logits)).softmax(1)
+        return (first * scaled + second * logits.softmax(1) + flat / logits.shape[1]).log()
+
+
+def _best_for_the_worst(parts: list[tuple[Tensor, Tensor]]) -> float:
+    """The largest of convex functions is convex, and its minimum lies among theirs."""
+    optima = [fit_inverse_temperature(*part) for part in parts]
+    if min(optima) == max(optima):
+        return optima[0]
+    from scipy import optimize
+
+    def worst(inverse: float) -> float:
+        return max(float(F.cross_entropy(z.double().clamp_min(-1e6) * inverse, y)) for z, y in parts)
+
+    return float(optimize.minimize_scalar(worst, bounds=(min(optima), max(optima)), options={"xatol": 1e-8}).x)
 
 
 def fit_inverse_temperature(logits: Tensor, labels: Tensor) -> float:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from fgr_accel import __version__
-from fgr_accel.cli import _demo, _measure, _report
+from fgr_accel.cli import _calibrate, _demo, _measure, _predict, _push, _report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fgr-accel", description="Confidence that holds up when inputs shift.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (_demo, _measure, _report):
+    for module in (_demo, _measure, _report, _calibrate, _predict, _push):
         module.register(commands)
     arguments = parser.parse_args(argv)
     try:

@@ -6,7 +6,10 @@ import unicodedata
 from pathlib import Path
 
 import datasets
+import numpy as np
 from PIL import Image
+
+from fgr_accel.data._images import Images
 
 SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -53,13 +56,21 @@ def read_image_folder(root: Path) -> dict[str, datasets.Dataset]:
         rows = [(file, part.name) for part in _subfolders(folder) for file in image_files(part)]
         if not rows and folder == train:
             raise ValueError(f"No images in the subfolders of {folder}. Arrange them as <class>/<image>.")
-        for file, _ in rows:
-            _check_header(file)
         if rows:  # a test folder without classes has no labels to score
             labels = [spelling.get(_key(label), label) for _, label in rows]
-            table = datasets.Dataset.from_dict({"image": [str(file.absolute()) for file, _ in rows], "label": labels})
-            splits[name] = table.cast_column("image", datasets.Image())
+            splits[name] = _table([file for file, _ in rows]).add_column("label", labels)
     return splits
+
+
+def unlabelled_images(files: list[Path]) -> Images:
+    return Images(_table(files), np.arange(len(files)), np.zeros(len(files), np.int64))
+
+
+def _table(files: list[Path]) -> datasets.Dataset:
+    for file in files:
+        _check_header(file)
+    table = datasets.Dataset.from_dict({"image": [str(file.absolute()) for file in files]})
+    return table.cast_column("image", datasets.Image())
 
 
 def _check_header(file: Path) -> None:

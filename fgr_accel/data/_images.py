@@ -4,20 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import datasets
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from fgr_accel.data._colour import to_rgb
 from fgr_accel.predictions._arrays import Array
-
-
-def to_rgb(image: Image.Image) -> Image.Image:
-    """The image as a viewer shows it: upright, in 8-bit colour, with white behind any transparency."""
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 @dataclass
@@ -27,12 +17,15 @@ class Images:
     table: Any  # a datasets.Dataset with the one column `image`
     rows: Array
     labels: Array
+    domains: Array | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def subset(self, index: Array) -> "Images":
-        return Images(self.table, self.rows[index], self.labels[index])
+        return Images(
+            self.table, self.rows[index], self.labels[index], None if self.domains is None else self.domains[index]
+        )
 
     def open(self, index: int) -> Image.Image:
         row = int(self.rows[index])

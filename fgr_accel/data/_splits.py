@@ -49,9 +49,17 @@ def load_splits(
 
 
 def load_labelled(
-    source: str, image_column: str | None, label_column: str | None
+    source: str,
+    image_column: str | None,
+    label_column: str | None,
+    domain_column: str | None = None,
+    *,
+    labelled: bool = True,
 ) -> tuple[dict[str, Images], list[str]]:
-    """The labelled splits that `source` has, by role, and the class names. Splits agree on classes by name."""
+    """The labelled splits that `source` has, by role, and the class names. Splits agree on classes by name.
+
+    With `labelled=False`, no labels are needed and every row gets the class 0.
+    """
     tables = _open(source)
     roles: dict[str, Any] = {}
     for role, usual in SPLIT_NAMES.items():
@@ -67,10 +75,11 @@ def load_labelled(
     for role, table in roles.items():  # the training split comes first, and names the classes
         pictures = [name for name, feature in table.features.items() if isinstance(feature, datasets.Image)]
         image = _column(table, image_column, [*pictures, "image", "img"], "--image-column", source)
-        label = _column(table, label_column, _LABEL_COLUMNS, "--label-column", source)
         if pictures and image not in pictures:
             raise ValueError(f"Column {image!r} holds no images. Choose one of {pictures} with --image-column.")
-        names, values = _labels(table, label)
+        names, values = ["0"], np.zeros(len(table), np.int64)
+        if labelled:
+            names, values = _labels(table, _column(table, label_column, _LABEL_COLUMNS, "--label-column", source))
         rows = np.flatnonzero(values >= 0)
         if not len(rows):  # such as a benchmark's test split with hidden labels
             continue
@@ -88,7 +97,16 @@ def load_labelled(
         parts[role] = Images(
             images if image in pictures else images.cast_column("image", datasets.Image()), rows, labels
         )
+        if domain_column is not None:
+            column = _column(table, domain_column, (), "--domain-column", source)
+            parts[role].domains = np.array(table.with_format("arrow")[:][column].to_pylist(), str)[rows]
     return parts, classes
+
+
+def data_name(source: str) -> str:
+    """A Hub id, or a folder's own name: its path is nobody else's business."""
+    path = Path(source).expanduser()
+    return path.resolve().name if path.exists() else source
 
 
 def draw_share(labels: Array, share: float) -> Array:

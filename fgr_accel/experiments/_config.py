@@ -90,6 +90,8 @@ class Config(pydantic.BaseModel):
     output: str | None = _option(None, "the run folder; default: one under runs/, named after the settings")
     workers: NonNegativeInt = _option(4, "loader processes, for sets too large to keep in memory")
     trackers: Several[str] = _option([], "Accelerate trackers, such as tensorboard or wandb")
+    push_to_hub: str | None = _option(None, "a Hub repository, owner/name, for the calibrated checkpoint")
+    public: bool = _option(False, "make that repository public if it is new")
 
     @pydantic.field_validator("mixed_precision", mode="before")
     @classmethod
@@ -100,6 +102,8 @@ class Config(pydantic.BaseModel):
     def _consistent(self) -> "Config":
         if self.fgr_start is not None and self.fgr_start >= self.epochs:
             raise ValueError(f"fgr_start ({self.fgr_start}) must be below epochs ({self.epochs}), or FGR never runs")
+        if self.push_to_hub and len(self.method) * len(self.seed) > 1:
+            raise ValueError("push_to_hub takes one method and one seed; push others with `fgr-accel push`")
         if self.checkpoint and self.pretrained:
             raise ValueError("give either checkpoint or pretrained, not both")
         return self

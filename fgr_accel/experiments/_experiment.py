@@ -9,7 +9,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 import yaml
 from accelerate import Accelerator
@@ -17,14 +16,18 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, filter_trackers, get_avail
 
 from fgr_accel._files import atomic, read_json, write_json, write_text
 from fgr_accel.calibrators import TemperatureScaling
+from fgr_accel.data._splits import data_name
 from fgr_accel.experiments._config import METHODS, Config
 from fgr_accel.experiments._loop import train
 from fgr_accel.experiments._results import reliability_figure, results_table
 from fgr_accel.experiments._scoring import predict, predict_test, summarise_domains
 from fgr_accel.experiments._setup import Setup, build_model, set_up
+from fgr_accel.hub import push_to_hub, save_calibrated
+from fgr_accel.hub._remote import check_push
+from fgr_accel.predictions import Predictions
 
 # These may change between two launches into one folder: they add runs, or do not bear on the results.
-_FREE_KEYS = {"method", "seed", "output", "trackers"}
+_FREE_KEYS = {"method", "seed", "output", "trackers", "push_to_hub", "public"}
 
 
 def run_experiment(config: Config) -> Path:
@@ -36,6 +39,8 @@ def run_experiment(config: Config) -> Path:
             f"Run: pip install {name}" if name in LOGGER_TYPE_TO_CLASS else f"Choose from {list(LOGGER_TYPE_TO_CLASS)}"
         )
         raise ValueError(f"The tracker {name!r} is not available. {cure}")
+    if config.push_to_hub is not None:
+        check_push(config.push_to_hub, None)
     accelerator = Accelerator(
         mixed_precision=config.mixed_precision,
         gradient_accumulation_steps=config.accumulation,
@@ -69,6 +74,8 @@ def run_experiment(config: Config) -> Path:
             first: dict[str, Path] = {method: folder / f"{method}-seed{config.seed[0]}" for method in config.method}
             reliability_figure(first).savefig(scratch, dpi=130)
         print(f"\n{results_table(runs)}\n\nResults, diagram, predictions and checkpoints are in {folder}")
+        if config.push_to_hub is not None:
+            print(push_to_hub(folder / next(iter(names)) / "checkpoint", config.push_to_hub, private=not config.public))
     accelerator.end_training()
     return folder
 
@@ -78,7 +85,7 @@ def _claim(accelerator: Any, setup: Setup) -> Path:
     config = setup.config
     settings = config.model_dump(exclude=_FREE_KEYS) | {"processes": accelerator.num_processes}
     identity = hashlib.sha256(json.dumps([settings, setup.digests], sort_keys=True).encode()).hexdigest()
-    name = re.sub(r"\W+", "_", Path(config.data).name)
+    name = re.sub(r"\W+", "_", data_name(config.data))
     folder = Path(config.output or f"runs/{name}-{identity[:8]}").expanduser()
     if folder.is_file():
         raise ValueError(f"{folder} is a file. Give a folder as --output.")
@@ -124,7 +131,7 @@ def _run(accelerator: Any, setup: Setup, method: str, seed: int, folder: Path) -
     calibrator = TemperatureScaling().fit(validation.logits, validation.labels)
     validation.save(folder / "validation.safetensors")
     test.save(folder / "test.safetensors")
-    _save_checkpoint(setup, weights, calibrator, folder / "checkpoint")
+    _save_checkpoint(setup, weights, calibrator, test, folder / "checkpoint")
     device = accelerator.device
     results = {
         "method": method,
@@ -140,13 +147,19 @@ def _run(accelerator: Any, setup: Setup, method: str, seed: int, folder: Path) -
     write_json(folder / "results.json", "results", results)
 
 
-def _save_checkpoint(setup: Setup, weights: dict[str, Any], calibrator: TemperatureScaling, folder: Path) -> None:
-    if folder.exists():
-        return
+def _save_checkpoint(
+    setup: Setup, weights: dict[str, Any], calibrator: TemperatureScaling, test: Predictions, folder: Path
+) -> None:
     model = build_model(setup.config, len(setup.classes))
     model.load_state_dict(weights)
-    with atomic(folder) as scratch:
-        timm.models.save_for_hf(
-            model, scratch, {"label_names": setup.classes}, safe_serialization=True, data_config=setup.data_config
-        )
-        calibrator.save(scratch / "calibrator.safetensors")
+    name = data_name(setup.config.data)
+    save_calibrated(
+        model,
+        calibrator,
+        folder,
+        labels=setup.classes,
+        preprocessing=setup.data_config,
+        fitted_on=f"{len(setup.validation):,} validation images of {name}",
+        evaluation=test,
+        evaluated_on=f"{name} (test)",
+    )

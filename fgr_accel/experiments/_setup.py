@@ -14,9 +14,11 @@ import torch
 from torch import nn
 
 from fgr_accel._models import evaluating, find_head, weights_digest
+from fgr_accel.data._classes import match_classes
 from fgr_accel.data._pipeline import Pixels, normalise
 from fgr_accel.data._splits import DIGITS, Splits, load_splits
 from fgr_accel.experiments._config import METHODS, Config
+from fgr_accel.hub._hosts import class_names
 from fgr_accel.training import GradientRectifier
 
 
@@ -120,21 +122,16 @@ def build_model(config: Config, classes: int) -> nn.Module:
 
 
 def _match_classes(splits: Splits, model: Any, config: Config) -> None:
-    """Number the labels as the checkpoint's head does: by name where it has names."""
-    names = model.pretrained_cfg.get("label_names")
-    if names and set(splits.classes) <= set(names):
-        order = np.array([names.index(name) for name in splits.classes])
-        for part in (splits.train, splits.validation, splits.test):
-            part.labels = order[part.labels]
-        splits.classes = list(names)
-    elif len(splits.classes) != model.num_classes:
-        raise ValueError(
-            f"{config.data} has labels for {len(splits.classes)} classes, but the checkpoint's head has "
-            f"{model.num_classes}. For a new head, use --model local-dir:{config.checkpoint} --pretrained."
-        )
-    elif names and splits.classes != [str(index) for index in range(len(names))]:
-        stranger = next(name for name in splits.classes if name not in names)
-        raise ValueError(f"The checkpoint has no class {stranger!r}. Name the classes as it does: {names[:10]}.")
+    """Number the labels as the checkpoint's head does."""
+    known = class_names(model)
+    try:
+        order = match_classes(splits.classes, known, model.num_classes)
+    except ValueError as error:
+        raise ValueError(f"{error} For a new head, use --model local-dir:{config.checkpoint} --pretrained.") from None
+    for part in (splits.train, splits.validation, splits.test):
+        part.labels = order[part.labels]
+    named = dict(zip(order.tolist(), splits.classes, strict=True))
+    splits.classes = known or [named.get(index, str(index)) for index in range(model.num_classes)]
 
 
 def _try_model(model: nn.Module, config: Config, data_config: dict[str, Any]) -> None:

@@ -50,7 +50,7 @@ def ace(probs: Values, labels: Values, bins: int = 15, from_logits: bool = False
     ranks, total = mass_ranks(len(scores), bins), 0.0
     order = np.argsort(scores.labels, kind="stable")
     starts = np.searchsorted(scores.labels, np.arange(scores.classes + 1), sorter=order)
-    for k, column in enumerate(_columns(scores)):
+    for k, column in enumerate(class_columns(scores)):
         edges, sums = _equal_mass_sums(column, ranks)
         hits = np.bincount(np.searchsorted(edges, column[order[starts[k] : starts[k + 1]]]), minlength=bins)
         total += np.abs(sums - hits).sum()
@@ -76,13 +76,13 @@ def _equal_mass_sums(values: Array, ranks: Array) -> tuple[Array, Array]:
     return edges, np.diff(np.concatenate([[0], up_to, [sums.sum() + running[-1]]]))
 
 
-def _columns(scores: Scores) -> Iterator[Array]:
+def class_columns(scores: Scores, inverse_temperature: float = 1.0) -> Iterator[Array]:
     """Each class's probabilities, contiguous. A band of columns is held at a time."""
     largest, total = np.zeros(len(scores)), np.ones(len(scores))
     for rows, block, top in scores.blocks():
         if scores.from_logits:
             largest[rows] = pick(block, top)
-            total[rows] = torch.from_numpy(block - largest[rows, None]).exp_().sum(1).numpy()
+            total[rows] = torch.from_numpy(block - largest[rows, None]).mul_(inverse_temperature).exp_().sum(1).numpy()
     width = min(64, -(-scores.classes // 16))
     dtype = np.float64 if scores.from_logits or scores.matrix.dtype == torch.float64 else np.float32
     band, step = np.empty((width, len(scores)), dtype), (1 << 14) // width
@@ -92,4 +92,4 @@ def _columns(scores: Scores) -> Iterator[Array]:
         for start in range(0, len(scores), step):  # transposing in tiles stays within the cache
             columns[:, start : start + step] = as_array(part[scores.source_rows(slice(start, start + step))]).T
         for column in columns:
-            yield np.exp(column - largest) / total if scores.from_logits else column
+            yield np.exp((column - largest) * inverse_temperature) / total if scores.from_logits else column

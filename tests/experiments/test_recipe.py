@@ -85,7 +85,7 @@ def test_fine_tuning_on_an_image_folder_gets_a_new_head(finished, tmp_path):
         (tmp_path / "photos" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
         Image.new("L", (90, 70 + index), index).save(tmp_path / "photos" / "ab"[index % 2] / f"{index}.jpg")
     source, data = finished[0] / "ce-seed0" / "checkpoint", str(tmp_path / "photos")
-    with pytest.raises(ValueError, match=r"2 classes.*head has 10"):
+    with pytest.raises(ValueError, match=r"no class 'a'.*new head"):
         run(tmp_path, data=data, checkpoint=str(source))
     run(tmp_path, data=data, model=f"local-dir:{source}", pretrained=True, image_size=72, workers=1)
     model = timm.create_model(f"local-dir:{tmp_path}/fgr-seed0/checkpoint", pretrained=True)

@@ -1,0 +1,149 @@
+"""CORD: a calibrator's output, repaired so that the original prediction stands."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from fgr_accel.calibrators._base import Calibrator, Rows
+from fgr_accel.calibrators._tensors import keep_top, row_blocks
+from fgr_accel.predictions._arrays import Scores, Values
+
+_MARGIN = 1e-12
+_ZERO_MIX = 1e-10
+
+
+class _Masses(NamedTuple):
+    """For each row, probabilities of the originally predicted class, in float64 and shaped [N, 1]."""
+
+    calibrated: Tensor
+    reference: Tensor
+    least: Tensor  # what it needs in order to lead
+
+
+class CORD(Calibrator, kind="cord"):
+    """Wrap a calibrator so that it never changes the top-1 prediction (arXiv 2609.01072).
+
+    The originally predicted class gets a new probability that keeps it in the lead. The other classes share the
+    rest in the calibrator's ratios. One fitted number, `eta`, moves all rows so that on the fitting rows the mean
+    probability of that class stays the calibrator's. The repair uses no labels.
+
+    Args:
+        base: the calibrator, which `fit` fits. Without one, use `fit_pairs` and `repair` on any probabilities.
+        pointwise: the paper's baseline: raise the predicted class just enough where it has lost its lead, and
+            leave every other row alone.
+    """
+
+    preserves_prediction = True
+    eta: Tensor
+
+    def __init__(self, base: Calibrator | None = None, *, pointwise: bool = False) -> None:
+        if base is not None and not isinstance(base, Calibrator):
+            raise TypeError("CORD wraps a calibrator of this library. For any other, use CORD().fit_pairs(p, q).")
+        super().__init__(pointwise=bool(pointwise))
+        self.base = base
+
+    def fit_pairs(self, before: Values, after: Values) -> Self:
+        """Fit on probabilities before and after any calibrator, for the rows that fitted it. `base` is left as is."""
+        first, second = _pair(before, after)
+        masses = [self._split(*_logs(first[rows], second[rows]))[0] for rows in row_blocks(first)]
+        self._store({"eta": self._fit_eta(masses)}, first)
+        return self
+
+    def repair(self, before: Values, after: Values) -> Tensor:
+        """The probabilities `after`, changed so that each row's top class is that of `before`."""
+        first, second = _pair(before, after)
+        self._check_width(first)
+        result = torch.empty_like(second, dtype=torch.promote_types(second.dtype, torch.float32))
+        for rows in row_blocks(first, 4):
+            logits, calibrated, top = _logs(first[rows], second[rows])
+            result[rows] = keep_top(self._repair(logits, calibrated, top).exp().to(result.dtype), top, logarithms=False)
+        return result
+
+    def _fit(self, rows: Rows) -> dict[str, Tensor | float]:
+        base = self._base()._fit_rows(rows)
+        blocks = (rows.logits[block] for block in row_blocks(rows.logits, 4))
+        return {"eta": self._fit_eta([self._split(z, base._map(z), z.argmax(1, keepdim=True))[0] for z in blocks])}
+
+    def _map(self, logits: Tensor) -> Tensor:
+        return self._repair(logits, self._base()._map(logits), logits.max(1, keepdim=True).indices)
+
+    def _check_form(self, from_logits: bool) -> None:
+        self._base()._check_form(from_logits)
+
+    def _trial(self) -> Tensor:
+        return self.eta if self.base is None else super()._trial()
+
+    def _base(self) -> Calibrator:
+        if self.base is None:
+            raise ValueError("This CORD wraps no calibrator. Use fit_pairs(before, after) and repair(before, after).")
+        return self.base
+
+    def _split(self, logits: Tensor, calibrated: Tensor, top: Tensor) -> tuple[_Masses, Tensor, Tensor]:
+        """The masses; the other classes' log-probabilities less the largest of them; and the log of their sum."""
+        others = calibrated.clamp_min(-1e30).scatter_(1, top, -torch.inf)
+        rival = others.amax(1, keepdim=True)
+        others = others - rival
+        total = others.clamp_min(-80).exp_().sum(1, keepdim=True).double().log()
+        own, rival = calibrated.gather(1, top).double(), rival.double()
+        # From the odds, so that a probability that rounds to 1 keeps its distance from 1.
+        mass = reference = (own - rival - total).sigmoid()
+        if not self.settings["pointwise"]:
+            original = (
+                (logits - logits.gather(1, top)).clamp_min_(-80).exp_().sum(1, keepdim=True).double().reciprocal()
+            )
+            reference = torch.where(calibrated.max(1, keepdim=True).indices == top, mass, (mass + original) / 2)
+        return _Masses(mass, reference, (-total).sigmoid() + _MARGIN), others, total
+
+    def _repair(self, logits: Tensor, calibrated: Tensor, top: Tensor) -> Tensor:
+        masses, others, total = self._split(logits, calibrated, top)
+        mass = _mass_at(self.eta.to(logits.device), masses)
+        rival = ((-mass).log1p() - total).to(others.dtype)
+        # The margin of 1e-12 does not survive float32, so the lead is secured in the dtype that is returned.
+        least = rival + 4 * torch.finfo(rival.dtype).eps * rival.abs().clamp_min(1)
+        return (others + rival).scatter_(1, top, torch.maximum(mass.log().to(rival.dtype), least))
+
+    def _fit_eta(self, parts: list[_Masses]) -> float:
+        """The η nearest 0 at which the mean mass is the calibrator's, as far as the rows' limits allow."""
+        if self.settings["pointwise"]:
+            return 0.0
+        masses = _Masses(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+        goal = min(max(float(masses.calibrated.mean()), float(masses.least.mean())), 1 - _MARGIN)
+
+        def excess(eta: float) -> float:
+            return float(_mass_at(torch.tensor(eta, dtype=torch.float64), masses).mean()) - goal
+
+        if abs(excess(0)) < 1e-15:
+            return 0.0
+        sign = -1 if excess(0) > 0 else 1
+        limit = masses.least if sign < 0 else 1 - _MARGIN
+        near, far = 0.0, sign * float((sign * (limit - masses.reference) / (limit * (1 - limit))).max())
+        while (middle := (near + far) / 2) not in (near, far):
+            near, far = (middle, far) if sign * excess(middle) < 0 else (near, middle)
+        return far
+
+
+def _mass_at(eta: Tensor, masses: _Masses) -> Tensor:
+    """The root s of (s − g) / (s (1 − s)) = η for the reference mass g, in whichever form does not cancel."""
+    g = masses.reference
+    root = ((eta + 2 * g - 1) ** 2 + 4 * g * (1 - g)).sqrt()
+    mass = torch.where(eta > 1, (eta - 1 + root) / (2 * eta.clamp_min(1)), 2 * g / (1 - eta + root).clamp_min(1e-300))
+    return torch.maximum(mass, masses.least).clamp_max(1 - _MARGIN)
+
+
+def _pair(before: Values, after: Values) -> tuple[Tensor, Tensor]:
+    first, second = (Scores(side, None, False).check().matrix for side in (before, after))
+    if first.shape != second.shape:
+        raise ValueError(f"before and after must have one shape, got {list(first.shape)} and {list(second.shape)}.")
+    return first.to(second.device), second
+
+
+def _logs(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Both as float64 logarithms, and the top class of `before`. A row with a 0 gets a trace of the uniform."""
+
+    def log(probs: Tensor) -> Tensor:
+        probs = probs.double().clamp_min(0)
+        mixed = probs * (1 - _ZERO_MIX) + _ZERO_MIX / probs.shape[1]
+        return torch.where(probs.amin(1, keepdim=True) == 0, mixed, probs).log()
+
+    return log(before), log(after), before.argmax(1, keepdim=True)

@@ -1,0 +1,129 @@
+"""Isotonic regression, for the pool of the rows or for their worst domain."""
+
+import math
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fgr_accel.calibrators._base import Calibrator, Rows
+from fgr_accel.calibrators._temperature import fit_inverse_temperature
+from fgr_accel.calibrators._tensors import log_mix
+from fgr_accel.metrics._classwise import class_columns
+from fgr_accel.predictions._arrays import Array, Scores
+
+# Added in proportion to the input, this breaks ties and keeps every probability above 0.
+LOG_TIE_BREAKER = math.log(1e-9)
+
+
+class Isotonic(Calibrator, kind="isotonic"):
+    """The non-decreasing map of probabilities with the least squared error; rows are then normalised.
+
+    By default each class has its own map (one-vs-all), which can change a prediction. Between the fitted points
+    the map is linear. It may give a class next to no probability, so on few rows its NLL is poor.
+
+    Args:
+        pooled: one map for all classes (Zhang et al., arXiv 2003.07329). It never changes a prediction.
+        after_temperature: fit and apply a temperature first.
+        robust: minimise the squared error of the worst domain (Wald et al., arXiv 2102.10395), for each map. `fit`
+            then needs `domains`. That error includes a domain's noise, so the hardest domain may decide alone.
+    """
+
+    inverse_temperature: Tensor
+    knots: Tensor  # [maps, M], padded with copies of each map's last point
+    values: Tensor
+
+    def __init__(self, *, pooled: bool = False, after_temperature: bool = False, robust: bool = False) -> None:
+        super().__init__(pooled=bool(pooled), after_temperature=bool(after_temperature), robust=bool(robust))
+        self.preserves_prediction = bool(pooled)
+
+    def _fit(self, rows: Rows) -> dict[str, Tensor | float]:
+        inverse = fit_inverse_temperature(rows.logits, rows.labels) if self.settings["after_temperature"] else 1.0
+        masks = [mask.cpu().numpy() for mask in rows.masks()] if self.settings["robust"] else [slice(None)]
+        labels = rows.labels.cpu().numpy()
+        columns = class_columns(Scores(rows.logits, None, True), inverse)
+        groups = (
+            [(column[mask], column[mask][labels[mask] == k]) for mask in masks] for k, column in enumerate(columns)
+        )
+        if self.settings["pooled"]:
+            by_domain = zip(*groups, strict=True)
+            maps = [_fit_map([tuple(map(np.concatenate, zip(*parts, strict=True))) for parts in by_domain])]
+        else:
+            maps = [_fit_map(domains) for domains in groups]
+        if any(set(points[1]) == {0, 1} and points.shape[1] <= 4 for points in maps):
+            warnings.warn(
+                "Some class is perfectly separable in the calibration rows, so isotonic regression gives it "
+                "probabilities of 0 and 1. Use more rows, or a method with fewer parameters.",
+                stacklevel=2,
+            )
+        width = max(2, *(points.shape[1] for points in maps))
+        table = torch.from_numpy(np.stack([np.pad(p, ((0, 0), (0, width - p.shape[1])), "edge") for p in maps], 1))
+        return {"inverse_temperature": inverse, "knots": table[0], "values": table[1]}
+
+    def _log_proba(self, logits: Tensor) -> Tensor:
+        log_probs = (logits.double() * self.inverse_temperature.to(logits.device)).log_softmax(1)
+        probs = log_probs.exp().T.contiguous()
+        knots, values = (table.to(probs).expand(len(probs), -1) for table in (self.knots, self.values))
+        right = torch.searchsorted(self.knots.to(probs).squeeze(0), probs).clamp(1, knots.shape[1] - 1)
+        low, high = knots.gather(1, right - 1), knots.gather(1, right)
+        share = ((probs - low) / (high - low).clamp_min(1e-300)).clamp(0, 1)
+        mapped = values.gather(1, right - 1).lerp(values.gather(1, right), share).T
+        return log_mix(mapped.clamp_min(1e-300).log(), log_probs + LOG_TIE_BREAKER)
+
+
+def _fit_map(domains: list[tuple[Array, ...]]) -> Array:
+    """The knots and values [2, M] from each domain's scores, and those of them whose outcome is 1.
+
+    A run of scores with the outcome 0 always gets one value, so it enters as one weighted point. With many classes
+    that leaves a small part of the rows.
+    """
+    from scipy.optimize import isotonic_regression
+
+    ordered = [(np.sort(scores), np.sort(positives)) for scores, positives in domains]
+    scores, positives = (
+        ordered[0] if len(ordered) == 1 else (np.sort(np.concatenate(x)) for x in zip(*ordered, strict=True))
+    )
+    cuts = [np.searchsorted(scores, positives, side) for side in ("left", "right")]
+    bounds = np.unique(np.concatenate([[0, len(scores)], *cuts]))
+    first, last = scores[bounds[:-1]], scores[bounds[1:] - 1]
+    # Each domain's share of its rows, and of those with the outcome 1, in every run.
+    mass, hits = (
+        np.array([np.diff(np.searchsorted(part[i], last, "right"), prepend=0) / len(part[0]) for part in ordered])
+        for i in (0, 1)
+    )
+
+    def fit(weights: Array) -> tuple[Array, Array]:
+        weights = np.maximum(weights, 1e-12)
+        values = isotonic_regression((weights @ hits) / (weights @ mass), weights=weights @ mass).x.clip(0, 1)
+        return values, hits @ (1 - 2 * values) + mass @ values**2
+
+    values = fit(np.ones(1) if len(ordered) == 1 else _hardest_mixture(lambda w: fit(w)[1], len(ordered)))[0]
+    starts = np.flatnonzero(np.diff(values, prepend=-1))
+    ends = np.append(starts[1:], len(values)) - 1
+    return np.stack([np.stack([first[starts], last[ends]], 1).ravel(), values[starts].repeat(2)])
+
+
+def _hardest_mixture(errors_at: Callable[[Array], Array], count: int) -> Array:
+    """The domain weights whose best fit has the lowest worst error.
+
+    The best weighted error is concave in the weights, with the domains' errors as its gradient. It is a lower bound
+    on the worst error, and meets that at its maximum.
+    """
+    from scipy.optimize import LinearConstraint, minimize
+
+    tried: list[tuple[float, float, Array]] = []
+
+    def objective(weights: Array) -> tuple[float, Array]:
+        errors = errors_at(weights)
+        tried.append((errors.max(), weights @ errors / weights.sum(), weights.copy()))
+        unit = tried[0][0] + 1e-300
+        return -(weights @ errors) / unit, -errors / unit
+
+    simplex = {"bounds": [(1e-9, 1)] * count, "constraints": LinearConstraint(np.ones(count), 1, 1)}
+    minimize(objective, np.full(count, 1 / count), jac=True, method="SLSQP", tol=1e-13, **simplex)
+    worst, _, weights = min(tried, key=lambda entry: entry[0])
+    if worst - max(bound for _, bound, _ in tried) > 1e-5:
+        warnings.warn("Robust isotonic regression stopped short of the best worst-domain error.", stacklevel=2)
+    return weights

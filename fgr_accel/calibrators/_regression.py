@@ -1,0 +1,99 @@
+"""Multinomial logistic regression with a ridge, solved in float64 by L-BFGS in whitened coordinates."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fgr_accel.calibrators._tensors import row_blocks
+
+MAX_ITERATIONS = 2000
+_TOLERANCE = 1e-6
+
+
+class Solution(NamedTuple):
+    parameters: Tensor
+    converged: bool
+    separated: bool  # every row is fitted with near certainty, so without a ridge there is no minimum
+
+
+def scores(features: Tensor, parameters: Tensor) -> Tensor:
+    """`parameters` has a row for each class, with its bias last: [K, 2] scales its own feature, [K, K + 1] all."""
+    if parameters.shape[1] == 2:
+        return torch.addcmul(parameters[:, 1].contiguous(), features, parameters[:, 0].contiguous())
+    return torch.addmm(parameters[:, -1], features, parameters[:, :-1].T)
+
+
+def solve(features: Tensor, labels: Tensor, start: Tensor, ridge: Tensor) -> Solution:
+    """Minimise the mean NLL plus Σ ridge × (parameters − start)²."""
+    from scipy import optimize
+
+    stretch = _preconditioner(features, start, ridge)
+
+    def parameters_at(point: np.ndarray) -> Tensor:
+        return start + stretch(torch.from_numpy(point).to(start.device).view_as(start))
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        parameters = parameters_at(point)
+        nll, gradient = _nll(features, labels, parameters)
+        offset = parameters - start
+        return float(nll + (ridge * offset**2).sum()), stretch(gradient + 2 * ridge * offset).cpu().numpy().ravel()
+
+    def stop_if_separated(intermediate_result: optimize.OptimizeResult) -> None:
+        if intermediate_result.fun < separation:
+            raise StopIteration
+
+    # Below this the summed loss is under ln 2, so every row is on the right side.
+    separation = 0.69 / len(labels) if not ridge.any() else 0
+    options = {"maxiter": MAX_ITERATIONS, "gtol": _TOLERANCE, "ftol": 1e-13, "maxcor": 20}
+    result = optimize.minimize(
+        objective, np.zeros(start.numel()), jac=True, method="L-BFGS-B", callback=stop_if_separated, options=options
+    )
+    converged = bool(np.abs(result.jac).max() <= 100 * _TOLERANCE)
+    return Solution(parameters_at(result.x), converged, bool(result.fun < separation))
+
+
+def _nll(features: Tensor, labels: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
+    total, gradient = parameters.new_zeros(()), torch.zeros_like(parameters)
+    for rows in row_blocks(features):
+        block, own = features[rows].double(), labels[rows, None]
+        logits = scores(block, parameters)
+        logits -= logits.amax(1, keepdim=True)
+        total -= logits.gather(1, own).sum()
+        mass = logits.clamp_min_(-600).exp_().sum(1, keepdim=True)  # subnormal numbers are slow
+        total += mass.log().sum()
+        slope = logits.div_(mass).scatter_add_(1, own, -torch.ones_like(mass))
+        gradient[:, -1] += slope.sum(0)
+        gradient[:, :-1] += slope.mul_(block).sum(0)[:, None] if parameters.shape[1] == 2 else slope.T @ block
+    return total / len(labels), gradient / len(labels)
+
+
+def _preconditioner(features: Tensor, start: Tensor, ridge: Tensor) -> Callable[[Tensor], Tensor]:
+    """The inverse root of each class's block of the Hessian at the start, as a symmetric map on parameters.
+
+    Past 128 classes full blocks would not fit in memory, and one block, their mean, serves all.
+    """
+    classes, width = start.shape
+    shared = width > 129
+    blocks = start.new_zeros(1 if shared else classes, width, width)
+    sample = features[:: max(1, len(features) // (20 * max(classes, 250)))]
+    for rows in row_blocks(sample):
+        block = sample[rows].double()
+        probs = scores(block, start).softmax(1)
+        weight = probs * (1 - probs)
+        weight = (weight + 0.01 * weight.mean() + 1e-9) / len(sample)  # the fit moves, so no row counts for nothing
+        if width == 2:
+            moments = [(weight * block**power).sum(0) for power in (2, 1, 1, 0)]
+            blocks += torch.stack(moments, 1).view(classes, 2, 2)
+        else:
+            block = torch.nn.functional.pad(block, (0, 1), value=1)
+            for index, column in enumerate((weight.mean(1, keepdim=True) if shared else weight).T):
+                blocks[index] += (block * column[:, None]).T @ block
+    values, vectors = torch.linalg.eigh(
+        blocks + torch.diag_embed(2 * (ridge.mean(0, keepdim=True) if shared else ridge))
+    )
+    # Logits that sum to a constant leave a direction with next to no curvature, which only fits rounding error.
+    roots = vectors * (values + 1e-9 * values[:, -1:]).rsqrt()[:, None] @ vectors.mT
+    return (lambda step: step @ roots[0]) if shared else (lambda step: (roots @ step[:, :, None])[:, :, 0])

@@ -1,0 +1,98 @@
+"""The model card. One marked section and its evaluation results are ours; all else is the user's and is kept."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+from huggingface_hub import EvalResult
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
+from huggingface_hub.repocard_data import eval_results_to_model_index
+
+from fgr_accel.hub._results import SHOWN, results_table
+
+_START, _END = "<!-- fgr-accel: this section is rewritten at every save -->", "<!-- fgr-accel: end -->"
+_SECTION = re.compile(f"{re.escape(_START)}.*?{re.escape(_END)}", re.DOTALL)
+_SOURCE = "fgr-accel"
+PLACEHOLDER = "FOLDER_OR_HUB_ID"
+
+
+def new_card(results: dict[str, Any]) -> str:
+    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True)
+    environment.filters["text"] = _as_text
+    evaluation = results["evaluation"]
+    section = environment.from_string(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8")).render(
+        **results, table=evaluation and results_table(evaluation), source=PLACEHOLDER
+    )
+    metadata = {
+        "library_name": results["library"],
+        "pipeline_tag": "image-classification",
+        "tags": ["image-classification", "calibration", "fgr-accel"],
+    }
+    if evaluation is not None:
+        metadata["model-index"] = eval_results_to_model_index(results["architecture"], _eval_results(evaluation))
+    return _join(metadata, f"{_START}\n\n{section.strip()}\n\n{_END}\n")
+
+
+def merge_cards(own: str, ours: str) -> str:
+    """The card `own` with the section and results of `ours`, and with any other paragraph that only `ours` has."""
+    (metadata, text), (added, new_text) = _split(own), _split(ours)
+    section = _SECTION.search(new_text)
+    paragraphs = re.split(r"\n\s*\n", _SECTION.sub("\n\n", new_text))
+    fresh = [paragraph.strip("\n") for paragraph in paragraphs if paragraph.strip() not in text]
+    insert = "\n\n".join([*fresh, *([section[0]] if section else [])])
+    text, replaced = _SECTION.subn(lambda _: insert, text, count=1)
+    text = text if replaced else f"{text.rstrip()}\n\n{insert}\n".lstrip("\n")
+
+    tags = [tag for side in (metadata, added) for tag in _listed(side.get("tags"))]
+    models = _listed(metadata.get("model-index")) or _listed(added.get("model-index"))
+    old, new = (
+        [r for model in _listed(side.get("model-index"))[:1] for r in model.get("results") or []]
+        for side in (metadata, added)
+    )
+    kept = [result for result in old if (result.get("source") or {}).get("name") != _SOURCE]
+    results = kept + [result for result in new if result not in kept]
+    merged = added | metadata | {"tags": list(dict.fromkeys(tags))}
+    merged.pop("model-index", None)
+    return _join(merged | ({"model-index": [models[0] | {"results": results}, *models[1:]]} if results else {}), text)
+
+
+def _eval_results(evaluation: dict[str, Any]) -> list[EvalResult]:
+    return [
+        EvalResult(
+            task_type="image-classification",
+            dataset_type=re.sub(r"[^\w./-]+", "-", evaluation["data"].split(" (")[0]).strip("-") or "unknown",
+            dataset_name=evaluation["data"] if name == "all" else f"{evaluation['data']}, {name}",
+            dataset_config=name.replace(" ", "_"),
+            metric_type=metric,
+            metric_value=round(group["after"][metric], 6),
+            source_name=_SOURCE,
+            source_url="reliability.png",
+        )
+        for name, group in evaluation["groups"].items()
+        for metric in SHOWN
+        if group["after"][metric] is not None
+    ]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _split(card: str) -> tuple[dict[str, Any], str]:
+    match = REGEX_YAML_BLOCK.search(card)
+    try:
+        metadata = yaml.safe_load(match[2]) or {} if match else {}
+    except yaml.YAMLError as error:
+        raise ValueError(f"The YAML block at the top of README.md is not valid ({error}). Correct it.") from None
+    return (metadata, card[match.end() :]) if match and isinstance(metadata, dict) else ({}, card)
+
+
+def _join(metadata: dict[str, Any], text: str) -> str:
+    return f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---\n{text}"
+
+
+def _as_text(value: Any) -> str:
+    """Markdown that shows `value` as it is, on one line."""
+    return re.sub(r"[\\`*_\[\]<>|~&$!#]", lambda match: f"&#{ord(match[0])};", " ".join(str(value).split()))

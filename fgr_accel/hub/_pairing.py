@@ -1,0 +1,38 @@
+"""Checks that a calibrator and a model belong together."""
+
+import warnings
+
+from torch import nn
+
+from fgr_accel._models import unwrap, weights_digest
+from fgr_accel.calibrators._base import Calibrator, Folded
+from fgr_accel.hub._hosts import folded_weights, output_count
+
+
+def pair(model: nn.Module, calibrator: Calibrator) -> None:
+    """A calibrator that knows no weights yet takes these as its own."""
+    if not isinstance(model, nn.Module) or not isinstance(calibrator, Calibrator):
+        raise TypeError("Give a model and then a fitted calibrator of fgr_accel.calibrators.")
+    calibrator._require_fitted()
+    outputs = output_count(unwrap(model))
+    if outputs is not None and max(outputs, 2) != calibrator.num_classes:
+        raise ValueError(f"The calibrator was fitted on {calibrator.num_classes} classes, but the model has {outputs}.")
+    digest = weights_digest(model)
+    if not isinstance(calibrator, Folded):
+        refuse_folded(model, digest)
+    if calibrator._weights is None:
+        calibrator._weights = digest
+    elif calibrator._weights != digest:
+        warnings.warn(
+            "This calibrator was fitted to other weights than this model's, so its probabilities may be off. Fit it "
+            "again after any training, or change of precision.",
+            stacklevel=3,
+        )
+
+
+def refuse_folded(model: nn.Module, digest: str) -> None:
+    if folded_weights(unwrap(model)) == digest:
+        raise ValueError(
+            "A calibrator is already folded into this model's head, so it would be calibrated twice. Use the model "
+            "as it is, or start from the unfolded checkpoint."
+        )

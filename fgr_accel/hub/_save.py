@@ -1,0 +1,138 @@
+"""Writes a checkpoint folder."""
+
+import copy
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from fgr_accel._files import StrPath, atomic_files, write_json
+from fgr_accel._models import unwrap, weights_digest
+from fgr_accel.calibrators._base import FILE_NAME, Calibrator, Folded
+from fgr_accel.calibrators._validation import apply_to
+from fgr_accel.hub import _hosts
+from fgr_accel.hub._fold import fold_into
+from fgr_accel.hub._pairing import pair
+from fgr_accel.hub._results import DIAGRAM, RESULTS, Evaluation, stored_results, subject
+from fgr_accel.predictions import Predictions
+
+CARD = "README.md"
+
+
+def save_calibrated(
+    model: nn.Module,
+    calibrator: Calibrator,
+    folder: StrPath,
+    *,
+    fold: bool = False,
+    labels: Sequence[str] | None = None,
+    preprocessing: Any = None,
+    fitted_on: str | None = None,
+    evaluation: Predictions | None = None,
+    evaluated_on: str = "held-out images",
+) -> None:
+    """Write a timm or transformers model, its calibrator and a model card. The host alone still loads the folder.
+
+    The model is not changed. Other files in the folder, and your own text in its README.md, are kept. If the save
+    fails or is interrupted, the folder stays as it was.
+
+    Args:
+        fold: merge the calibrator into the saved head, so that serving needs no fgr_accel.
+        labels: the class names. Default: the model's own.
+        preprocessing: as the model was trained: timm's data config, or a transformers image processor. Default:
+            that of the model's config, or of the place that it was loaded from.
+        fitted_on: a description of the calibration data, for the card.
+        evaluation: the uncalibrated model's predictions on other rows, for the card's table and diagram.
+        evaluated_on: a description of those rows.
+    """
+    pair(model, calibrator)
+    evaluated = None if evaluation is None else Evaluation(evaluation, apply_to(calibrator, evaluation), evaluated_on)
+    labels = evaluation.classes if labels is None and evaluation is not None else labels
+    write_checkpoint(model, calibrator, Path(folder), fold, labels, preprocessing, fitted_on, evaluated)
+
+
+def write_checkpoint(
+    model: nn.Module,
+    calibrator: Calibrator,
+    folder: Path,
+    fold: bool,
+    labels: Sequence[str] | None,
+    preprocessing: Any,
+    fitted_on: str | None,
+    evaluation: Evaluation | None,
+    source: Path | None = None,
+) -> None:
+    """`source` is a folder that the model came from, whose card and results carry over."""
+    from fgr_accel.hub._card import merge_cards, new_card
+
+    _hosts.require_host(unwrap(model))
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file. A checkpoint is a folder.")
+    twin: Any = copy.deepcopy(unwrap(model)).cpu()
+    if labels is not None and len(labels) != calibrator.num_classes:
+        raise ValueError(f"There are {len(labels)} class names for {calibrator.num_classes} classes.")
+    labels = _hosts.class_names(twin) if labels is None else [str(name) for name in labels]
+    if preprocessing is None:
+        preprocessing = _hosts.default_preprocessing(twin)
+    elif not (
+        hasattr(preprocessing, "save_pretrained") if _hosts.is_transformers(twin) else isinstance(preprocessing, dict)
+    ):
+        raise ValueError("preprocessing is a data config (a dict) for timm, and an image processor for transformers.")
+
+    about = subject(calibrator, weights_digest(twin))
+    earlier = next((place for place in (folder, source) if stored_results(place, about)), None)
+    results = stored_results(earlier, about) or {
+        "library": "transformers" if _hosts.is_transformers(twin) else "timm",
+        "architecture": type(twin).__name__ if _hosts.is_transformers(twin) else twin.pretrained_cfg["architecture"],
+        "classes": calibrator.num_classes,
+        "method": _method(calibrator),
+        "preserves": calibrator.preserves_prediction,
+        "fitted_on": None,
+        "evaluation": None,
+    }
+    if fold and not isinstance(calibrator, Folded):
+        calibrator = fold_into(twin, calibrator, _probe(twin, preprocessing))
+        about = subject(calibrator, weights_digest(twin))
+    results |= {
+        "subject": about,
+        "folded": isinstance(calibrator, Folded),
+        "fitted_on": fitted_on or results["fitted_on"],
+    }
+
+    with atomic_files(folder) as scratch:
+        _hosts.save_model(twin, scratch, labels, preprocessing)
+        calibrator.save(scratch / FILE_NAME)
+        if evaluation is not None:
+            results["evaluation"] = evaluation.figures()
+            evaluation.draw(scratch / DIAGRAM)
+        elif earlier is not None and (earlier / DIAGRAM).is_file():
+            shutil.copyfile(earlier / DIAGRAM, scratch / DIAGRAM)
+        write_json(scratch / RESULTS, "calibration", results)
+        own = next((place / CARD for place in (folder, source) if place and (place / CARD).is_file()), None)
+        card = merge_cards(own.read_text(encoding="utf-8-sig") if own else "", new_card(results))
+        (scratch / CARD).write_text(card, encoding="utf-8")
+
+
+def _method(calibrator: Calibrator) -> str:
+    if isinstance(calibrator, Folded):
+        return "".join(filter(str.isidentifier, calibrator.settings["method"]))
+    options = [name for name, value in calibrator.settings.items() if value is True]
+    parts = [_method(part) for part in calibrator.children() if isinstance(part, Calibrator)]
+    return calibrator.kind + (f"({', '.join(parts + options)})" if parts or options else "")
+
+
+def _probe(model: Any, preprocessing: Any) -> torch.Tensor:
+    """A few random images of the model's size and precision."""
+    if isinstance(preprocessing, dict):
+        from timm.data import resolve_model_data_config
+
+        shape = resolve_model_data_config(model, preprocessing)["input_size"]
+    elif preprocessing is not None:
+        shape = _hosts.Transform(preprocessing)(Image.new("RGB", (64, 64))).shape
+    else:
+        shape = (model.config.num_channels, *[getattr(model.config, "image_size", 224)] * 2)
+    return torch.randn(4, *shape, generator=torch.Generator().manual_seed(0)).to(next(model.parameters()).dtype)

@@ -1,0 +1,158 @@
+"""What holds for every calibrator."""
+
+import copy
+import json
+import math
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from fgr_accel import metrics
+from fgr_accel._files import read_tensors
+from fgr_accel.calibrators import CORD, Dirichlet, TemperatureScaling, VectorScaling, cross_validate, load_calibrator
+from fgr_accel.calibrators._methods import METHODS
+from fgr_accel.predictions import Predictions
+from tests.helpers import ROOT, synthetic
+
+LOGITS, LABELS = synthetic(1500, 4, temperature=3)
+DOMAINS = np.arange(1500) % 3
+NEW, NEW_LABELS = synthetic(3000, 4, seed=1, temperature=3)
+EVERY = {**METHODS, "cord": lambda: CORD(VectorScaling())}
+every = pytest.mark.parametrize("name", EVERY)
+
+
+def fitted(name, logits=LOGITS, labels=LABELS, **options):
+    return EVERY[name]().fit(logits, labels, domains=DOMAINS[: len(labels)], **options)
+
+
+@every
+def test_calibrates_and_survives_saving_casting_and_export(name, tmp_path):
+    with torch.inference_mode(), torch.autocast("cpu"), warnings.catch_warnings(action="error"):
+        calibrator = fitted(name)
+    probs = calibrator.predict_proba(NEW)
+    assert metrics.ece(probs, NEW_LABELS) < 0.3 * metrics.ece(NEW, NEW_LABELS, from_logits=True)
+    assert torch.allclose(probs.sum(1), torch.ones(3000).double())
+    assert torch.allclose(calibrator(NEW).exp(), probs)
+    assert not calibrator.preserves_prediction or metrics.tpcr(NEW, probs, from_logits=True) == 0
+    calibrator.save(tmp_path / "calibrator.safetensors")
+    loaded = load_calibrator(tmp_path)
+    assert torch.equal(loaded.half()(NEW), calibrator(NEW))
+    assert (calibrator(NEW.float()).dtype, calibrator(NEW.bfloat16()).dtype) == (torch.float32, torch.float32)
+    exported = torch.export.export(loaded, (NEW[:4].float(),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    assert torch.allclose(exported.module()(NEW.float()), calibrator(NEW.float()), atol=1e-5)
+    assert copy.deepcopy(loaded).to("meta")(NEW.to("meta")).device.type == "meta"
+    inputs = NEW[:50].clone().requires_grad_()
+    loaded(inputs)[:, 0].sum().backward()
+    assert inputs.grad.isfinite().all()
+
+
+@every
+def test_precision_form_and_ignored_rows_do_not_change_the_fit(name):
+    half = LOGITS.half()
+    expected = fitted(name, half.double()).predict_proba(NEW)
+    assert torch.allclose(fitted(name, half).predict_proba(NEW), expected, atol=1e-4)
+    ignoring = fitted(name, LOGITS, LABELS.masked_fill(torch.arange(1500) >= 1000, -100))
+    assert torch.allclose(ignoring(NEW), fitted(name, LOGITS[:1000], LABELS[:1000])(NEW))
+    on_probs = fitted(name, LOGITS.softmax(1).numpy(), from_logits=False)
+    assert torch.allclose(on_probs.predict_proba(NEW.softmax(1), from_logits=False), on_probs.predict_proba(NEW))
+    binary = fitted(name, LOGITS[:, 1] - LOGITS[:, 0], LABELS == 1)
+    assert torch.equal(binary(NEW[:, :1]), binary(torch.stack([0 * NEW[:, 0], NEW[:, 0]], 1)))
+
+
+@every
+@pytest.mark.filterwarnings("ignore:The temperature stopped")
+@pytest.mark.parametrize("case", ["separable", "one class", "missing class", "one row", "one-hot"])
+def test_degenerate_rows_give_a_finite_calibrator_and_a_warning(name, case):
+    logits = LOGITS[:60]
+    logits, labels = {
+        "separable": (logits + 30 * torch.eye(4)[LABELS[:60]], LABELS[:60]),
+        "one class": (logits, LABELS[:60] * 0),
+        "missing class": (logits, LABELS[:60].clamp_max(2)),
+        "one row": (logits[:1], LABELS[:1]),
+        "one-hot": (torch.eye(4)[LABELS[:60]].log(), LABELS[:60]),
+    }[case]
+    with pytest.warns(UserWarning, match="separable|classified correctly|classes occur"):
+        calibrator = fitted(name, logits, labels)
+    assert calibrator(NEW.float()).isfinite().all()
+    assert calibrator.predict_proba(torch.eye(4).log()).isfinite().all()
+
+
+@every
+def test_use_before_fit_and_another_class_count(name, tmp_path):
+    for use in (lambda c: c(NEW), lambda c: c.predict_proba(NEW), lambda c: c.save(tmp_path / "c")):
+        with pytest.raises(ValueError, match="not fitted"):
+            use(EVERY[name]())
+    with pytest.raises(ValueError, match="fitted on 4 classes"):
+        fitted(name).predict_proba(NEW[:, :3])
+
+
+def test_other_refusals():
+    with pytest.raises(ValueError, match="fitted on logits"):
+        fitted("cord").predict_proba(NEW.softmax(1), from_logits=False)
+    with pytest.raises(ValueError, match="domains="):
+        METHODS["robust_isotonic"]().fit(LOGITS, LABELS)
+    with pytest.raises(ValueError, match="not probabilities"):
+        fitted("temperature", from_logits=False)
+    with pytest.raises(ValueError, match="both"):
+        Dirichlet(1.0)
+
+
+def test_a_solver_that_runs_out_says_so(monkeypatch):
+    monkeypatch.setattr("fgr_accel.calibrators._regression.MAX_ITERATIONS", 1)
+    with pytest.warns(UserWarning, match="did not converge"):
+        fitted("matrix")
+    with pytest.warns(UserWarning, match="stopped at its limit"):
+        TemperatureScaling().fit(-LOGITS, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("header", "tensors", "message"),
+    [
+        ({"format_version": "2"}, {}, "version 2.*Upgrade"),
+        ({"format": "pt"}, {}, "not an fgr-accel calibrator"),
+        ({"kind": "os.system"}, {}, "unknown kind"),
+        ({"settings": '{"future": 1}'}, {}, "newer"),
+        ({"num_classes": "7"}, {}, "damaged"),
+        ({}, {"coefficients": torch.full((4, 2), math.nan)}, "not finite"),
+    ],
+)
+def test_bad_files(tmp_path, header, tensors, message):
+    fitted("vector").save(path := tmp_path / "c.safetensors")
+    stored, stored_header = read_tensors(path)
+    save_file(stored | tensors, tmp_path / "bad.safetensors", stored_header | header)
+    with pytest.raises(ValueError, match=message):
+        load_calibrator(tmp_path / "bad.safetensors")
+
+
+def test_cut_off_pickled_and_absent_files(tmp_path):
+    fitted("vector").save(path := tmp_path / "c.safetensors")
+    path.write_bytes(path.read_bytes()[:-8])
+    torch.save(fitted("vector"), tmp_path / "pickle.safetensors")
+    for file in tmp_path.iterdir():
+        with pytest.raises(ValueError, match="cut off or not a safetensors"):
+            load_calibrator(file)
+    with pytest.raises(FileNotFoundError, match="no calibrator"):
+        load_calibrator(tmp_path)
+
+
+def test_files_of_format_version_1_give_their_recorded_output():
+    folder = ROOT / "tests" / "formats" / "calibrator-1"
+    recorded = json.loads((folder / "outputs.json").read_text())
+    for name, expected in recorded["probabilities"].items():
+        probs = load_calibrator(folder / f"{name}.safetensors").predict_proba(recorded["logits"])
+        assert probs.numpy() == pytest.approx(np.array(expected), abs=1e-9), name
+    assert len(recorded["probabilities"]) == len(list(folder.glob("*.safetensors"))) > 10
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_cross_validation_never_sees_the_row_that_it_scores():
+    noise = Predictions(logits=torch.randn(200, 10), labels=torch.arange(200) % 10)
+    calibrator = METHODS["matrix"]()
+    held_out = cross_validate(calibrator, noise)
+    assert calibrator.num_classes is None
+    in_sample = calibrator.fit(noise.logits, noise.labels)(noise.logits)
+    losses = [metrics.nll(logits, noise.labels, from_logits=True) for logits in (in_sample, held_out.logits)]
+    assert losses[0] < math.log(10) < losses[1]
