@@ -14,7 +14,7 @@ from fgr_accel.hub._results import SHOWN, results_table
 
 _START, _END = "<!-- fgr-accel: this section is rewritten at every save -->", "<!-- fgr-accel: end -->"
 _SECTION = re.compile(f"{re.escape(_START)}.*?{re.escape(_END)}", re.DOTALL)
-_SOURCE = "fgr-accel"
+_OURS = {"evaluated_by": "fgr-accel"}
 PLACEHOLDER = "FOLDER_OR_HUB_ID"
 
 
@@ -51,7 +51,7 @@ def merge_cards(own: str, ours: str) -> str:
         [r for model in _listed(side.get("model-index"))[:1] for r in model.get("results") or []]
         for side in (metadata, added)
     )
-    kept = [result for result in old if (result.get("source") or {}).get("name") != _SOURCE]
+    kept = [result for result in old if (result.get("dataset") or {}).get("args") != _OURS]
     results = kept + [result for result in new if result not in kept]
     merged = added | metadata | {"tags": list(dict.fromkeys(tags))}
     merged.pop("model-index", None)
@@ -67,8 +67,7 @@ def _eval_results(evaluation: dict[str, Any]) -> list[EvalResult]:
             dataset_config=name.replace(" ", "_"),
             metric_type=metric,
             metric_value=round(group["after"][metric], 6),
-            source_name=_SOURCE,
-            source_url="reliability.png",
+            dataset_args=dict(_OURS),
         )
         for name, group in evaluation["groups"].items()
         for metric in SHOWN

@@ -1,6 +1,7 @@
 """Where timm and transformers keep a model's class names, preprocessing and weights."""
 
 import argparse
+import copy
 import dataclasses
 import json
 import pickle
@@ -152,7 +153,8 @@ def load_model(folder: Path) -> Any:
             )
             if found["missing_keys"]:
                 raise ValueError(f"it lacks the weights {sorted(found['missing_keys'])[:3]}")
-            return model.eval()
+            # Weights mapped from the file are aligned as its header happens to leave them, which moves the last digit.
+            return copy.deepcopy(model).eval()
         import timm
 
         return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()

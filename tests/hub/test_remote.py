@@ -1,0 +1,77 @@
+"""Pushes and pulls through the real client, in new processes, against a Hub on the loopback address."""
+
+import json
+
+import pytest
+import torch
+
+from fgr_accel import Calibrated, save_calibrated
+from fgr_accel.cli import main
+from fgr_accel.predictions import Predictions
+from tests.helpers import ROOT, python, synthetic
+from tests.hub.models import NAMES, SMALL_RESNET, fitted, make
+
+JOURNEY = """
+import json, pytest, timm, torch
+from fgr_accel import load_calibrated
+from fgr_accel.calibrators import TemperatureScaling
+from fgr_accel.cli import main
+
+images = torch.ones(1, 3, 16, 16)
+assert main(["push", "timm", "me/timm"]) == 0
+load_calibrated("transformers").push_to_hub("me/transformers", private=False, fold=True)
+outputs = {host: load_calibrated(f"me/{host}")(images).tolist() for host in ("timm", "transformers")}
+assert load_calibrated("me/transformers").transform and load_calibrated("me/timm").labels == ["cat", "dog", "owl"]
+assert timm.create_model("hf-hub:me/timm", pretrained=True).num_classes == 3
+
+changed = load_calibrated("me/timm")
+changed.calibrator = TemperatureScaling().fit([[2, 0, 0], [0, 1, 0], [1, 0, 0]], [0, 1, 2])
+changed.push_to_hub("me/timm", private=False)
+assert load_calibrated("me/timm").calibrator.kind == "temperature"
+assert load_calibrated("me/timm", revision=f"{1:040x}")(images).tolist() == outputs["timm"]
+for source, message in (("me/bare", "has no calibrator.safetensors"), ("me/absent", "Check the name")):
+    with pytest.raises(OSError, match=message):
+        load_calibrated(source)
+print(json.dumps(outputs))
+"""
+
+
+def test_there_and_back(hub, tmp_path):
+    expected, (logits, labels) = {}, synthetic(classes=3)
+    for host in ("timm", "transformers"):
+        (model, preprocessing), calibrator = make(host), fitted()
+        held_out = Predictions(logits=logits, labels=labels, classes=NAMES)
+        save_calibrated(model, calibrator, tmp_path / host, preprocessing=preprocessing, evaluation=held_out)
+        (tmp_path / host / "secret.txt").write_text("stays here")
+        expected[host] = Calibrated(model, calibrator)(torch.ones(1, 3, 16, 16)).tolist()
+    hub.commits = {"me/bare": [{}], "me/transformers": [{"README.md": b"---\nlicense: mit\n---\nWritten on the Hub\n"}]}
+
+    outputs = json.loads(python("-c", JOURNEY, env=hub.environment, cwd=tmp_path).splitlines()[-1])
+    assert outputs["timm"] == expected["timm"]
+    assert outputs["transformers"][0] == pytest.approx(expected["transformers"][0], abs=1e-5)
+    assert hub.private == {"me/timm": True, "me/transformers": False}
+    assert (len(hub.commits["me/timm"]), len(hub.commits["me/transformers"])) == (3, 2)
+    assert set(hub.commits["me/timm"][1]) == {path.name for path in (tmp_path / "timm").iterdir()} - {"secret.txt"}
+    card = hub.commits["me/transformers"][1]["README.md"].decode()
+    for text in ("license: mit", "Written on the Hub", 'load_calibrated("me/transformers")', "model-index", "folded"):
+        assert text in card
+    assert b"model-index" not in hub.commits["me/timm"][2]["README.md"]
+
+
+def test_the_recipe_pushes(hub, tmp_path):
+    flags = ["--epochs", 1, "--severities", 1, "--gamma", 1, "--model-args", json.dumps(SMALL_RESNET)]
+    python(ROOT / "recipes" / "train_fgr.py", *flags, "--push-to-hub", "me/digits", env=hub.environment, cwd=tmp_path)
+    (_, files) = hub.commits["me/digits"]
+    assert hub.private["me/digits"]
+    assert b"mean of shifts" in files["README.md"]
+    assert {"model.safetensors", "calibrator.safetensors", "reliability.png"} < files.keys()
+
+
+def test_a_missing_token_is_named_before_anything_is_sent(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
+    monkeypatch.setattr("huggingface_hub.HfApi", lambda **_: pytest.fail("the Hub was called"))
+    assert main(["push", str(tmp_path), "me/model"]) == 1
+    assert "no calibrator" in capsys.readouterr().err
+    save_calibrated(make("timm")[0], fitted(), tmp_path)
+    assert main(["push", str(tmp_path), "me/model"]) == 1
+    assert "hf auth login" in capsys.readouterr().err
