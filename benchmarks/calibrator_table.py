@@ -38,16 +38,21 @@ def one_split(name, probs, labels, seed):
     if name == "uncalibrated":
         return [*score(probs[held], probs[held], labels[held]), *[np.nan] * 7]
     began = time.process_time()
+    name, pointwise, _ = name.partition(", pointwise")
     base = METHODS[name]().fit(probs[fit], labels[fit], from_logits=False)
     seconds = time.process_time() - began
     pair = probs[fit], base.predict_proba(probs[fit], from_logits=False)
-    cord = CORD().fit_pairs(*pair)
+    cord = CORD(pointwise=bool(pointwise)).fit_pairs(*pair)
     with_cord = time.process_time() - began
     after = base.predict_proba(probs[held], from_logits=False)
     plain, repaired = (score(probs[held], q, labels[held]) for q in (after, cord.repair(probs[held], after)))
     gap = np.nan
-    if name in PEERS:
-        gap = plain[2] - metrics.nll(PEERS[name](name, probs[fit], labels[fit])(probs[held]), labels[held])
+    # With more coefficients than rows, an unpenalised matrix has no converged fit to compare with.
+    if name in PEERS and not pointwise and not (name == "matrix" and probs.shape[1] ** 2 > len(fit)):
+        theirs = PEERS[name](name, probs[fit], labels[fit])(probs[held])
+        if name == "isotonic":  # scikit-learn's zeros would make its NLL infinite, so it gets our tie-breaker
+            theirs = theirs * (1 - 1e-9) + 1e-9 * probs[held]
+        gap = plain[2] - metrics.nll(theirs, labels[held])
     return [*plain, seconds, *repaired, with_cord, gap]
 
 
@@ -55,7 +60,7 @@ def table(path):
     predictions = Predictions.load(path)
     probs = predictions.probs.double() if predictions.logits is None else predictions.logits.double().softmax(1)
     probs, labels = probs.clamp_min(1e-38).numpy(), predictions.labels.numpy()
-    for name in ["uncalibrated", *(name for name in METHODS if not name.startswith("robust"))]:
+    for name in ["uncalibrated", *(name for name in METHODS if not name.startswith("robust")), "vector, pointwise"]:
         splits = np.array([one_split(name, probs, labels, seed) for seed in range(5)])
         mean, digits = splits.mean(0), [2, 2, 4, 4, 2]
         if name == "uncalibrated":

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -73,7 +73,7 @@ class Isotonic(Calibrator, kind="isotonic"):
         return log_mix(mapped.clamp_min(1e-300).log(), log_probs + LOG_TIE_BREAKER)
 
 
-def _fit_map(domains: list[tuple[Array, ...]]) -> Array:
+def _fit_map(domains: Sequence[tuple[Array, ...]]) -> Array:
     """The knots and values [2, M] from each domain's scores, and those of them whose outcome is 1.
 
     A run of scores with the outcome 0 always gets one value, so it enters as one weighted point. With many classes

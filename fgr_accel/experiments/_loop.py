@@ -89,7 +89,7 @@ def _parameter_groups(model: Any, config: Config) -> list[dict[str, Any]]:
     """timm's groups for weight decay. A new head on trained weights has further to go, and gets ten times the rate."""
     fresh = config.pretrained and not config.freeze_backbone
     head = {parameter for part in find_head(model) for parameter in part.parameters()} if fresh else set()
-    exempt = getattr(model, "no_weight_decay", set)()
+    exempt: set[str] = getattr(model, "no_weight_decay", set)()
     return [
         {**group, "params": parameters, "lr_scale": scale}
         for group in timm.optim.param_groups_weight_decay(model, config.weight_decay, exempt)

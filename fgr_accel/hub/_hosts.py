@@ -43,8 +43,8 @@ def output_count(model: Any) -> int | None:
 def class_names(model: Any) -> list[str] | None:
     count = output_count(model) or 0
     if is_transformers(model):
-        names = [model.config.id2label[index] for index in range(count)]
-        return None if names[0] == "LABEL_0" else names
+        by_index = model.config.id2label
+        return None if by_index[0] == "LABEL_0" else [by_index[index] for index in range(count)]
     config = getattr(model, "pretrained_cfg", {})
     names = config.get("label_names")
     if isinstance(names, Mapping):

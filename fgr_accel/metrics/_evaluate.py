@@ -32,7 +32,8 @@ class ReducingMetric(evaluate.Metric):
     def add(self, *, prediction: Any = None, reference: Any = None, **inputs: Any) -> None:
         """Add one row."""
         row = {"predictions": prediction, "references": reference, **inputs}
-        self.add_batch(**{name: [value] for name, value in row.items() if value is not None})
+        batch: dict[str, Any] = {name: [value] for name, value in row.items() if value is not None}
+        self.add_batch(**batch)
 
     def add_batch(self, *, from_logits: bool | None = None, **inputs: Any) -> None:
         """Add a batch of rows."""
@@ -49,7 +50,7 @@ class ReducingMetric(evaluate.Metric):
         if not self._parts:
             raise ValueError("There is no row to measure. Call add_batch first, or give compute the inputs.")
         parts = self._parts[0] if len(self._parts) == 1 else map(np.concatenate, zip(*self._parts, strict=True))
-        columns = dict(zip(self.features, parts, strict=True))
+        columns: dict[str, Any] = dict(zip(self.features, parts, strict=True))
         if self.num_process == 1:
             result = self._compute(**columns, **options)
         else:
@@ -73,7 +74,8 @@ class ReducingMetric(evaluate.Metric):
         return part
 
     def _compute(self, *, bins: int, norm: str, **columns: Any) -> dict[str, float]:
-        return {self.name: self._score(*(np.asarray(columns[name]) for name in self.features), bins, norm)}
+        first, second = (np.asarray(columns[name]) for name in self.features)
+        return {self.name: self._score(first, second, bins, norm)}
 
     def _reduce(self, first: Any, second: Any, from_logits: bool) -> tuple[Array, Array]:
         raise NotImplementedError

@@ -96,7 +96,7 @@ def table_interval(
 ) -> Interval:
     statistic, rows, (lower, upper) = _statistic(table, metric, bins), len(table.label), _tails(level)
     if metric == "accuracy":
-        low, high = proportion_interval(table.correct.sum(), rows, level)
+        low, high = map(float, proportion_interval(table.correct.sum(), rows, level))
     else:
         low, high = _bootstrap(statistic, rows, (lower, upper), resamples, seed)
     if metric in ("ece", "adaptive_ece"):

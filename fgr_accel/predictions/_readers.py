@@ -62,7 +62,7 @@ def _npz(path: Path) -> dict[str, Any]:
             ) from None
 
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return _assemble(path, archive.files, read)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"{path} is cut off or not an .npz archive ({error}). Save it with numpy.savez.") from None
