@@ -94,7 +94,10 @@ def read_json(path: StrPath, kind: str) -> dict[str, Any]:
 def write_tensors(path: StrPath, kind: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
     header = {key: str(value) for key, value in stamp(kind).items()} | dict(metadata)
     with atomic(path) as scratch:
+        scratch.touch()
+        usual = scratch.stat().st_mode  # safetensors makes files that only their owner can read
         save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, scratch, header)
+        scratch.chmod(usual)
 
 
 def read_tensors(path: StrPath) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -174,7 +174,8 @@ class Calibrator(nn.Module):
         if scores.ndim != 2 or scores.shape[1] != self.num_classes:
             raise ValueError(
                 f"This calibrator was fitted on {self.num_classes} classes, but the scores come as "
-                f"{list(scores.shape)}. Give [rows, {self.num_classes}], or fit it on this model's logits."
+                f"{list(scores.shape)} (one column counts as two). Give [rows, {self.num_classes}], "
+                "or fit it on this model's logits."
             )
 
     def _describe(self) -> dict[str, Any]:

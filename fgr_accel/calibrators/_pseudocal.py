@@ -37,8 +37,8 @@ class PseudoCal(Scaled, kind="pseudocal"):
         """One pass over `loader`, which must be shuffled: images are paired within a batch. Labels are not read."""
         from tqdm.auto import tqdm
 
-        if not isinstance(model, nn.Module):
-            raise TypeError("PseudoCal is fitted on a model and its images: fit(model, loader).")
+        if not isinstance(model, nn.Module) or isinstance(loader, Tensor):
+            raise TypeError("PseudoCal is fitted on a model and batches of images: fit(model, images.split(64)).")
         mix, generator = self.settings["mix"], torch.Generator().manual_seed(self.settings["seed"])
 
         def logits_for(images: Tensor) -> Tensor:

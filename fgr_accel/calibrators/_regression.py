@@ -16,7 +16,7 @@ _TOLERANCE = 1e-6
 class Solution(NamedTuple):
     parameters: Tensor
     converged: bool
-    separated: bool  # every row is fitted with near certainty, so without a ridge there is no minimum
+    separated: bool  # some rows or classes can be fitted with certainty, so without a ridge there is no minimum
 
 
 def scores(features: Tensor, parameters: Tensor) -> Tensor:
@@ -52,7 +52,15 @@ def solve(features: Tensor, labels: Tensor, start: Tensor, ridge: Tensor) -> Sol
         objective, np.zeros(start.numel()), jac=True, method="L-BFGS-B", callback=stop_if_separated, options=options
     )
     converged = bool(np.abs(result.jac).max() <= 100 * _TOLERANCE)
-    return Solution(parameters_at(result.x), converged, bool(result.fun < separation))
+    parameters = parameters_at(result.x)
+    # Where only some classes separate, the loss stays up, but their logits run away until the gradient underflows.
+    ran_away = not ridge.any() and _spread(features, parameters) > 100 + 2 * _spread(features, start)
+    return Solution(parameters, converged, bool(result.fun < separation) or ran_away)
+
+
+def _spread(features: Tensor, parameters: Tensor) -> float:
+    extremes = (scores(features[rows].double(), parameters).aminmax(dim=1) for rows in row_blocks(features))
+    return max(float((high - low).max()) for low, high in extremes)
 
 
 def _nll(features: Tensor, labels: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:

@@ -105,7 +105,7 @@ def _fit(predictions: Predictions, arguments: Namespace, data: str) -> tuple[Cal
         with warnings.catch_warnings(action="ignore"):  # the final fit gives those that hold for all rows
             after = cross_validate(calibrator, predictions, arguments.folds)
         held_out: tuple[Any, Any] = after.logits, after.labels
-        loss = metrics.nll(*held_out, from_logits=True)
+        loss = round(metrics.nll(*held_out, from_logits=True), 4)  # a tie goes to the simpler method
         tried.append([name, f"{loss:.4f}", f"{metrics.ece(*held_out, from_logits=True):.2%}"])
         if best is None or loss < best[0]:
             best = loss, name, calibrator, after

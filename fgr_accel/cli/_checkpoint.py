@@ -11,6 +11,7 @@ import torch
 from timm.utils import natural_key
 
 from fgr_accel._models import weights_digest
+from fgr_accel.calibrators._base import FILE_NAME
 from fgr_accel.cli._predict import best_device
 from fgr_accel.data._classes import match_classes
 from fgr_accel.data._folders import image_files, unlabelled_images
@@ -45,8 +46,10 @@ class Job:
         if out.is_file() or out.suffix == ".safetensors":
             raise ValueError(f"For a checkpoint, --out is a folder; got {out}.")
         self._load_model(arguments)
-        if arguments.fold and self.folder is not None and out.resolve() == self.folder.resolve():
-            raise ValueError("Folding in place would replace the original weights. Give another --out.")
+        in_place = self.folder is not None and out.resolve() == self.folder.resolve()
+        taken = any((out / name).exists() for name in (_hosts.CONFIG, _hosts.WEIGHTS))
+        if taken and not in_place and not (out / FILE_NAME).exists():
+            raise ValueError(f"{out} holds another model or config, which would be replaced. Give another --out.")
         images = self._load_images(arguments)
         # Shuffled, because PseudoCal pairs images within a batch.
         images = images.subset(np.random.default_rng(0).permutation(len(images))[: arguments.max_images])

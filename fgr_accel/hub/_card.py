@@ -35,15 +35,20 @@ def new_card(results: dict[str, Any]) -> str:
     return _join(metadata, f"{_START}\n\n{section.strip()}\n\n{_END}\n")
 
 
-def merge_cards(own: str, ours: str) -> str:
-    """The card `own` with the section and results of `ours`, and with any other paragraph that only `ours` has."""
+def merge_cards(own: str, ours: str, first: bool = False) -> str:
+    """The card `own` with the section and results of `ours`, and with any other paragraph that only `ours` has.
+
+    A new section goes last, or `first`: above a card that was written for the uncalibrated model.
+    """
     (metadata, text), (added, new_text) = _split(own), _split(ours)
     section = _SECTION.search(new_text)
     paragraphs = re.split(r"\n\s*\n", _SECTION.sub("\n\n", new_text))
     fresh = [paragraph.strip("\n") for paragraph in paragraphs if paragraph.strip() not in text]
     insert = "\n\n".join([*fresh, *([section[0]] if section else [])])
     text, replaced = _SECTION.subn(lambda _: insert, text, count=1)
-    text = text if replaced else f"{text.rstrip()}\n\n{insert}\n".lstrip("\n")
+    if not replaced:
+        parts = [text.strip("\n"), insert]
+        text = "\n\n".join(filter(None, parts[::-1] if first else parts)) + "\n"
 
     tags = [tag for side in (metadata, added) for tag in _listed(side.get("tags"))]
     models = _listed(metadata.get("model-index")) or _listed(added.get("model-index"))

@@ -37,7 +37,9 @@ def require_host(model: Any) -> None:
 def output_count(model: Any) -> int | None:
     if is_transformers(model):
         return model.config.num_labels
-    return model.num_classes if hasattr(model, "pretrained_cfg") else None
+    if not hasattr(model, "pretrained_cfg"):
+        return None
+    return getattr(model.get_classifier(), "out_features", model.num_classes)  # a head set by hand leaves that stale
 
 
 def class_names(model: Any) -> list[str] | None:
@@ -68,6 +70,10 @@ def folded_weights(model: Any) -> str | None:
     )
     match = re.search(re.escape(_FOLDED) + r"(\w+)", str(own))
     return match[1] if match else None
+
+
+def is_folded(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and _FOLDED.encode() in (folder / CONFIG).read_bytes()
 
 
 def mark_folded(model: Any, digest: str) -> None:

@@ -16,7 +16,10 @@ def pair(model: nn.Module, calibrator: Calibrator) -> None:
     calibrator._require_fitted()
     outputs = output_count(unwrap(model))
     if outputs is not None and max(outputs, 2) != calibrator.num_classes:
-        raise ValueError(f"The calibrator was fitted on {calibrator.num_classes} classes, but the model has {outputs}.")
+        raise ValueError(
+            f"The calibrator was fitted on {calibrator.num_classes} classes, but the model has {outputs}. "
+            "Fit it on this model's logits."
+        )
     digest = weights_digest(model)
     if not isinstance(calibrator, Folded):
         refuse_folded(model, digest)

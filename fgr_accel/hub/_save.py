@@ -2,7 +2,7 @@
 
 import copy
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 
 from fgr_accel._files import StrPath, atomic_files, write_json
-from fgr_accel._models import unwrap, weights_digest
+from fgr_accel._models import logits_of, unwrap, weights_digest
 from fgr_accel.calibrators._base import FILE_NAME, Calibrator, Folded
 from fgr_accel.calibrators._validation import apply_to
 from fgr_accel.hub import _hosts
@@ -21,6 +21,7 @@ from fgr_accel.hub._results import DIAGRAM, RESULTS, Evaluation, stored_results,
 from fgr_accel.predictions import Predictions
 
 CARD = "README.md"
+_UNFOLDED = "unfolded.safetensors"
 
 
 def save_calibrated(
@@ -73,6 +74,8 @@ def write_checkpoint(
     if folder.is_file():
         raise ValueError(f"{folder} is a file. A checkpoint is a folder.")
     twin: Any = copy.deepcopy(unwrap(model)).cpu()
+    if isinstance(labels, Mapping | str | set):
+        raise ValueError("labels must be a list of names in the order of the model's outputs.")
     if labels is not None and len(labels) != calibrator.num_classes:
         raise ValueError(f"There are {len(labels)} class names for {calibrator.num_classes} classes.")
     labels = _hosts.class_names(twin) if labels is None else [str(name) for name in labels]
@@ -94,8 +97,9 @@ def write_checkpoint(
         "fitted_on": None,
         "evaluation": None,
     }
-    if fold and not isinstance(calibrator, Folded):
-        calibrator = fold_into(twin, calibrator, _probe(twin, preprocessing))
+    probe, folding = _probe(twin, preprocessing), fold and not isinstance(calibrator, Folded)
+    if folding:
+        calibrator = fold_into(twin, calibrator, probe)
         about = subject(calibrator, weights_digest(twin))
     results |= {
         "subject": about,
@@ -105,6 +109,10 @@ def write_checkpoint(
 
     with atomic_files(folder) as scratch:
         _hosts.save_model(twin, scratch, labels, preprocessing)
+        _check_reload(twin, scratch, probe)
+        shutil.copymode(scratch / _hosts.CONFIG, scratch / _hosts.WEIGHTS)  # safetensors lets only the owner read
+        if folding and (folder / _hosts.WEIGHTS).is_file() and not _hosts.is_folded(folder):
+            shutil.copyfile(folder / _hosts.WEIGHTS, scratch / _UNFOLDED)
         calibrator.save(scratch / FILE_NAME)
         if evaluation is not None:
             results["evaluation"] = evaluation.figures()
@@ -113,8 +121,24 @@ def write_checkpoint(
             shutil.copyfile(earlier / DIAGRAM, scratch / DIAGRAM)
         write_json(scratch / RESULTS, "calibration", results)
         own = next((place / CARD for place in (folder, source) if place and (place / CARD).is_file()), None)
-        card = merge_cards(own.read_text(encoding="utf-8-sig") if own else "", new_card(results))
+        card = merge_cards(
+            own.read_text(encoding="utf-8-sig") if own else "", new_card(results), first=own != folder / CARD
+        )
         (scratch / CARD).write_text(card, encoding="utf-8")
+
+
+def _check_reload(model: Any, folder: Path, probe: torch.Tensor) -> None:
+    """A host rebuilds a model from its config, which knows nothing of layers that were swapped by hand."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        try:
+            outputs = [logits_of(side.float().eval()(probe.float())) for side in (model, _hosts.load_model(folder))]
+        except ValueError:
+            outputs = None
+    if outputs is None or not torch.allclose(outputs[0], outputs[1], rtol=1e-4, atol=1e-5):
+        raise ValueError(
+            "This model would not load as it is: its layers differ from what its config builds. Make changes through "
+            "the host's arguments (num_classes=, reset_classifier), or save the calibrator alone with its save()."
+        )
 
 
 def _method(calibrator: Calibrator) -> str:
@@ -130,9 +154,11 @@ def _probe(model: Any, preprocessing: Any) -> torch.Tensor:
     if isinstance(preprocessing, dict):
         from timm.data import resolve_model_data_config
 
+        if isinstance(preprocessing.get("input_size"), int):
+            raise ValueError("input_size must be (channels, height, width).")
         shape = resolve_model_data_config(model, preprocessing)["input_size"]
     elif preprocessing is not None:
         shape = _hosts.Transform(preprocessing)(Image.new("RGB", (64, 64))).shape
     else:
         shape = (model.config.num_channels, *[getattr(model.config, "image_size", 224)] * 2)
-    return torch.randn(4, *shape, generator=torch.Generator().manual_seed(0)).to(next(model.parameters()).dtype)
+    return torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).to(next(model.parameters()).dtype)

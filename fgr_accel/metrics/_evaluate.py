@@ -5,6 +5,7 @@ calibration metric, and truncates float labels. Here each batch is checked and r
 Only when several processes must meet do those go through `evaluate`'s own files.
 """
 
+import inspect
 from typing import Any
 
 import datasets
@@ -21,6 +22,9 @@ class ReducingMetric(evaluate.Metric):
     """A subclass gives `_reduce`, which returns two arrays that fit its two features, and `_score`."""
 
     def __init__(self, *args: Any, bins: int = 15, from_logits: bool = False, **kwargs: Any) -> None:
+        unknown = kwargs.keys() - inspect.signature(evaluate.Metric.__init__).parameters.keys()
+        if unknown:  # `evaluate` would ignore them
+            raise ValueError(f"Unknown options {sorted(unknown)}. This metric's own are bins and from_logits.")
         super().__init__(*args, **kwargs)
         self.bins, self.from_logits = bins, from_logits
         self._parts: list[tuple[Array, Array]] = []
@@ -65,7 +69,9 @@ class ReducingMetric(evaluate.Metric):
             list(self.features) if inputs.get(next(iter(self.features))) is not None else ["predictions", "references"]
         )
         if unknown or any(inputs.get(name) is None for name in names):
-            raise ValueError(f"{self.name} takes the inputs {list(self.features)}, got {list(inputs)}.")
+            raise ValueError(
+                f"{self.name} takes {list(self.features)}, bins, norm and from_logits; got {list(inputs)}."
+            )
         logits = self.from_logits if from_logits is None else from_logits
         part = self._reduce(inputs[names[0]], inputs[names[1]], logits)
         if self._parts and (logits != self._held_logits or part[0].shape[1:] != self._parts[0][0].shape[1:]):

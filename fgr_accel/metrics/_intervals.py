@@ -31,6 +31,7 @@ class _Statistic(NamedTuple):
     value: float
     # From a resample's rows: how far the estimate may lie above the truth, at the least and at the most.
     excess: Callable[[Array], tuple[float, float]]
+    gaps: Callable[[Array | slice], Array] | None = None  # of the bins, for an ECE
 
 
 def interval(
@@ -117,7 +118,15 @@ def table_difference(
         return least_a - most_b, most_a - least_b
 
     difference = _Statistic(a.value - b.value, excess)
-    return Interval(difference.value, *_bootstrap(difference, len(first.label), _tails(level), resamples, seed))
+    sampling = len(first.label), _tails(level), resamples, seed
+    low, high = _bootstrap(difference, *sampling)
+    if (gaps_a := a.gaps) is not None and (gaps_b := b.gaps) is not None:
+        # Two ECEs differ by no more than their bins do. For models that are nearly the same, that bound is tighter.
+        apart = gaps_a(slice(None)) - gaps_b(slice(None))
+        distance = _Statistic(np.abs(apart).sum(), lambda rows: (-np.abs(gaps_a(rows) - gaps_b(rows) - apart).sum(), 0))
+        bound = _bootstrap(distance, *sampling)[1]
+        low, high = max(low, 0.0 - bound), min(high, bound)
+    return Interval(difference.value, low, high)
 
 
 def proportion_interval(hits: Array, count: Array | int, level: float = 0.95) -> tuple[Array, Array]:
@@ -157,7 +166,7 @@ def _statistic(table: Table, metric: str, bins: int) -> _Statistic:
         raise ValueError(f"There is no interval for {metric!r}. Choose one of {get_args(Metric)}.")
     confidence, correct = table.confidence, table.correct
     if metric in ("ece", "adaptive_ece"):
-        return _binned(correct - confidence, np.searchsorted(_edges(table, metric, bins), confidence))
+        return _binned(correct - confidence, np.searchsorted(_edges(table, metric, bins), confidence), bins)
     if metric in ("aurc", "error_auroc"):
         function = aurc if metric == "aurc" else error_auroc
         return _percentile(lambda rows: function(confidence=confidence[rows], correct=correct[rows]))
@@ -178,17 +187,22 @@ def _percentile(function: Callable[[Array | slice], float]) -> _Statistic:
     return _Statistic(value, lambda rows: (value - function(rows),) * 2)
 
 
-def _binned(residual: Array, index: Array) -> _Statistic:
+def _binned(residual: Array, index: Array, bins: int) -> _Statistic:
     """An ECE is Σ|gap|. Noise in a gap of known sign adds with that sign; in a gap near 0 it may add either way."""
-    gaps = np.bincount(index, residual) / len(index)
-    unsure = np.abs(gaps) < 2 * np.sqrt(np.bincount(index, residual**2)) / len(index)
+
+    def gaps_of(rows: Array | slice) -> Array:
+        chosen = index[rows]
+        return np.bincount(chosen, residual[rows], bins) / len(chosen)
+
+    gaps = gaps_of(slice(None))
+    unsure = np.abs(gaps) < 2 * np.sqrt(np.bincount(index, residual**2, bins)) / len(index)
 
     def excess(rows: Array) -> tuple[float, float]:
-        noise = np.bincount(index[rows], residual[rows], len(gaps)) / len(rows) - gaps
+        noise = gaps_of(rows) - gaps
         signed = np.sign(gaps) * noise
         return signed.sum(), np.where(unsure, np.abs(noise), signed).sum()
 
-    return _Statistic(float(np.abs(gaps).sum()), excess)
+    return _Statistic(float(np.abs(gaps).sum()), excess, gaps_of)
 
 
 def _calibrated_errors(confidence: Array, edges: Array, seed: int) -> Array:

@@ -49,7 +49,9 @@ class Accumulator:
     ) -> None:
         """Add a batch: scores and labels, or confidence and correctness."""
         given = {"probs": probs, "labels": labels, "confidence": confidence, "correct": correct}
-        batch = {name: as_tensor(values, name) for name, values in given.items() if values is not None}
+        batch = {
+            name: torch.atleast_1d(as_tensor(values, name)) for name, values in given.items() if values is not None
+        }
         if len({values.shape[:1] for values in batch.values()}) == 1:  # or else the checks below name the fault
             batch = {name: values[: self._real_rows(len(values))] for name, values in batch.items()}
             if not len(next(iter(batch.values()))):

@@ -33,7 +33,7 @@ def count_changes(before: Array, after: Array, labels: Array) -> dict[str, float
 
 def top_classes(before: Values, after: Values, labels: Values | None, from_logits: bool) -> tuple[Array, Array, Array]:
     """The top class on each side, and the label, of every row that is not ignored."""
-    sides = [Scores(side, labels, from_logits).require_rows() for side in (before, after)]
+    sides = [Scores(side, labels, from_logits, doubt=False).require_rows() for side in (before, after)]
     shapes = [list(side.matrix.shape) for side in sides]
     if shapes[0] != shapes[1]:
         raise ValueError(f"before and after must score the same rows and classes, got {shapes[0]} and {shapes[1]}.")

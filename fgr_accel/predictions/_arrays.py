@@ -100,7 +100,8 @@ def score_matrix(values: Values, from_logits: bool) -> Tensor:
 class Scores:
     """Logits or probabilities and, optionally, their labels. Rows labelled `IGNORE` are as good as absent."""
 
-    def __init__(self, values: Values, labels: Values | None, from_logits: bool) -> None:
+    def __init__(self, values: Values, labels: Values | None, from_logits: bool, doubt: bool = True) -> None:
+        self.doubt_logits = doubt and from_logits
         self.matrix = score_matrix(values, from_logits)
         self.from_logits = from_logits
         total, self.classes = self.matrix.shape
@@ -154,14 +155,29 @@ class Scores:
             if block.min() < -_ROUNDING:
                 wrong |= block.min(1) < -_ROUNDING
             problem = (
-                "probs are not probabilities: row {row} runs from {low:.4g} to {high:.4g} and sums to {sum:.4g}. "
-                "If they are logits, pass from_logits=True or, in a file, name them logits (columns logit_0, ...)."
+                "probs are not probabilities: row {row} runs from {low:.4g} to {high:.4g} and sums to {sum:.4g}. {cure}"
             )
         if wrong.any():
             first = int(wrong.argmax())
             row, values = start + first if self.kept is None else self.kept[start + first], block[first]
             with np.errstate(invalid="ignore"):
-                raise ValueError(problem.format(row=row, low=values.min(), high=values.max(), sum=values.sum()))
+                low, high, total = values.min(), values.max(), values.sum()
+            cure = "If they are logits, pass from_logits=True or, in a file, name them logits (columns logit_0, ...)."
+            if low >= 0 and abs(total - 1) < 0.2:
+                cure = "If they were rounded, save more digits, or divide each row by its sum."
+            raise ValueError(problem.format(row=row, low=low, high=high, sum=total, cure=cure))
+        if (
+            self.doubt_logits
+            and not start
+            and len(block) > 4
+            and block.min() >= 0
+            and np.allclose(block.sum(1), 1, atol=1e-3)
+        ):
+            warnings.warn(
+                "These were given as logits, but every row is positive and sums to 1. If they are probabilities, pass "
+                "from_logits=False or, in a file, name them probs (columns prob_0, ...).",
+                stacklevel=1,
+            )
 
 
 def pick(block: Array, columns: Array) -> Array:

@@ -1,6 +1,7 @@
 """Which of a file's columns or arrays hold which field of the predictions."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +18,7 @@ _NAME = re.compile(f"(?:{'|'.join(f'(?P<{field}>{names})' for field, names in _F
 
 def field_of(name: str) -> tuple[str, int | None] | None:
     """("probs", 2) for "Prob 2"; None for a column that is not ours."""
-    match = _NAME.fullmatch(re.sub(r"[\s._-]+", "_", name.strip().lower()))
+    match = _NAME.fullmatch(re.sub(r"[\s._-]+", "_", name.strip("# \t").lower()))
     if match is None:
         return None
     field = next(field for field in _FIELDS if match[field])
@@ -53,5 +54,7 @@ def choose_columns(names: Sequence[str], path: Path) -> dict[str, list[int]]:
                 f"{path} has no {field[:-1]}_{missing}. Number the columns of scores from 0 without a gap, "
                 "as the labels number the classes."
             )
+        if field == "probs" and columns.keys() == {0}:
+            warnings.warn(f"{path}: the lone column prob_0 is read as the probability of class 1, not 0.", stacklevel=2)
         chosen[field] = [columns[number] for number in sorted(columns, key=lambda number: number or 0)]
     return chosen

@@ -55,6 +55,8 @@ def _read_rows(reader: Any, skipped: int, path: Path) -> dict[str, Any]:
             )
         cells = [row[position] for position in numeric]
         joined = "".join(cells)
+        if "[" in joined:
+            raise ValueError(f"{where} holds a list in one cell. Give each class a column, or save it as Parquet.")
         marks.update(mark for mark in ".," if mark in joined)
         if len(marks) > 1:
             raise ValueError(f"{where}: the numbers use both '.' and ','. Use one decimal mark and no thousands mark.")
@@ -79,8 +81,13 @@ def _filled(reader: Iterator[list[str]], header: list[str]) -> Iterator[list[str
 
 
 def _number(cell: str, column: str, where: str) -> float:
-    """A number as a spreadsheet may show it: with a decimal comma, a typographic minus or a percent sign."""
+    """A number as a spreadsheet may show it: with a decimal comma, a typographic minus or a percent sign.
+
+    True and false are the classes 1 and 0.
+    """
     text = cell.strip().replace(",", ".").replace("−", "-")
+    if text.lower() in ("true", "false"):
+        return float(text.lower() == "true")
     try:
         return float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:

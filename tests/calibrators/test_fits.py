@@ -178,3 +178,12 @@ def test_pseudocal_against_its_steps(soft):
     assert metrics.tpcr(NEW[:, [0, 1, 2, 2]], calibrator(NEW[:, [0, 1, 2, 2]]), from_logits=True) == 0
     with pytest.raises(ValueError, match="Shuffle"):
         c.PseudoCal().fit(model, [torch.ones(8, 6)])
+
+
+def test_a_matrix_that_separates_only_some_classes_is_held_back():
+    logits, labels = synthetic(500, 20)
+    logits[:2], labels[:2] = logits[0], torch.tensor([0, 1])  # so that the loss cannot reach 0
+    with pytest.warns(UserWarning, match="no finite best fit"):
+        calibrator = c.MatrixScaling().fit(logits, labels)
+    new, new_labels = synthetic(2000, 20, seed=1)
+    assert nll(calibrator(new), new_labels) < nll(new, new_labels)

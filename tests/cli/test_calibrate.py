@@ -114,7 +114,8 @@ def test_a_transformers_folder_with_domains_pseudocal_and_folding(tmp_path, caps
     assert "mean of domains" in capsys.readouterr().out
     assert run("calibrate model --data data/cat --method pseudocal --out pseudo") == 0
     assert load_calibrated("pseudo").calibrator.kind == "pseudocal"
-    assert run("calibrate model --data data --fold --out model") == 1
+    model.save_pretrained("other")
+    assert run("calibrate model --data data --out other") == 1
     assert run("calibrate model --data data --fold --out folded") == 0
     assert run("calibrate folded --data data --out twice") == 1
     assert "calibrated twice" in capsys.readouterr().err

@@ -111,6 +111,26 @@ def test_what_cannot_fold_exactly_is_refused(change, calibrator, message, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
+def test_folding_in_place_keeps_the_original_weights_and_others_can_read_the_files(tmp_path):
+    model, calibrator = make("timm")[0], fitted()
+    save_calibrated(model, calibrator, tmp_path)
+    original = contents(tmp_path)["model.safetensors"]
+    for _ in range(2):
+        save_calibrated(model, calibrator, tmp_path, fold=True)
+        assert contents(tmp_path)["unfolded.safetensors"] == original
+    assert torch.allclose(load_calibrated(tmp_path)(IMAGES), Calibrated(model, calibrator)(IMAGES), atol=1e-5)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+@pytest.mark.parametrize(("name", "layer"), [("maxpool", nn.Identity()), ("fc", nn.Sequential(nn.Linear(16, 3)))])
+def test_a_model_that_its_config_does_not_describe_is_refused(name, layer, tmp_path):
+    model, preprocessing = make("timm")
+    setattr(model, name, layer)
+    with pytest.raises(ValueError, match="would not load as it is"):
+        save_calibrated(model, fitted(), tmp_path / "out", preprocessing=preprocessing)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_calibrator_warns_beside_other_weights(tmp_path):
     (model, _), (other, _) = make("timm"), make("timm")
     with pytest.warns(UserWarning, match="other weights"):
@@ -175,6 +195,7 @@ def test_refusals(tmp_path):
         (lambda: save_calibrated(model, VectorScaling(), tmp_path), "not fitted"),
         (lambda: save_calibrated(model, fitted(classes=4), tmp_path), "4 classes, but the model has 3"),
         (lambda: save_calibrated(model, fitted(), tmp_path, labels=["a"]), "1 class names"),
+        (lambda: save_calibrated(model, fitted(), tmp_path, labels={"b": 1, "a": 0, "c": 2}), "list of names"),
         (lambda: save_calibrated(nn.Linear(2, 3), fitted(), tmp_path), "timm or transformers"),
         (lambda: load_calibrated(tmp_path), "no calibrator"),
         (lambda: load_calibrated(tmp_path / "absent"), "no folder"),

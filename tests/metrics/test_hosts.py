@@ -48,6 +48,8 @@ def test_combine():
 
 def test_bad_input_is_refused_and_earlier_batches_are_kept():
     module = evaluate.load(metrics.module_path("ece"))
+    with pytest.raises(ValueError, match="n_bins"):
+        evaluate.load(metrics.module_path("ece"), n_bins=10)
     with pytest.raises(ValueError, match="no row"):
         module.compute()
     module.add_batch(predictions=PROBS, references=LABELS)

@@ -125,3 +125,8 @@ def test_bad_input(metric, probs, labels, message):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_probabilities_given_as_logits_draw_a_warning():
+    with pytest.warns(UserWarning, match="given as logits"):
+        m.ece(PROBS, LABELS, from_logits=True)

@@ -30,6 +30,7 @@ def test_paired_intervals_hold_zero_for_equals_and_find_a_real_difference():
         _, low, high = m.paired_interval(model(rng, 1000, 0.03, luck), model(rng, 1000, 0.03, luck), resamples=200)
         held += low <= 0 <= high
     assert held >= 28
+    assert m.paired_interval(*[model(rng, 1000, 0)] * 2) == (0, 0, 0)
     value, low, high = m.paired_interval(model(rng, 4000, 0.2), model(rng, 4000, 0.1))
     assert 0 < low < 0.1 < high
     assert low < value < high

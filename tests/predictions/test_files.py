@@ -22,6 +22,7 @@ FORMS = {
     "upper-case headers": FRAME.rename(columns=lambda name: f" {name.upper().replace('_', ' ')} ").to_csv(index=False),
     "empty rows": "\n" + CSV.replace("\n", "\n\n,,,\n"),
     "title": 'Labels, probs; and "more\nlabel\n\n' + CSV,
+    "numpy.savetxt": "# " + CSV,
     "separator hint": "sep=,\n" + CSV,
     "index column": FRAME.to_csv(),
     "columns sorted as text": FRAME[sorted(FRAME)].to_csv(index=False),
@@ -56,7 +57,7 @@ def test_other_formats(tmp_path):
 
 
 def test_one_column_and_top_label_files(tmp_path):
-    (tmp_path / "a.csv").write_text("prob_1,label\n25%,0\n")
+    (tmp_path / "a.csv").write_text("prob_1,label\n25%,False\n")
     (tmp_path / "b.csv").write_text("true_label,pred_label,confidence\n3,4,0.5\n")
     assert Predictions.load(tmp_path / "a.csv").probs.tolist() == [[0.75, 0.25]]
     Predictions.load(tmp_path / "b.csv").save(tmp_path / "b.safetensors")
@@ -101,6 +102,8 @@ def stamped(kind, version):
     [
         ("csv", text("prob_0,prob_1,label\nnan,1,0"), "NaN"),
         ("csv", text("prob_0,prob_1,label\n-2,3,0"), "If they are logits"),
+        ("csv", text("prob_0,prob_1,label\n0.5,0.48,0"), "rounded"),
+        ("csv", text('logits,label\n"[0.5, 1.5]",0'), "list in one cell"),
         ("csv", text("prob_0,prob_1,label\n0,1,2"), "out of range"),
         ("csv", text("Title\nprob_0,prob_1,label\n\n0,1,cat"), "line 4: label is 'cat'"),
         ("csv", text("prob_0,prob_1,label\n0,,1"), "prob_1 is ''"),
