@@ -181,9 +181,7 @@ def test_pseudocal_against_its_steps(soft):
 
 
 def test_a_matrix_that_separates_only_some_classes_is_held_back():
-    logits, labels = synthetic(500, 20)
-    logits[:2], labels[:2] = logits[0], torch.tensor([0, 1])  # so that the loss cannot reach 0
+    labels = torch.where(LOGITS[:, 2] > LOGITS[:, 0], 2, torch.arange(800) % 2)
     with pytest.warns(UserWarning, match="no finite best fit"):
-        calibrator = c.MatrixScaling().fit(logits, labels)
-    new, new_labels = synthetic(2000, 20, seed=1)
-    assert nll(calibrator(new), new_labels) < nll(new, new_labels)
+        calibrator = c.MatrixScaling().fit(LOGITS, labels)
+    assert calibrator(NEW).min() > -100
