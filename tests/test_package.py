@@ -12,7 +12,9 @@ def test_import_loads_no_heavy_library():
     assert not heavy & set(python("-c", imports).split())
 
 
-@pytest.mark.parametrize("name", ["", ".training", ".losses", ".metrics", ".calibrators", ".predictions", ".report"])
+@pytest.mark.parametrize(
+    "name", ["", ".training", ".losses", ".metrics", ".calibrators", ".data", ".hub", ".predictions", ".report"]
+)
 def test_every_public_name_is_documented(name):
     module = importlib.import_module(f"fgr_accel{name}")
     manual = " ".join(page.read_text() for page in ROOT.glob("docs/*.md"))

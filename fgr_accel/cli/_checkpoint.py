@@ -14,7 +14,8 @@ from fgr_accel._models import weights_digest
 from fgr_accel.calibrators._base import FILE_NAME
 from fgr_accel.cli._predict import best_device
 from fgr_accel.data._classes import match_classes
-from fgr_accel.data._folders import image_files, unlabelled_images
+from fgr_accel.data._files import image_files
+from fgr_accel.data._folders import unlabelled_images
 from fgr_accel.data._images import Images
 from fgr_accel.data._splits import data_name, load_labelled
 from fgr_accel.hub import _hosts

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from PIL import Image
 
+from fgr_accel.data._files import image_files
 from fgr_accel.hub import load_calibrated
 from fgr_accel.predictions._collect import to_model
 
@@ -29,7 +30,6 @@ def best_device() -> str:
 
 
 def run(arguments: Namespace) -> None:
-    from fgr_accel.data._folders import image_files
     from fgr_accel.report._tables import printable
 
     if arguments.top < 1:

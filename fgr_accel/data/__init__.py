@@ -1,1 +1,5 @@
-"""Labelled images for the recipes, and shifts to test on. Nothing here is public yet."""
+"""Labelled images for the recipes, and corruptions to test on."""
+
+from fgr_accel.data._corruptions import CORRUPTIONS, EXTRA_CORRUPTIONS, corrupt
+
+__all__ = ["CORRUPTIONS", "EXTRA_CORRUPTIONS", "corrupt"]

@@ -1,6 +1,5 @@
 """Image folders: one subfolder for each class, with or without folders for the splits above them."""
 
-import os
 import re
 import unicodedata
 from pathlib import Path
@@ -9,6 +8,7 @@ import datasets
 import numpy as np
 from PIL import Image
 
+from fgr_accel.data._files import image_files, visible
 from fgr_accel.data._images import Images
 
 SPLIT_NAMES = {
@@ -16,7 +16,6 @@ SPLIT_NAMES = {
     "validation": ("validation", "valid", "val", "dev"),
     "test": ("test", "testing"),
 }
-_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 
 
 def split_role(name: str) -> str | None:
@@ -24,15 +23,6 @@ def split_role(name: str) -> str | None:
     words = set(re.findall("[a-z]+", name.lower()))
     roles = [role for role, names in SPLIT_NAMES.items() if words & set(names)]
     return roles[0] if len(roles) == 1 else None
-
-
-def image_files(folder: Path) -> list[Path]:
-    """The images below `folder`, sorted, without hidden files and what archivers leave behind."""
-    found = []
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = filter(_visible, folders)
-        found += [Path(parent, name) for name in filter(_visible, files) if Path(name).suffix.lower() in _SUFFIXES]
-    return sorted(found)
 
 
 def read_image_folder(root: Path) -> dict[str, datasets.Dataset]:
@@ -84,9 +74,5 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
-def _visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
-
-
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and _visible(path.name))
+    return sorted(path for path in folder.iterdir() if path.is_dir() and visible(path.name))

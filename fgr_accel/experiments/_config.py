@@ -10,6 +10,9 @@ import pydantic
 import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from fgr_accel.data import CORRUPTIONS, EXTRA_CORRUPTIONS
+from fgr_accel.data._files import image_files
+
 
 class Method(NamedTuple):
     title: str
@@ -86,6 +89,12 @@ class Config(pydantic.BaseModel):
     mixed_precision: Literal["no", "fp16", "bf16"] | None = _option(None, "no, fp16 or bf16; default: the launcher's")
     seed: Several[NonNegativeInt] = _option([0], "one run for each", min_length=1)
 
+    shifts: Several[str] = _option(
+        ["gaussian_noise", "gaussian_blur", "contrast"],
+        "corruptions to test on, or all for the standard 15",
+        min_length=1,
+    )
+    frost: str | None = _option(None, "a folder of frost photographs; default: a texture is made")
     severities: Several[Annotated[int, Field(ge=1, le=5)]] = _option([1, 3, 5], "of the test shifts", min_length=1)
     output: str | None = _option(None, "the run folder; default: one under runs/, named after the settings")
     workers: NonNegativeInt = _option(4, "loader processes, for sets too large to keep in memory")
@@ -98,10 +107,19 @@ class Config(pydantic.BaseModel):
     def _bare_no(cls, value: Any) -> Any:
         return "no" if value is False else value  # YAML reads a bare `no` as false
 
+    @pydantic.field_validator("shifts")
+    @classmethod
+    def _known_shifts(cls, names: list[str]) -> list[str]:
+        if not set(names) <= {"all", *CORRUPTIONS, *EXTRA_CORRUPTIONS}:
+            raise ValueError(f"choose all, or from {', '.join(CORRUPTIONS + EXTRA_CORRUPTIONS)}")
+        return [shift for name in names for shift in (CORRUPTIONS if name == "all" else [name])]
+
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> "Config":
         if self.fgr_start is not None and self.fgr_start >= self.epochs:
             raise ValueError(f"fgr_start ({self.fgr_start}) must be below epochs ({self.epochs}), or FGR never runs")
+        if self.frost is not None and not image_files(Path(self.frost)):
+            raise ValueError(f"there is no image in the frost folder {self.frost}")
         if self.push_to_hub and len(self.method) * len(self.seed) > 1:
             raise ValueError("push_to_hub takes one method and one seed; push others with `fgr-accel push`")
         if self.checkpoint and self.pretrained:

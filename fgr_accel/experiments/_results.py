@@ -52,5 +52,5 @@ def reliability_figure(folders: Mapping[str, Path]) -> Figure:
         plot_reliability(test[test.domains == CLEAN], ax=clean, label=METHODS[method].title)
         plot_reliability(test[test.domains != CLEAN], ax=shifted, label=METHODS[method].title)
     clean.set_title("Clean test images")
-    shifted.set_title("Noise, blur and low contrast, pooled")
+    shifted.set_title("Generated corruptions, pooled")
     return figure

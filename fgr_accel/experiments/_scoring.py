@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 
 from fgr_accel import metrics
 from fgr_accel.calibrators import Calibrator
+from fgr_accel.data import corrupt
 from fgr_accel.data._pipeline import Pixels, normalise
-from fgr_accel.data._shifts import SHIFTS, shift
 from fgr_accel.experiments._setup import Setup
 from fgr_accel.predictions import Predictions, collect
 
@@ -29,7 +29,7 @@ def predict(
         for index, (pixels, labels) in enumerate(loader):
             if cell is not None:
                 position = index * accelerator.num_processes + accelerator.process_index
-                pixels = shift(pixels, *cell, torch.Generator().manual_seed(position))
+                pixels = corrupt(pixels, *cell, seed=position, frost=setup.config.frost)
             yield normalise(pixels, setup.data_config), labels
 
     return collect(model, batches(), accelerator=accelerator, classes=setup.classes)
@@ -37,7 +37,9 @@ def predict(
 
 def predict_test(accelerator: Any, model: nn.Module, setup: Setup) -> Predictions:
     """The test split, clean and under every shift, with domains such as "clean" and "contrast/3"."""
-    cells = {f"{name}/{severity}": (name, severity) for name in SHIFTS for severity in setup.config.severities}
+    cells = {
+        f"{name}/{severity}": (name, severity) for name in setup.config.shifts for severity in setup.config.severities
+    }
     parts: list[Any] = [predict(accelerator, model, setup, setup.test, cell) for cell in [None, *cells.values()]]
     return Predictions(
         logits=torch.cat([part.logits for part in parts]),

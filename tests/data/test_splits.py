@@ -1,11 +1,8 @@
 import datasets
 import numpy as np
 import pytest
-import torch
 from PIL import Image
-from scipy import ndimage
 
-from fgr_accel.data._shifts import SHIFTS, shift
 from fgr_accel.data._splits import load_splits
 
 
@@ -104,12 +101,3 @@ def test_cifar10(shared):
     splits = load_splits(str(shared / "cifar10"))
     assert (len(splits.train), len(splits.validation), len(splits.test)) == (45_000, 5_000, 10_000)
     assert splits.test.labels[:5].tolist() == [3, 8, 8, 0, 6]
-
-
-def test_shifts_grow_with_severity_and_blur_is_scipys():
-    pixels = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
-    for name in SHIFTS:
-        shifted = [shift(pixels, name, severity, torch.Generator().manual_seed(0)) for severity in range(1, 6)]
-        assert (np.diff([(images.float() - pixels).abs().mean() for images in shifted]) > 0).all()
-    expected = ndimage.gaussian_filter(pixels.double().numpy(), (0, 0, 1, 1), mode="nearest")
-    assert np.abs(shift(pixels, "gaussian_blur", 5, None).numpy() - expected).max() < 0.51

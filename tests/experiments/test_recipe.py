@@ -149,6 +149,7 @@ def test_flags_override_the_file(tmp_path):
     config = parse_config(["--config", str(tmp_path / "c.yaml"), "--batch-size", "4", "--method", "ce", "fgr"])
     assert (config.lr, config.batch_size, config.mixed_precision) == (0.01, 4, "no")
     assert (config.gamma, config.method) == ([3], ["ce", "fgr"])
+    assert len(parse_config(["--shifts", "all", "spatter"]).shifts) == 16
     for path in (ROOT / "recipes" / "configs").glob("*.yaml"):
         assert parse_config(["--config", str(path)]).data != "digits"
 
@@ -159,6 +160,7 @@ def test_flags_override_the_file(tmp_path):
         ("epoch: 3", "unknown config key 'epoch' (did you mean 'epochs'?)"),
         ("quality: 0", "quality: input should be greater"),
         ("rho: 1.5", "rho: input should be less"),
+        ("shifts: rain", "choose all, or from"),
         ("fgr_start: 10", "FGR never runs"),
         ("- a", "key: value"),
         ("a: [", "cannot read"),

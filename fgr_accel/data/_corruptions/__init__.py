@@ -1,0 +1,65 @@
+"""The corruptions of Hendrycks and Dietterich (arXiv 1903.12261), for batches of tensors."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fgr_accel._files import StrPath
+from fgr_accel.data._corruptions import _blur, _pixels, _weather
+from fgr_accel.data._corruptions._strengths import SETS, STRENGTHS
+from fgr_accel.data._corruptions._tools import Random, luma
+
+EXTRA_CORRUPTIONS = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
+CORRUPTIONS = tuple(name for name in STRENGTHS if name not in EXTRA_CORRUPTIONS)
+_FUNCTIONS: dict[str, Any] = vars(_blur) | vars(_pixels) | vars(_weather)
+
+
+def corrupt(
+    images: Tensor,
+    name: str,
+    severity: int,
+    *,
+    seed: int = 0,
+    strengths: Literal["cifar", "tiny_imagenet", "imagenet"] | None = None,
+    frost: StrPath | None = None,
+) -> Tensor:
+    """A corrupted copy of `images` [..., C, H, W], with 1 or 3 channels: uint8, or floats in [0, 1].
+
+    The result has the input's shape, dtype and device. It is generated, and close to but not the same as the
+    official corrupted sets, so label figures from it as such.
+
+    Args:
+        name: one of `CORRUPTIONS` or `EXTRA_CORRUPTIONS`.
+        severity: from 1 to 5.
+        seed: the same seed and batch give the same draws on any device. Use another seed for each batch.
+        strengths: whose settings to use. By default those of CIFAR-10-C below 48 px, of Tiny-ImageNet-C below
+            112 px, and of ImageNet-C from there on.
+        frost: a folder of frost photographs at the images' scale. Without one, a texture is made.
+    """
+    if name not in STRENGTHS:
+        raise ValueError(f"There is no corruption {name!r}. Choose one of {list(STRENGTHS)}.")
+    if severity not in range(1, 6) or strengths not in (None, *SETS):
+        raise ValueError(f"severity runs from 1 to 5, and strengths is one of {SETS}; got {severity!r}, {strengths!r}.")
+    if not isinstance(images, Tensor) or images.ndim < 3 or images.shape[-3] not in (1, 3):
+        raise ValueError("corrupt takes a tensor shaped [..., C, H, W] with 1 or 3 channels.")
+    if not images.numel():
+        return images.clone()
+    as_bytes = images.dtype == torch.uint8
+    if not as_bytes and not (images.is_floating_point() and images.min() >= -0.01 and images.max() <= 1.01):
+        raise ValueError("corrupt takes uint8 images or floats in [0, 1]. Corrupt them before normalising.")
+
+    side = min(images.shape[-2:])
+    settings: Any = STRENGTHS[name][(side >= 48) + (side >= 112) if strengths is None else SETS.index(strengths)]
+    arguments = settings[int(severity) - 1]
+    arguments = arguments if isinstance(arguments, tuple) else (arguments,)
+    if name == "frost":
+        arguments += (None if frost is None else Path(frost),)
+    batch = images.detach().reshape(-1, *images.shape[-3:]).float()
+    with torch.autocast(images.device.type, enabled=False):
+        batch = batch / 255 if as_bytes else batch.clamp(0, 1)
+        batch = _FUNCTIONS[name](batch, Random(seed, images.device), *arguments).clamp(0, 1)
+    if batch.shape[1] != images.shape[-3]:  # weather has colour
+        batch = luma(batch)
+    return ((batch * 255).round() if as_bytes else batch).to(images.dtype).reshape(images.shape)
