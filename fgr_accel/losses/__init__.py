@@ -4,7 +4,9 @@ Logits are [N, K], or one column that scores class 1. A target is class indices 
 ignore, or probabilities [N, K] as mixup makes them. Half-precision logits are raised to float32.
 """
 
-from fgr_accel.losses._focal import DualFocalLoss
+from fgr_accel.losses._brier import BrierLoss
+from fgr_accel.losses._focal import BSCEGRALoss, DualFocalLoss, FLSD53Loss, FocalLoss
+from fgr_accel.losses._mmce import MMCEPenalty
 from fgr_accel.losses._soft_ece import SoftECE
 
-__all__ = ["DualFocalLoss", "SoftECE"]
+__all__ = ["BSCEGRALoss", "BrierLoss", "DualFocalLoss", "FLSD53Loss", "FocalLoss", "MMCEPenalty", "SoftECE"]

@@ -1,15 +1,62 @@
-"""Focal losses."""
+"""Cross-entropy with each row weighted by how wrong it is."""
 
 import math
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fgr_accel.losses._inputs import check_standard_target, standardise
+from fgr_accel.losses._brier import squared_error
+from fgr_accel.losses._rows import RowLoss
 
 
-class DualFocalLoss(nn.Module):
+class _Weighted(RowLoss):
+    def __init__(self, gamma: float, ignore_index: int) -> None:
+        super().__init__(ignore_index)
+        if not 0 <= gamma < math.inf:
+            raise ValueError(f"gamma must be 0 or more, got {gamma!r}.")
+        self.gamma = gamma
+
+    def extra_repr(self) -> str:
+        return f"gamma={self.gamma}"
+
+
+def focal(log_own: Tensor, gamma: Tensor | float, rival: Tensor | float = 0) -> Tensor:
+    # For γ < 1 the power has an infinite slope at 0.
+    return -((rival - log_own.expm1()).clamp_min(1e-12) ** gamma) * log_own
+
+
+class FocalLoss(_Weighted):
+    """The mean of −(1 − p_y)^γ · log p_y."""
+
+    def __init__(self, gamma: float = 3.0, *, ignore_index: int = -100) -> None:
+        super().__init__(gamma, ignore_index)
+
+    def _losses(self, probs: Tensor, log_own: Tensor, labels: Tensor) -> Tensor:
+        return focal(log_own, self.gamma)
+
+
+class FLSD53Loss(RowLoss):
+    """The focal loss with γ = 5 where p_y < 0.2, and 3 elsewhere (Mukhoti et al., NeurIPS 2020)."""
+
+    def __init__(self, *, ignore_index: int = -100) -> None:
+        super().__init__(ignore_index)
+
+    def _losses(self, probs: Tensor, log_own: Tensor, labels: Tensor) -> Tensor:
+        return focal(log_own, torch.where(log_own < math.log(0.2), 5, 3))
+
+
+class BSCEGRALoss(_Weighted):
+    """Cross-entropy, each row's gradient scaled by ‖p − e_y‖₂^γ (Lin et al., CVPR 2025). The scale is a constant."""
+
+    def __init__(self, gamma: float = 4.0, *, ignore_index: int = -100) -> None:
+        super().__init__(gamma, ignore_index)
+
+    def _losses(self, probs: Tensor, log_own: Tensor, labels: Tensor) -> Tensor:
+        return -(squared_error(probs, labels).detach() ** (self.gamma / 2)) * log_own
+
+
+class DualFocalLoss(_Weighted):
     """The mean of −(1 − p_y + p_j)^γ · log p_y, where y is the label and j its rival (arXiv 2305.13665).
 
     With a soft target, the loss is the target-weighted mean of the losses for each class as the label.
@@ -25,33 +72,13 @@ class DualFocalLoss(nn.Module):
     def __init__(
         self, gamma: float = 2.0, *, rival: Literal["largest", "below"] = "largest", ignore_index: int = -100
     ) -> None:
-        super().__init__()
-        if not 0 <= gamma < math.inf:
-            raise ValueError(f"gamma must be 0 or more, got {gamma!r}.")
+        super().__init__(gamma, ignore_index)
         if rival not in ("largest", "below"):
             raise ValueError(f'rival must be "largest" or "below", got {rival!r}.')
-        self.gamma = gamma
         self.rival = rival
-        self.ignore_index = ignore_index
 
-    def extra_repr(self) -> str:
-        return f"gamma={self.gamma}, rival={self.rival!r}"
-
-    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        logits, target, weight = standardise(logits, target, self.ignore_index)
-        if target.is_cpu and not torch.compiler.is_compiling():
-            check_standard_target(target, logits.shape[1], self.ignore_index)
-        # The floor is the log of 0 for a logit of −inf, where it would otherwise make 0 × inf.
-        log_probs = logits.log_softmax(1).clamp_min(-1e30)
-        probs = log_probs.exp()
-        log_own = log_probs if target.ndim == 2 else log_probs.gather(1, target[:, None])
-        own = log_own.exp()
-        # For γ < 1 the power has an infinite slope at 0.
-        base = (self._rival(probs, own) - log_own.expm1()).clamp_min(1e-12)
-        losses = -(base**self.gamma) * log_own
-        if target.ndim == 2:
-            losses = losses * target
-        return (losses.sum(1) * weight).sum() / weight.sum().clamp_min(1)
+    def _losses(self, probs: Tensor, log_own: Tensor, labels: Tensor) -> Tensor:
+        return focal(log_own, self.gamma, self._rival(probs, probs.gather(1, labels)))
 
     def _rival(self, probs: Tensor, own: Tensor) -> Tensor:
         """p_j for each of the candidate labels whose probabilities are the columns of `own`."""

@@ -35,13 +35,17 @@ def standardise(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tens
     return logits, target, keep.to(logits.dtype)
 
 
+def checked(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`standardise`, with the target's values checked where that needs no wait for a device."""
+    if target.is_cpu and not torch.compiler.is_compiling():
+        check_target(logits, target, ignore_index)
+    return standardise(logits, target, ignore_index)
+
+
 def check_target(logits: Tensor, target: Tensor, ignore_index: int) -> None:
     """Refuse labels that are no class of these logits, and multi-label targets. Reads from the device."""
     logits, target, _ = standardise(logits.detach(), target, ignore_index)
-    check_standard_target(target, logits.shape[1], ignore_index)
-
-
-def check_standard_target(target: Tensor, classes: int, ignore_index: int) -> None:
+    classes = logits.shape[1]
     if target.ndim == 1:
         wrong = target[(target < 0) | (target >= classes)]
         if len(wrong):
@@ -54,3 +58,10 @@ def check_standard_target(target: Tensor, classes: int, ignore_index: int) -> No
             "Each row of the target must be a distribution over the classes. A multi-label task has no top-label "
             "confidence to calibrate and is not supported."
         )
+
+
+def top_label(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's confidence, and 1 where it is right. A soft target counts as its most probable class."""
+    prediction = logits.argmax(1)
+    correct = prediction == (target.argmax(1) if target.ndim == 2 else target)
+    return logits.softmax(1).gather(1, prediction[:, None])[:, 0], correct.to(logits.dtype)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fgr_accel.losses._inputs import check_standard_target, standardise
+from fgr_accel.losses._inputs import checked, top_label
 
 
 class SoftECE(nn.Module):
@@ -38,17 +38,13 @@ class SoftECE(nn.Module):
 
         Unlike the loss, these add up over processes.
         """
-        logits, target, weight = standardise(logits, target, self.ignore_index)
-        if target.is_cpu and not torch.compiler.is_compiling():
-            check_standard_target(target, logits.shape[1], self.ignore_index)
+        logits, target, weight = checked(logits, target, self.ignore_index)
         if rows is not None:
             weight = weight * rows
-        prediction = logits.argmax(1)
-        confidence = logits.softmax(1).gather(1, prediction[:, None])
-        correct = prediction == (target.argmax(1) if target.ndim == 2 else target)
+        confidence, correct = (column[:, None] for column in top_label(logits, target))
         centres = torch.linspace(0, 1, self.bins, dtype=logits.dtype, device=logits.device)
         share = (-((confidence - centres) ** 2) / self.temperature).softmax(1) * weight[:, None]
-        return torch.stack([share.sum(0), (share * (correct[:, None].to(logits.dtype) - confidence)).sum(0)])
+        return torch.stack([share.sum(0), (share * (correct - confidence)).sum(0)])
 
     def _from_sums(self, sums: Tensor) -> Tensor:
         mass, gap = sums

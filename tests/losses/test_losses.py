@@ -2,9 +2,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fgr_accel.losses import DualFocalLoss, SoftECE
+from fgr_accel import metrics
+from fgr_accel.losses import BrierLoss, BSCEGRALoss, DualFocalLoss, FLSD53Loss, FocalLoss, MMCEPenalty, SoftECE
 
 LOSSES = [DualFocalLoss(5), DualFocalLoss(0.5), DualFocalLoss(0.5, rival="below"), SoftECE()]
+LOSSES += [FocalLoss(0.5), FLSD53Loss(), BSCEGRALoss(1), BrierLoss(), MMCEPenalty(), MMCEPenalty(weighted=True)]
 
 
 def test_dual_focal_worked_example():
@@ -72,3 +74,31 @@ def test_ignored_rows_single_logits_and_masked_classes(loss):
 def test_bad_targets(loss, target, message):
     with pytest.raises(ValueError, match=message):
         loss(torch.zeros(2, 3), torch.tensor(target))
+
+
+@pytest.mark.parametrize(
+    ("loss", "formula"),
+    [
+        (FocalLoss(), lambda p, y, error: -((1 - p[y]) ** 3) * p[y].log()),
+        (FLSD53Loss(), lambda p, y, error: -((1 - p[y]) ** (5 if p[y] < 0.2 else 3)) * p[y].log()),
+        (BSCEGRALoss(), lambda p, y, error: -(error.norm().detach() ** 4) * p[y].log()),
+        (BrierLoss(), lambda p, y, error: error @ error),
+    ],
+)
+def test_row_losses_and_their_gradients_against_their_formulas(loss, formula):
+    logits, target = torch.randn(12, 4, dtype=torch.float64, requires_grad=True), torch.rand(12, 4).double().softmax(1)
+    table = torch.stack([formula(p, y, p - torch.eye(4)[y]) for p in logits.softmax(1) for y in range(4)]).view(12, 4)
+    for given, weights in ((target, target), (target.argmax(1), F.one_hot(target.argmax(1), 4))):
+        values = loss(logits, given), (table * weights).sum(1).mean()
+        assert torch.allclose(*values)
+        assert torch.allclose(*(torch.autograd.grad(value, logits, retain_graph=True)[0] for value in values))
+
+
+def test_mmce_against_the_metric_and_a_double_sum():
+    logits, labels = torch.randn(30, 3, dtype=torch.float64), torch.randint(3, (30,))
+    assert float(MMCEPenalty()(logits, labels)) == pytest.approx(metrics.mmce(logits, labels, from_logits=True))
+    c, right = logits.softmax(1).amax(1), logits.argmax(1) == labels
+    v = torch.where(right, (1 - c) / right.sum(), -c / (~right).sum())
+    total = sum(v[i] * v[j] * (-abs(c[i] - c[j]) / 0.4).exp() for i in range(30) for j in range(30))
+    assert torch.allclose(MMCEPenalty(weighted=True)(logits, labels), total.sqrt())
+    assert MMCEPenalty(weighted=True)(logits, logits.argmax(1)) == 0
