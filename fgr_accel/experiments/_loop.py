@@ -92,7 +92,7 @@ def _parameter_groups(model: Any, config: Config) -> list[dict[str, Any]]:
     exempt: set[str] = getattr(model, "no_weight_decay", set)()
     return [
         {**group, "params": parameters, "lr_scale": scale}
-        for group in timm.optim.param_groups_weight_decay(model, config.weight_decay, exempt)
+        for group in timm.optim.param_groups_weight_decay(model, config.weight_decay, no_weight_decay_list=exempt)
         for scale, inside in ((1, False), (10, True))
         if (parameters := [parameter for parameter in group["params"] if (parameter in head) == inside])
     ]

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from fgr_accel import metrics
 from fgr_accel.experiments import Config, parse_config, run_experiment
+from fgr_accel.experiments._loop import _parameter_groups
 from fgr_accel.predictions import Predictions
 from tests.helpers import ENVIRONMENT, ROOT, python
 
@@ -142,6 +143,14 @@ def test_two_processes_score_every_test_image_once(tmp_path):
     assert "Shifted" in python(ROOT / "recipes" / "train_fgr.py", *flags(**settings), processes=2)
     assert json.loads((tmp_path / "run.json").read_text())["settings"]["processes"] == 2
     assert len(Predictions.load(tmp_path / "fgr-seed0" / "test.safetensors")) == 4 * 101
+
+
+def test_norms_biases_and_tokens_do_not_decay_and_a_new_head_learns_faster():
+    model = timm.create_model("vit_tiny_patch16_224", depth=1)
+    groups = _parameter_groups(model, Config(pretrained=True, weight_decay=0.1))
+    settings = {p: (group["weight_decay"], group["lr_scale"]) for group in groups for p in group["params"]}
+    asked = [model.pos_embed, model.norm.weight, model.patch_embed.proj.weight, model.head.weight, model.head.bias]
+    assert [settings[parameter] for parameter in asked] == [(0, 1), (0, 1), (0.1, 1), (0.1, 10), (0, 10)]
 
 
 def test_flags_override_the_file(tmp_path):
