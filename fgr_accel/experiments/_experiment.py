@@ -161,5 +161,5 @@ def _save_checkpoint(
         preprocessing=setup.data_config,
         fitted_on=f"{len(setup.validation):,} validation images of {name}",
         evaluation=test,
-        evaluated_on=f"{name} (test)",
+        evaluated_on=f"{name} (test split; generated shifts: {', '.join(setup.config.shifts)})",
     )
