@@ -10,6 +10,7 @@ import pydantic
 import yaml
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from fgr_accel._files import check_stamp, stamp
 from fgr_accel.data import CORRUPTIONS, EXTRA_CORRUPTIONS
 from fgr_accel.data._files import image_files
 
@@ -149,17 +150,19 @@ def parse_config(argv: Sequence[str] | None = None, description: str | None = No
     known, unknown = parser.parse_known_args(argv)
     if unknown:
         parser.error(_unknown(unknown[0].lstrip("-").split("=")[0].replace("-", "_")))
-    flags = vars(known)
+    flags = dict(vars(known))
     try:
         if "model_args" in flags:
             flags["model_args"] = yaml.safe_load(flags["model_args"])
         stored = yaml.safe_load(Path(flags.pop("config")).read_bytes()) or {} if "config" in flags else {}
         if not isinstance(stored, dict):
             parser.error("the config file must hold lines of the form `key: value`")
+        if "format" in stored:  # a run folder's own config
+            check_stamp({key: stored.pop(key, None) for key in stamp("run")}, "run", known.config)
         return Config.model_validate({str(key).replace("-", "_"): value for key, value in stored.items()} | flags)
     except pydantic.ValidationError as error:
         parser.error("; ".join(map(_describe, error.errors())))
-    except (OSError, yaml.YAMLError) as error:
+    except (OSError, ValueError, yaml.YAMLError) as error:
         parser.error(f"cannot read the config: {error}")
 
 

@@ -14,7 +14,7 @@ import yaml
 from accelerate import Accelerator
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, filter_trackers, get_available_trackers
 
-from fgr_accel._files import atomic, read_json, write_json, write_text
+from fgr_accel._files import atomic, read_json, stamp, write_json, write_text
 from fgr_accel.calibrators import TemperatureScaling
 from fgr_accel.data._splits import data_name
 from fgr_accel.experiments._config import METHODS, Config
@@ -102,7 +102,7 @@ def _claim(accelerator: Any, setup: Setup) -> Path:
         versions = {name: importlib.metadata.version(name) for name in ("fgr-accel", "torch", "timm", "accelerate")}
         versions["python"] = platform.python_version()
         write_json(folder / "run.json", "run", {"settings": settings, "digests": setup.digests, "versions": versions})
-        write_text(folder / "config.yaml", yaml.safe_dump(config.model_dump(), sort_keys=False))
+        write_text(folder / "config.yaml", yaml.safe_dump(stamp("run") | config.model_dump(), sort_keys=False))
     return folder
 
 

@@ -189,6 +189,8 @@ def load_timm_file(path: Path, architecture: str | None, ema: bool) -> TrainedMo
         raise ValueError(
             f"{path} is cut off, or holds more than weights and is not unpickled. Save its state_dict."
         ) from None
+    if not isinstance(stored, dict):
+        raise ValueError(f"{path} holds no state_dict. Give a checkpoint of timm's train.py, or a model's weights.")
     given = vars(stored["args"]) if isinstance(stored.get("args"), argparse.Namespace) else {}
     name = architecture or given.get("model") or stored.get("arch")
     if not name:

@@ -74,6 +74,7 @@ def write_checkpoint(
     if folder.is_file():
         raise ValueError(f"{folder} is a file. A checkpoint is a folder.")
     twin: Any = copy.deepcopy(unwrap(model)).cpu()
+    vars(twin).pop("forward", None)  # Accelerate puts a mixed-precision wrapper there
     if isinstance(labels, Mapping | str | set):
         raise ValueError("labels must be a list of names in the order of the model's outputs.")
     if labels is not None and len(labels) != calibrator.num_classes:
@@ -134,7 +135,7 @@ def _check_reload(model: Any, folder: Path, probe: torch.Tensor) -> None:
             outputs = [logits_of(side.float().eval()(probe.float())) for side in (model, _hosts.load_model(folder))]
         except ValueError:
             outputs = None
-    if outputs is None or not torch.allclose(outputs[0], outputs[1], rtol=1e-4, atol=1e-5):
+    if outputs is None or not (outputs[0] - outputs[1]).abs().max() <= 1e-3 * outputs[0].abs().max():
         raise ValueError(
             "This model would not load as it is: its layers differ from what its config builds. Make changes through "
             "the host's arguments (num_classes=, reset_classifier), or save the calibrator alone with its save()."

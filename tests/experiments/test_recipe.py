@@ -171,6 +171,7 @@ def test_flags_override_the_file(tmp_path):
         ("rho: 1.5", "rho: input should be less"),
         ("shifts: rain", "choose all, or from"),
         ("fgr_start: 10", "FGR never runs"),
+        ("{format: fgr-accel/run, format_version: 2}", "Upgrade"),
         ("- a", "key: value"),
         ("a: [", "cannot read"),
     ],

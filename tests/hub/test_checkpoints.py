@@ -6,6 +6,7 @@ import warnings
 import pytest
 import timm
 import torch
+from accelerate import Accelerator
 from huggingface_hub import ModelCard
 from torch import nn
 
@@ -55,6 +56,7 @@ def test_a_model_in_training_trim_is_saved_and_left_as_it_is(tmp_path):
     model, preprocessing = make("timm")
     expected = Calibrated(model, calibrator := fitted())(IMAGES)
     GradientRectifier(model.to(memory_format=torch.channels_last).train())
+    model = Accelerator(mixed_precision="bf16").prepare(model)
     before = copy.deepcopy(model.state_dict())
     save_calibrated(torch.compile(model), calibrator, tmp_path, preprocessing=preprocessing, fold=True)
     assert model.training
