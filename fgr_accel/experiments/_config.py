@@ -81,7 +81,7 @@ class Config(pydantic.BaseModel):
     accumulation: PositiveInt = _option(1, "batches for each optimizer step")
     optimizer: str = _option("adamw", "any timm optimizer; momentum is SGD, and sgd is SGD with Nesterov")
     lr: PositiveFloat | None = _option(
-        None, "default: 1e-4 to fine-tune a whole trained model (a new head gets ten times this), else 1e-3"
+        None, "default: 3e-4 to fine-tune a whole trained model (a new head gets ten times this), else 1e-3"
     )
     weight_decay: NonNegativeFloat = _option(5e-4, "on weights, not on biases and norms")
     warmup_epochs: NonNegativeFloat = _option(0.5, "linear warm-up")

@@ -80,7 +80,7 @@ def _resolve(config: Config, splits: Splits) -> Config:
     if config.fgr_start is None:
         config.fgr_start = 0 if trained else config.epochs * 4 // 7  # the paper's 200 of 350
     if config.lr is None:
-        config.lr = 1e-4 if trained and not config.freeze_backbone else 1e-3
+        config.lr = 3e-4 if trained and not config.freeze_backbone else 1e-3
     if config.image_size is None and not trained:
         sample = np.linspace(0, len(splits.train) - 1, 32).astype(int)
         config.image_size = min(statistics.median_low(min(splits.train.open(index).size) for index in sample), 224)
