@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fgr_accel.calibrators._base import Calibrator, Rows
-from fgr_accel.calibrators._tensors import keep_top, row_blocks
+from fgr_accel.calibrators._tensors import just_above, keep_top, row_blocks
 from fgr_accel.predictions._arrays import Scores, Values
 
 _MARGIN = 1e-12
@@ -100,7 +100,7 @@ class CORD(Calibrator, kind="cord"):
         mass = _mass_at(self.eta.to(logits.device), masses)
         rival = ((-mass).log1p() - total).to(others.dtype)
         # The margin of 1e-12 does not survive float32, so the lead is secured in the dtype that is returned.
-        least = rival + 4 * torch.finfo(rival.dtype).eps * rival.abs().clamp_min(1)
+        least = just_above(rival, logarithms=True)
         return (others + rival).scatter_(1, top, torch.maximum(mass.log().to(rival.dtype), least))
 
     def _fit_eta(self, parts: list[_Masses]) -> float:

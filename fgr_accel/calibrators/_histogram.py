@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from fgr_accel.calibrators._base import Calibrator, Rows
-from fgr_accel.calibrators._isotonic import LOG_TIE_BREAKER
-from fgr_accel.calibrators._tensors import log_mix, row_blocks
+from fgr_accel.calibrators._tensors import normalise_mapped, row_blocks
 from fgr_accel.metrics._bins import check_bins
 
 
@@ -41,7 +40,7 @@ class HistogramBinning(Calibrator, kind="histogram"):
     def _log_proba(self, logits: Tensor) -> Tensor:
         log_probs = logits.double().log_softmax(1)
         mapped = self.frequencies.to(log_probs).gather(0, self._bin(log_probs))
-        return log_mix(mapped.clamp_min(1e-300).log(), log_probs + LOG_TIE_BREAKER)
+        return normalise_mapped(mapped, log_probs)
 
     def _bin(self, log_probs: Tensor) -> Tensor:
         bins = self.settings["bins"]

@@ -1,6 +1,5 @@
 """Isotonic regression, for the pool of the rows or for their worst domain."""
 
-import math
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -10,12 +9,9 @@ from torch import Tensor
 
 from fgr_accel.calibrators._base import Calibrator, Rows
 from fgr_accel.calibrators._temperature import fit_inverse_temperature
-from fgr_accel.calibrators._tensors import log_mix
+from fgr_accel.calibrators._tensors import normalise_mapped
 from fgr_accel.metrics._classwise import class_columns
 from fgr_accel.predictions._arrays import Array, Scores
-
-# Added in proportion to the input, this breaks ties and keeps every probability above 0.
-LOG_TIE_BREAKER = math.log(1e-9)
 
 
 class Isotonic(Calibrator, kind="isotonic"):
@@ -70,7 +66,7 @@ class Isotonic(Calibrator, kind="isotonic"):
         low, high = knots.gather(1, right - 1), knots.gather(1, right)
         share = ((probs - low) / (high - low).clamp_min(1e-300)).clamp(0, 1)
         mapped = values.gather(1, right - 1).lerp(values.gather(1, right), share).T
-        return log_mix(mapped.clamp_min(1e-300).log(), log_probs + LOG_TIE_BREAKER)
+        return normalise_mapped(mapped, log_probs)
 
 
 def _fit_map(domains: Sequence[tuple[Array, ...]]) -> Array:

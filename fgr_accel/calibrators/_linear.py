@@ -44,9 +44,8 @@ class _Linear(Calibrator):
 
     def _solve(self, features: Tensor, labels: Tensor, scale: float, ridge: Tensor) -> Tensor:
         """Where the data leave the minimum at infinity, every coefficient is held near temperature scaling."""
-        start, classes = self._table(features, scale, 0, 0), features.shape[1]
-        hits = torch.cat([features[rows].max(1).indices for rows in row_blocks(features)]) == labels
-        bounded = bool(ridge.all()) or (len(labels.unique()) == classes and not hits.all())
+        start = self._table(features, scale, 0, 0)
+        bounded = bool(ridge.all()) or _has_every_class_and_an_error(features, labels)
         solution = _regression.solve(features, labels, start, ridge) if bounded else None
         if solution is None or solution.separated:
             warnings.warn(
@@ -63,6 +62,11 @@ class _Linear(Calibrator):
                 stacklevel=2,
             )
         return solution.parameters
+
+
+def _has_every_class_and_an_error(features: Tensor, labels: Tensor) -> bool:
+    errors = (features[rows].max(1).indices != labels[rows] for rows in row_blocks(features))
+    return len(labels.unique()) == features.shape[1] and any(block.any() for block in errors)
 
 
 def _structured_ridge(calibrator: _Linear, features: Tensor) -> Tensor:

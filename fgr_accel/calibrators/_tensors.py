@@ -1,5 +1,6 @@
 """Operations on score matrices that the calibrators share."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -28,17 +29,21 @@ def as_logits(scores: Tensor, from_logits: bool) -> Tensor:
 def keep_top(scores: Tensor, top: Tensor, *, logarithms: bool) -> Tensor:
     """`scores`, with each row's entry `top` [N, 1] a few units in the last place or more above all others.
 
-    Rounding can close a lead that exact arithmetic keeps. This margin outlasts a later exp or log as well.
+    Rounding can close a lead that exact arithmetic keeps.
     """
     rival = scores.detach().scatter(1, top, -1e30).amax(1, keepdim=True)
+    return scores.scatter(1, top, torch.maximum(scores.gather(1, top), just_above(rival, logarithms=logarithms)))
+
+
+def just_above(rival: Tensor, *, logarithms: bool) -> Tensor:
+    """A score whose lead over `rival` outlasts a later exp or log in the same dtype."""
     size = rival.abs().clamp_min(1) if logarithms else rival * (1 - rival.clamp_min(1e-30).log())
-    least = rival + 4 * torch.finfo(scores.dtype).eps * size
-    return scores.scatter(1, top, torch.maximum(scores.gather(1, top), least))
+    return rival + 4 * torch.finfo(rival.dtype).eps * size
 
 
-def log_mix(log_first: Tensor, log_second: Tensor) -> Tensor:
-    """The log-probabilities that are proportional to the sum of two sets of weights."""
-    return torch.logaddexp(log_first, log_second).log_softmax(1)
+def normalise_mapped(mapped: Tensor, log_probs: Tensor) -> Tensor:
+    """Log-probabilities in proportion to `mapped`. A trace of the input breaks its ties and keeps it above 0."""
+    return torch.logaddexp(mapped.clamp_min(1e-300).log(), log_probs + math.log(1e-9)).log_softmax(1)
 
 
 def fold_numbers(labels: Tensor, folds: int, seed: int = 0) -> Tensor:

@@ -85,10 +85,19 @@ def _run_on_checkpoint(arguments: Namespace) -> None:
         print(f"PseudoCal's temperature is {calibrator.temperature:.3f}. It used no labels, so nothing was measured.")
     else:
         calibrator, evaluation = _fit(job.predict(), arguments, job.data_name)
-    pair(job.model, calibrator)
+    digest = pair(job.model, calibrator)
     fitted_on = f"{job.rows:,} images of {job.data_name}"
     write_checkpoint(
-        job.model, calibrator, out, arguments.fold, job.labels, job.preprocessing, fitted_on, evaluation, job.folder
+        job.model,
+        calibrator,
+        digest,
+        out,
+        arguments.fold,
+        job.labels,
+        job.preprocessing,
+        fitted_on,
+        evaluation,
+        job.folder,
     )
     print(f"\nWrote {out}")
 

@@ -64,10 +64,10 @@ class Calibrated(nn.Module):
 
         A new repository is private unless asked otherwise. `fold` is as in `save_calibrated`.
         """
-        pair(self.model, self.calibrator)
+        digest = pair(self.model, self.calibrator)
         with tempfile.TemporaryDirectory() as scratch:
             folder, saved = Path(scratch, "checkpoint"), (self._labels, self._preprocessing)
-            write_checkpoint(self.model, self.calibrator, folder, fold, *saved, None, None, self._source)
+            write_checkpoint(self.model, self.calibrator, digest, folder, fold, *saved, None, None, self._source)
             return push_to_hub(folder, repo_id, private=private, token=token)
 
 

@@ -9,8 +9,8 @@ from fgr_accel.calibrators._base import Calibrator, Folded
 from fgr_accel.hub._hosts import folded_weights, output_count
 
 
-def pair(model: nn.Module, calibrator: Calibrator) -> None:
-    """A calibrator that knows no weights yet takes these as its own."""
+def pair(model: nn.Module, calibrator: Calibrator) -> str:
+    """Returns the digest of the weights. A calibrator that knows none yet takes these as its own."""
     if not isinstance(model, nn.Module) or not isinstance(calibrator, Calibrator):
         raise TypeError("Give a model and then a fitted calibrator of fgr_accel.calibrators.")
     calibrator._require_fitted()
@@ -31,6 +31,7 @@ def pair(model: nn.Module, calibrator: Calibrator) -> None:
             "again after any training, or change of precision.",
             stacklevel=3,
         )
+    return digest
 
 
 def refuse_folded(model: nn.Module, digest: str) -> None:

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 
 from fgr_accel._files import StrPath, atomic_files, write_json
-from fgr_accel._models import logits_of, unwrap, weights_digest
+from fgr_accel._models import logits_of, unwrap
 from fgr_accel.calibrators._base import FILE_NAME, Calibrator, Folded
 from fgr_accel.calibrators._validation import apply_to
 from fgr_accel.hub import _hosts
@@ -50,15 +50,16 @@ def save_calibrated(
         evaluation: the uncalibrated model's predictions on other rows, for the card's table and diagram.
         evaluated_on: a description of those rows.
     """
-    pair(model, calibrator)
+    digest = pair(model, calibrator)
     evaluated = None if evaluation is None else Evaluation(evaluation, apply_to(calibrator, evaluation), evaluated_on)
     labels = evaluation.classes if labels is None and evaluation is not None else labels
-    write_checkpoint(model, calibrator, Path(folder), fold, labels, preprocessing, fitted_on, evaluated)
+    write_checkpoint(model, calibrator, digest, Path(folder), fold, labels, preprocessing, fitted_on, evaluated)
 
 
 def write_checkpoint(
     model: nn.Module,
     calibrator: Calibrator,
+    digest: str,
     folder: Path,
     fold: bool,
     labels: Sequence[str] | None,
@@ -67,7 +68,7 @@ def write_checkpoint(
     evaluation: Evaluation | None,
     source: Path | None = None,
 ) -> None:
-    """`source` is a folder that the model came from, whose card and results carry over."""
+    """`digest` is from `pair`. `source` is a folder that the model came from, whose card and results carry over."""
     from fgr_accel.hub._card import merge_cards, new_card
 
     _hosts.require_host(unwrap(model))
@@ -87,7 +88,7 @@ def write_checkpoint(
     ):
         raise ValueError("preprocessing is a data config (a dict) for timm, and an image processor for transformers.")
 
-    about = subject(calibrator, weights_digest(twin))
+    about = subject(calibrator, digest)
     earlier = next((place for place in (folder, source) if stored_results(place, about)), None)
     results = stored_results(earlier, about) or {
         "library": "transformers" if _hosts.is_transformers(twin) else "timm",
@@ -101,7 +102,7 @@ def write_checkpoint(
     probe, folding = _probe(twin, preprocessing), fold and not isinstance(calibrator, Folded)
     if folding:
         calibrator = fold_into(twin, calibrator, probe)
-        about = subject(calibrator, weights_digest(twin))
+        about = subject(calibrator, str(calibrator._weights))
     results |= {
         "subject": about,
         "folded": isinstance(calibrator, Folded),

@@ -37,15 +37,19 @@ def standardise(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tens
 
 def checked(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
     """`standardise`, with the target's values checked where that needs no wait for a device."""
+    logits, target, weight = standardise(logits, target, ignore_index)
     if target.is_cpu and not torch.compiler.is_compiling():
-        check_target(logits, target, ignore_index)
-    return standardise(logits, target, ignore_index)
+        _check_values(target, logits.shape[1], ignore_index)
+    return logits, target, weight
 
 
 def check_target(logits: Tensor, target: Tensor, ignore_index: int) -> None:
     """Refuse labels that are no class of these logits, and multi-label targets. Reads from the device."""
     logits, target, _ = standardise(logits.detach(), target, ignore_index)
-    classes = logits.shape[1]
+    _check_values(target, logits.shape[1], ignore_index)
+
+
+def _check_values(target: Tensor, classes: int, ignore_index: int) -> None:
     if target.ndim == 1:
         wrong = target[(target < 0) | (target >= classes)]
         if len(wrong):

@@ -20,7 +20,11 @@ def classwise_ece(probs: Values, labels: Values, bins: int = 15, from_logits: bo
     edges, gaps = width_edges(bins), np.zeros((scores.classes, bins))
     for rows, block, _ in scores.probabilities():
         add_class_gaps(gaps, block, scores.labels[rows], edges)
-    return float(np.abs(gaps).sum() / len(scores) / scores.classes)
+    return classwise_error(gaps, len(scores))
+
+
+def classwise_error(gaps: Array, rows: int) -> float:
+    return float(np.abs(gaps).sum() / rows / len(gaps))
 
 
 def add_class_gaps(gaps: Array, probs: Array, labels: Array, edges: Array) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fgr_accel.metrics._classwise import ace
+from fgr_accel.metrics._classwise import ace, classwise_error
 from fgr_accel.metrics._kernel import mmce, smooth_ece
 from fgr_accel.metrics._selective import aurc, error_auroc
 from fgr_accel.metrics._table import Table, scores_of
@@ -44,7 +44,7 @@ def measure(predictions: Predictions, bins: int = 15) -> dict[str, float]:
         return figures
     matrix, from_logits = scores_of(predictions)
     return figures | {
-        "classwise_ece": float(np.abs(table.class_gaps).sum(1).mean() / len(table.label)),
+        "classwise_ece": classwise_error(table.class_gaps, len(table.label)),
         "ace": ace(matrix, predictions.labels, bins, from_logits),
         "nll": float(table.nll.mean()),
         "brier": float(table.brier.mean()),

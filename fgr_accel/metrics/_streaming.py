@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from fgr_accel.metrics._bins import Bins, width_edges
+from fgr_accel.metrics._classwise import classwise_error
 from fgr_accel.metrics._measure import measure
 from fgr_accel.metrics._rows import TopLabel, top_label_or_empty
 from fgr_accel.metrics._table import Table
@@ -100,7 +101,7 @@ class Accumulator:
         figures = {"rows": int(rows), "accuracy": hits / rows, "overconfidence": (confidence - hits) / rows}
         figures |= {"ece": binned.error(), "ece_l2": binned.error("l2"), "mce": binned.error("max")}
         if "proper" in whole._sums:
-            figures["classwise_ece"] = float(np.abs(whole._sums["class_gaps"]).sum(1).mean() / rows)
+            figures["classwise_ece"] = classwise_error(whole._sums["class_gaps"], int(rows))
             figures["nll"], figures["brier"] = (whole._sums["proper"] / rows).tolist()
         return figures
 

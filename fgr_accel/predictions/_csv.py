@@ -49,7 +49,7 @@ def _read_rows(reader: Any, skipped: int, path: Path) -> dict[str, Any]:
     marks: set[str] = set()
     for row in _filled(reader, header):
         where = f"{path}, line {skipped + reader.line_num}"
-        if len(row) < needed or any(cell.strip() for cell in row[max(width, len(header)) :]):
+        if len(row) < needed or any(cell.strip() for cell in row[len(header) :]):
             raise ValueError(
                 f"{where} has {len(row)} cells under a header of {width}. Is the file cut off or misaligned?"
             )
@@ -91,8 +91,10 @@ def _number(cell: str, column: str, where: str) -> float:
     try:
         return float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
-        cure = "Labels and predictions are class indices from 0." if cell.strip() else "Fill it in, or drop the row."
-        cure = (
-            "Correct it." if cell.strip() and (field_of(column) or [""])[0] not in ("labels", "predictions") else cure
-        )
+        if not text:
+            cure = "Fill it in, or drop the row."
+        elif field_of(column) in (("labels", None), ("predictions", None)):
+            cure = "Labels and predictions are class indices from 0."
+        else:
+            cure = "Correct it."
         raise ValueError(f"{where}: {column} is {cell[:40]!r}, not a number. {cure}") from None

@@ -10,10 +10,11 @@ from typing import Any
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from fgr_accel._files import StrPath, write_text
-from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
+from fgr_accel.predictions._arrays import IGNORE
 from fgr_accel.report import _plots, _summary
 
 _MOST_MODELS = 10  # as many as have a colour of their own
@@ -30,7 +31,7 @@ def write_report(models: Mapping[str, Predictions], path: StrPath, *, bins: int 
     entries = []
     for index, (name, predictions) in enumerate(models.items()):
         summary, color = _summary.summarise(predictions, bins), f"C{index}"
-        paired = index > 0 and Table.of(predictions).label.tolist() == Table.of(first).label.tolist()
+        paired = index > 0 and _kept_labels(predictions).equal(_kept_labels(first))
         entries.append(
             {
                 "name": name,
@@ -45,6 +46,10 @@ def write_report(models: Mapping[str, Predictions], path: StrPath, *, bins: int 
         Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
     )
     write_text(path, template.render(models=entries, severity=_severity(entries), bins=bins, words=_summary))
+
+
+def _kept_labels(predictions: Predictions) -> Tensor:
+    return predictions.labels[predictions.labels != IGNORE]
 
 
 def _reliability(predictions: Predictions, bins: int, color: str) -> str:
