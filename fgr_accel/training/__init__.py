@@ -1,7 +1,8 @@
 """FGR training: the DCT low-pass filter and gradient rectification."""
 
 from fgr_accel.training._lowpass import DCTLowPass
-from fgr_accel.training._projection import rectify
 from fgr_accel.training._rectifier import GradientRectifier
+from fgr_accel.training._rectify import rectify
+from fgr_accel.training._rules import CAGrad, PCGrad, WeightedSum
 
-__all__ = ["DCTLowPass", "GradientRectifier", "rectify"]
+__all__ = ["CAGrad", "DCTLowPass", "GradientRectifier", "PCGrad", "WeightedSum", "rectify"]

@@ -1,6 +1,6 @@
-"""The asymmetric projection, and the low-level call that applies it."""
+"""The asymmetric projection, and the arithmetic on lists of gradients that it needs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ class Projection(NamedTuple):
     conflict: Tensor
     cosine: Tensor
     coefficient: Tensor  # the multiple of the constraint gradient that was added
+    scale: Tensor | None = None  # what the main gradient was multiplied by before that
 
 
 def wide(tensor: Tensor) -> Tensor:
@@ -61,35 +62,6 @@ def fill_gradients(parameters: Sequence[Tensor], constraint: Sequence[Tensor | N
         mains.append(parameter.grad)
         constraints.append(torch.zeros_like(wide(parameter)) if gradient is None else gradient)
     return mains, constraints
-
-
-def rectify(main_loss: Tensor, constraint_loss: Tensor, parameters: Iterable[Tensor] | Tensor) -> Tensor:
-    """Use in place of `main_loss.backward()`: fill `.grad` so that a step does not raise `constraint_loss`.
-
-    With g the main gradient and c the constraint's, both over all of `parameters`, g becomes
-    g − (g·c / c·c) c if g·c < 0. Other parameters get their plain gradient. The constraint is never descended.
-
-    Call it once per optimizer step: g is all that `.grad` holds after the backward pass, but c comes from this
-    call alone. Under DDP, c is averaged over the processes, so all must call it. Under fp16, scale both losses.
-    `GradientRectifier` takes care of accumulation and scaling by itself.
-
-    Returns:
-        Whether the gradients conflicted, as a boolean tensor on their device.
-    """
-    given = [parameters] if isinstance(parameters, Tensor) else parameters
-    trainable = [parameter for parameter in dict.fromkeys(given) if parameter.requires_grad]
-    if not trainable:
-        raise ValueError("None of the parameters requires a gradient: they are frozen, or the iterator is used up.")
-    gradients: Sequence[Tensor | None] = [None] * len(trainable)
-    if constraint_loss.requires_grad:
-        gradients = torch.autograd.grad(constraint_loss, trainable, retain_graph=True, allow_unused=True)
-    # autograd may hand out views of one tensor, and the projection writes to them.
-    gradients = [None if gradient is None else wide(gradient).clone() for gradient in gradients]
-    main_loss.backward()
-    if process_count() > 1:
-        gradients = sum_over_processes(trainable, gradients)
-    mains, constraints = fill_gradients(trainable, gradients)
-    return project_(mains, constraints).conflict if mains else torch.tensor(False)
 
 
 def process_count() -> int:

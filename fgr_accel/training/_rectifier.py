@@ -19,6 +19,7 @@ from fgr_accel.training._constraint import Loss, value_and_slope
 from fgr_accel.training._hosts import Hook, Host
 from fgr_accel.training._lowpass import DCTLowPass
 from fgr_accel.training._projection import process_count
+from fgr_accel.training._rules import Rule, check_rule
 from fgr_accel.training._scope import Scope, ScopeLike
 from fgr_accel.training._steps import Snapshot, Steps
 
@@ -54,6 +55,7 @@ class GradientRectifier:
         rho: the probability that a row is filtered.
         scope: the parameters whose gradient is projected: "head", "all", or a list of parameters or modules.
         constraint: the loss (logits, target) -> scalar that a step must not raise. The default is `SoftECE()`.
+        rule: `WeightedSum()`, `PCGrad()` or `CAGrad()`, to combine the two gradients in place of the projection.
         start_step: the optimizer step, counted from 0, from which to filter and project.
         start_epoch: the epoch from which to do so. It needs a call of `set_epoch` before each epoch.
         seed: seeds the choice of rows and qualities. No global generator is read.
@@ -68,6 +70,7 @@ class GradientRectifier:
         rho: float = 0.05,
         scope: ScopeLike = "head",
         constraint: Loss | None = None,
+        rule: Rule | None = None,
         start_step: int = 0,
         start_epoch: int = 0,
         seed: int = 0,
@@ -82,9 +85,10 @@ class GradientRectifier:
             raise TypeError("A loss must be an instance or a function, not a class. Add parentheses: SoftECE().")
         if min(start_step, start_epoch, seed) < 0:
             raise ValueError("start_step, start_epoch and seed must not be negative.")
+        check_rule(rule)
         self._host = host = Host(model)
         self._scope = Scope(host.model, scope)
-        self._steps = Steps(self._scope.parameters)
+        self._steps = Steps(self._scope.parameters, rule)
         self._lowpass, self._rho = lowpass, rho
         self._constraint = SoftECE() if constraint is None else constraint
         self._ignore_index = getattr(criterion, "ignore_index", -100)
@@ -107,15 +111,19 @@ class GradientRectifier:
             host.changes.callback(_graph.allow_second_backward())
         else:
             host.changes.enter_context(self._scope.layer.register_forward_hook(Hook(self._scope.record), prepend=True))
-        self._watch = torch.compiler.disable(self._watch_logits)
+        self._watch, self._watch_loss = map(torch.compiler.disable, (self._watch_logits, _note_loss_scale))
         logger = logging.getLogger("fgr_accel")
         self._last_word = weakref.finalize(self, logger.warning, "%s: %s", type(host.model).__name__, _NEVER_FIRED)
 
     def __call__(self, logits: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """The main loss. Its backward pass leaves rectified gradients. In eval mode it is the plain loss."""
+        scales = None
         if self._attached and not self._host.is_task and torch.is_grad_enabled():
-            self._watch(logits_of(logits), target)
-        return self._criterion(logits, target, *args, **kwargs)
+            scales = self._watch(logits_of(logits), target)
+        loss = self._criterion(logits, target, *args, **kwargs)
+        if scales is not None:
+            self._watch_loss(loss, scales)
+        return loss
 
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch, counted from 0, is about to run."""
@@ -238,15 +246,21 @@ class GradientRectifier:
         edge = _graph.origin(logits)
         _graph.notes(edge)[self._key, edge.output_nr] = self._scope.take_features(logits)
         if self._host.is_task:
-            self._watch_logits(logits, args[1] if len(args) > 1 else kwargs["target"])
+            scales = self._watch_logits(logits, args[1] if len(args) > 1 else kwargs["target"])
+            if scales is not None:
+                self._watch_loss(output["loss"], scales)
 
-    def _watch_logits(self, logits: Tensor, target: Tensor) -> None:
-        """Arrange for the backward pass through `logits` to be rectified."""
+    def _watch_logits(self, logits: Tensor, target: Tensor) -> list[Tensor] | None:
+        """Arrange for the backward pass through `logits` to be rectified.
+
+        A rule depends on the two gradients' scales. For one, this returns a list to fill by `_note_loss_scale`.
+        """
         if logits.grad_fn is None:
-            return
+            return None
         batches = _graph.find_tags(logits, self._key)
         if not batches and not self._host.model.training:
-            return self._warn_if_bypassed()
+            self._warn_if_bypassed()
+            return None
         if not batches:
             raise ValueError(
                 "These logits do not come from a training-mode call of the model that the rectifier is attached to. "
@@ -274,6 +288,7 @@ class GradientRectifier:
         # The hook must not hold the graph that holds the hook: such a cycle is never collected.
         values, index = logits.detach(), logits.output_nr
         busy = False
+        scales: list[Tensor] = []
 
         def on_backward(main_slope: Tensor) -> None:
             nonlocal busy
@@ -291,9 +306,16 @@ class GradientRectifier:
                 value, slope = value_and_slope(self._constraint, values, target, clean)
                 self._constraint_sum = self._constraint_sum + value
                 self._constraint_count += 1
+                if scales:
+                    slope = slope * scales.pop()
                 if features is not None:
                     return self._scope.closed_form(features, slope)
                 return self._scope.back_propagate(_graph.current_origin(index), slope, main_slope)
 
         logits.register_hook(on_backward)
-        return None
+        return None if self._steps.rule is None else scales
+
+
+def _note_loss_scale(loss: Tensor, scales: list[Tensor]) -> None:
+    """The host multiplies the loss by a loss scale and divides it for accumulation. Its gradient is that factor."""
+    loss.register_hook(lambda gradient: scales.append(gradient.detach().sum()))

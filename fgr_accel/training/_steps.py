@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from fgr_accel.training import _graph
-from fgr_accel.training._projection import add_multiple_, fill_gradients, process_count, project_, sum_over_processes
+from fgr_accel.training._projection import Projection, add_multiple_, fill_gradients, process_count, sum_over_processes
+from fgr_accel.training._rules import Rule, combine_
 
 
 class Snapshot:
@@ -48,15 +49,15 @@ class Snapshot:
 
 
 class Steps:
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.parameters = parameters
+    def __init__(self, parameters: Sequence[Tensor], rule: Rule | None) -> None:
+        self.parameters, self.rule = parameters, rule
         self.finished = 0
         # Rectified steps, conflicts and cosines: summed over the finished steps, and for the open one.
         self.totals: Tensor | float = 0.0
         self.latest: Tensor | float = 0.0
         self._open: Snapshot | None = None
         self._constraint: dict[Tensor, Tensor] = {}  # this process's share, summed over the open step
-        self._correction: tuple[list[Tensor], Tensor, list[Tensor]] | None = None
+        self._correction: tuple[list[Tensor], Projection, list[Tensor]] | None = None
         self._backward: int | None = None
         self._arrived: list[dict[Tensor, Tensor]] = []
 
@@ -81,12 +82,15 @@ class Steps:
     def _undo(self) -> None:
         if self._correction is None:
             return
-        owners, coefficient, constraints = self._correction
+        owners, (_, _, coefficient, scale), constraints = self._correction
         gradients = [owner.grad for owner in owners if owner.grad is not None]
         with torch.no_grad():
             # `.grad.data.zero_()` also ends a step, and shows in the values alone.
             continues = torch.stack([gradient.any().to(coefficient.device) for gradient in gradients]).any()
             add_multiple_(gradients, -coefficient * continues, constraints)
+            if scale is not None:
+                for gradient in gradients:
+                    gradient.div_(scale.to(gradient.device))
             for gradient in self._constraint.values():
                 gradient.mul_(continues.to(gradient.device))
         self.totals, self.latest = self.totals + self.latest * ~continues, self.latest * continues
@@ -114,6 +118,6 @@ class Steps:
         if process_count() > 1:
             constraint = sum_over_processes(parameters, constraint)
         mains, constraints = fill_gradients(parameters, constraint)
-        conflict, cosine, coefficient = project_(mains, constraints)
-        self._correction = [p for p in parameters if p.grad is not None], coefficient, constraints
-        self.latest = torch.stack([torch.ones_like(cosine), conflict, cosine]).float()
+        done = combine_(self.rule, mains, constraints)
+        self._correction = [p for p in parameters if p.grad is not None], done, constraints
+        self.latest = torch.stack([torch.ones_like(done.cosine), done.conflict, done.cosine]).float()

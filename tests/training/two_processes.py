@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fgr_accel import DCTLowPass, GradientRectifier
-from fgr_accel.training import rectify
+from fgr_accel.training import PCGrad, rectify
 from tests.training import reference as ref
 
 
@@ -51,7 +51,7 @@ def one_process(name, scope, accumulation, rows, options):
         )
         gradients.append(ref.flat_gradient(model.parameters()))
         assert conflict
-        assert ref.relative_error(gradients[-1], expected) < 1e-8
+        assert "rule" in options or ref.relative_error(gradients[-1], expected) < 1e-8
     assert rows > 4 or any(not half.any() for mask in masks for half in mask.chunk(2)), "no rank lacks a clean row"
     return gradients, criterion.stats()
 
@@ -83,6 +83,7 @@ for scope in ("head", "all"):
         ("vit", scope, 3, 16, usual, {"gradient_as_bucket_view": True}, False),
         ("vit", scope, 3, 16, usual, {"gradient_as_bucket_view": True}, True),
         ("vit", scope, 2, 4, sparse, {}, True),
+        ("vit", scope, 2, 16, {**usual, "rule": PCGrad()}, {}, True),
         ("vit", scope, 2, 4, {**sparse, "constraint": hard}, {}, True),
     ]
 expectations = [one_process(*case[:5]) for case in cases]

@@ -1,0 +1,87 @@
+"""Symmetric ways to combine the two gradients, which the FGR paper compares its projection with."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fgr_accel.training._projection import Projection, add_multiple_, dot, project_
+
+
+class Rule:
+    def _weights(self, main: Tensor, overlap: Tensor, constraint: Tensor) -> tuple[Tensor, Tensor]:
+        """a > 0 and b of the step a·g + b·c, from g·g, g·c and c·c."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class WeightedSum(Rule):
+    """The step g + `weight`·c, where g is the main gradient and c the constraint's. At 0, FGR only filters."""
+
+    weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.weight < math.inf:
+            raise ValueError(f"weight must be 0 or more, got {self.weight!r}.")
+
+    def _weights(self, main: Tensor, overlap: Tensor, constraint: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.ones_like(main), torch.full_like(main, self.weight)
+
+
+@dataclass(frozen=True)
+class PCGrad(Rule):
+    """The sum of the two gradients, each projected off the other where they conflict (arXiv 2001.06782)."""
+
+    def _weights(self, main: Tensor, overlap: Tensor, constraint: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.where(overlap < 0, 1 - overlap / main, 1), torch.where(overlap < 0, 1 - overlap / constraint, 1)
+
+
+@dataclass(frozen=True)
+class CAGrad(Rule):
+    """The step that helps the worse-off loss most, within `c`·|m| of the gradients' mean m (arXiv 2110.14048).
+
+    It is divided by 1 + `c`, as in the authors' code.
+    """
+
+    c: float = 0.5
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.c < 1:
+            raise ValueError(f"c must lie in [0, 1), got {self.c!r}.")
+
+    def _weights(self, main: Tensor, overlap: Tensor, constraint: Tensor) -> tuple[Tensor, Tensor]:
+        # The dual problem is over mixtures w·g + (1 − w)·c, and has a closed form for two gradients.
+        radius = self.c * (main + 2 * overlap + constraint).clamp_min(0).sqrt() / 2
+        apart, lean = main - 2 * overlap + constraint, (main - constraint) / 2
+        room = radius**2 * apart - lean**2
+        area = (main * constraint - overlap**2).clamp_min(0)
+        inner = ((constraint - overlap - lean * (area / room).sqrt()) / apart).clamp(0, 1)
+        w = torch.where(room > 0, inner, (lean <= 0).to(main.dtype))
+        squared = w**2 * main + 2 * w * (1 - w) * overlap + (1 - w) ** 2 * constraint
+        reach = torch.where(squared > torch.finfo(main.dtype).eps ** 2, radius * squared.rsqrt(), 0)
+        return (0.5 + reach * w) / (1 + self.c), (0.5 + reach * (1 - w)) / (1 + self.c)
+
+
+def check_rule(rule: object) -> None:
+    if not isinstance(rule, Rule | None):
+        raise TypeError(f"rule must be WeightedSum(), PCGrad(), CAGrad() or None for FGR's projection, got {rule!r}.")
+
+
+def combine_(rule: Rule | None, main: Sequence[Tensor], constraint: Sequence[Tensor]) -> Projection:
+    """Turn `main` into the rule's step, in place. It stays as it is in the cases that `project_` names."""
+    if rule is None:
+        return project_(main, constraint)
+    with torch.no_grad(), torch.autocast(main[0].device.type, enabled=False):
+        gram = torch.stack([dot(main, main), dot(main, constraint), dot(constraint, constraint)])
+        gram = gram / gram.max()  # no rule depends on a common scale, and a loss scale would overflow the products
+        scale, coefficient = rule._weights(*gram)
+        usable = (gram[2] > 0) & gram.isfinite().all() & scale.isfinite() & coefficient.isfinite()
+        scale, coefficient = torch.where(usable, scale, 1), torch.where(usable, coefficient, 0)
+        for own, other in zip(main, constraint, strict=True):
+            own.mul_(scale.to(own.device))
+            other.nan_to_num_(0, 0, 0)
+        add_multiple_(main, coefficient, constraint)
+        cosine = (gram[1] / (gram[0] * gram[2]).sqrt()).nan_to_num(0, 0, 0)
+    return Projection(usable & (gram[1] < 0), cosine, coefficient, scale)
