@@ -17,7 +17,16 @@ from torch import Tensor
 StrPath = str | os.PathLike[str]
 
 # The newest version of each kind of file. A reader opens every version up to this one.
-FORMAT_VERSIONS = {"calibration": 1, "calibrator": 1, "metrics": 1, "predictions": 1, "results": 1, "run": 1}
+FORMAT_VERSIONS = {
+    "calibration": 1,
+    "calibrator": 1,
+    "features": 1,
+    "metrics": 1,
+    "predictions": 1,
+    "results": 1,
+    "run": 1,
+    "sweep": 1,
+}
 
 
 @contextmanager
@@ -81,8 +90,8 @@ def check_stamp(header: Mapping[str, Any], kind: str, path: StrPath) -> None:
         )
 
 
-def write_json(path: StrPath, kind: str, content: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps({**stamp(kind), **content}, indent=1) + "\n")
+def write_json(path: StrPath, kind: str, content: Mapping[str, Any], indent: int | None = 1) -> None:
+    write_text(path, json.dumps({**stamp(kind), **content}, indent=indent) + "\n")
 
 
 def read_json(path: StrPath, kind: str) -> dict[str, Any]:

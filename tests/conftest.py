@@ -19,6 +19,7 @@ def _fresh_state():
 
 @pytest.fixture(scope="session", autouse=True)
 def _last_words_stay_in_the_captured_log():
+    gc.freeze()  # Accelerate collects garbage before every training, which is slow with the libraries' objects in view
     yield
     gc.collect()  # rectifiers that a test left unused say so when they are collected
 

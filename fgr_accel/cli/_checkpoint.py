@@ -17,10 +17,11 @@ from fgr_accel.data._classes import match_classes
 from fgr_accel.data._files import image_files
 from fgr_accel.data._folders import unlabelled_images
 from fgr_accel.data._images import Images
-from fgr_accel.data._splits import data_name, load_labelled
+from fgr_accel.data._tables import data_name, load_labelled
 from fgr_accel.hub import _hosts
 from fgr_accel.hub._pairing import refuse_folded
 from fgr_accel.hub._remote import locate
+from fgr_accel.hub._timm_file import TrainedModel, load_timm_file
 from fgr_accel.predictions import Predictions, collect
 
 
@@ -66,11 +67,11 @@ class Job:
     def _load_model(self, arguments: Namespace) -> None:
         self.folder: Path | None = None
         if Path(arguments.source).is_file():
-            trained = _hosts.load_timm_file(Path(arguments.source), arguments.model, not arguments.no_ema)
+            trained = load_timm_file(Path(arguments.source), arguments.model, not arguments.no_ema)
         else:
             self.folder = locate(arguments.source, (_hosts.CONFIG, _hosts.WEIGHTS), arguments.revision, None)
             model = _hosts.load_model(self.folder)
-            trained = _hosts.TrainedModel(model, _hosts.default_preprocessing(model))
+            trained = TrainedModel(model, _hosts.default_preprocessing(model))
         if trained.preprocessing is None:
             raise ValueError(f"{arguments.source} has no {_hosts.PROCESSOR}. Save the image processor into it.")
         if trained.class_map and not arguments.labels:

@@ -1,7 +1,9 @@
 """Image folders: one subfolder for each class, with or without folders for the splits above them."""
 
+import os
 import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 
 import datasets
@@ -27,15 +29,15 @@ def split_role(name: str) -> str | None:
 
 def read_image_folder(root: Path) -> dict[str, datasets.Dataset]:
     """Each split as a table of `image` and `label`, the label being the class's name as the training split has it."""
-    subfolders = _subfolders(root)
-    roots = {folder.name: folder for folder in subfolders if split_role(folder.name)}
-    if not any(split_role(name) == "train" and _subfolders(folder) for name, folder in roots.items()):  # or a vehicle
-        if len(roots) == len(subfolders) > 0:
+    folders = subfolders(root)
+    roots = {folder.name: folder for folder in folders if split_role(folder.name)}
+    if not any(split_role(name) == "train" and subfolders(folder) for name, folder in roots.items()):  # or a vehicle
+        if len(roots) == len(folders) > 0:
             raise ValueError(f"{root} has no train/<class>/ folders, only {sorted(roots)}.")
         roots = {"train": root}
     train = next(folder for name, folder in roots.items() if split_role(name) == "train")
     spelling: dict[str, str] = {}
-    for folder in _subfolders(train):
+    for folder in subfolders(train):
         if spelling.setdefault(_key(folder.name), folder.name) != folder.name:
             raise ValueError(
                 f"{folder} and {spelling[_key(folder.name)]} differ only in spelling. Merge or rename them."
@@ -43,7 +45,7 @@ def read_image_folder(root: Path) -> dict[str, datasets.Dataset]:
 
     splits = {}
     for name, folder in roots.items():
-        rows = [(file, part.name) for part in _subfolders(folder) for file in image_files(part)]
+        rows = [(file, part.name) for part in subfolders(folder) for file in image_files(part)]
         if not rows and folder == train:
             raise ValueError(f"No images in the subfolders of {folder}. Arrange them as <class>/<image>.")
         if rows:  # a test folder without classes has no labels to score
@@ -56,11 +58,32 @@ def unlabelled_images(files: list[Path]) -> Images:
     return Images(_table(files), np.arange(len(files)), np.zeros(len(files), np.int64))
 
 
+def read_domain_folders(root: Path) -> dict[str, datasets.Dataset]:
+    """One table of `image`, `label` and `domain`, from <domain>/<class>/<image>."""
+    spelling: dict[str, str] = {}
+    rows = [
+        (file, spelling.setdefault(_key(part.name), part.name), domain.name)
+        for domain in subfolders(root)
+        for part in subfolders(domain)
+        for file in image_files(part)
+    ]
+    if not rows:
+        raise ValueError(f"No images in {root}. To leave a domain out, arrange them as <domain>/<class>/<image>.")
+    files, labels, domains = map(list, zip(*rows, strict=True))
+    return {"train": _table(files).add_column("label", labels).add_column("domain", domains)}
+
+
+def file_table(files: Sequence[Path | str], folder: Path = Path()) -> datasets.Dataset:
+    """The images stay on disk, and are not touched until they are opened."""
+    base = str(folder.absolute())
+    table = datasets.Dataset.from_dict({"image": [os.path.join(base, file) for file in files]})
+    return table.cast_column("image", datasets.Image())
+
+
 def _table(files: list[Path]) -> datasets.Dataset:
     for file in files:
         _check_header(file)
-    table = datasets.Dataset.from_dict({"image": [str(file.absolute()) for file in files]})
-    return table.cast_column("image", datasets.Image())
+    return file_table(files)
 
 
 def _check_header(file: Path) -> None:
@@ -74,5 +97,10 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
-def _subfolders(folder: Path) -> list[Path]:
+def plain(name: str) -> str:
+    """The same for "Real World", "real_world" and "RealWorld"."""
+    return re.sub(r"[\W_]", "", _key(name))
+
+
+def subfolders(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.is_dir() and visible(path.name))

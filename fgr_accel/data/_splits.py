@@ -1,186 +1,77 @@
-"""Opens a data set and gives it a training, a validation and a test split."""
+"""Gives a data set a training, a validation and a test split, and test sets from unseen domains."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
 
-import datasets
 import numpy as np
-from PIL import Image
 
-from fgr_accel.data._folders import SPLIT_NAMES, read_image_folder, split_role
-from fgr_accel.data._images import Images
-from fgr_accel.predictions._arrays import Array
-
-DIGITS = "digits"
-_LABEL_COLUMNS = ("label", "labels", "fine_label")
+from fgr_accel.data._folders import plain
+from fgr_accel.data._images import IN_DOMAIN, Images, draw_share
+from fgr_accel.data._tables import load_labelled
 
 
 @dataclass
 class Splits:
     train: Images
     validation: Images
-    test: Images
+    test: Images  # like the training images
     classes: list[str]
+    unseen: dict[str, Images] = field(default_factory=dict)
+
+    def parts(self) -> list[Images]:
+        return [self.train, self.validation, self.test, *self.unseen.values()]
 
 
 def load_splits(
-    source: str, *, image_column: str | None = None, label_column: str | None = None, holdout: float = 0.1
+    source: str,
+    *,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    holdout: float = 0.1,
+    domain_column: str | None = None,
+    test_domain: str | None = None,
 ) -> Splits:
-    """`source` is a Hub id, a Parquet folder, an image folder, or `DIGITS`.
+    """`source` is a Hub id, a Parquet folder, an image folder, an official download, or `DIGITS`.
 
     If it has one held-out split, that is the test set. What it lacks is taken from the training split, a share
-    `holdout` of each class, by a draw that does not depend on the run's seed.
+    `holdout` of each class, by a draw that does not depend on the run's seed. `test_domain` is kept out of all three.
     """
-    parts, classes = load_labelled(source, image_column, label_column)
+    if test_domain is not None:
+        domain_column = domain_column or "domain"
+    parts, classes = load_labelled(source, image_column, label_column, domain_column)
     if "train" not in parts:
         raise ValueError(f"{source} has no labelled train split, only {sorted(parts)}.")
     if len(classes) < 2:
         raise ValueError(f"{source} has the one class {classes}. Point --data at the folder above the class folders.")
+    unseen = {}
+    if IN_DOMAIN in parts:
+        unseen["test"], parts["test"] = parts["test"], parts.pop(IN_DOMAIN)
     if "test" not in parts and "validation" in parts:
         parts["test"] = parts.pop("validation")
+    if test_domain is not None:
+        unseen = {test_domain: _leave_out(parts, test_domain, source)}
     for role in ("test", "validation"):
         if role not in parts:
             held = draw_share(parts["train"].labels, holdout)
             if not held.any():
                 raise ValueError(f"{source} has too few images to hold out a {role} split. Add at least 3 a class.")
             parts[role], parts["train"] = parts["train"].subset(held), parts["train"].subset(~held)
-    return Splits(**parts, classes=classes)
+    return Splits(**parts, classes=classes, unseen=unseen)
 
 
-def load_labelled(
-    source: str,
-    image_column: str | None,
-    label_column: str | None,
-    domain_column: str | None = None,
-    *,
-    labelled: bool = True,
-) -> tuple[dict[str, Images], list[str]]:
-    """The labelled splits that `source` has, by role, and the class names. Splits agree on classes by name.
-
-    With `labelled=False`, no labels are needed and every row gets the class 0.
-    """
-    tables = _open(source)
-    roles: dict[str, Any] = {}
-    for role, usual in SPLIT_NAMES.items():
-        found = [name for name in tables if name.lower() in usual] or [n for n in tables if split_role(n) == role]
-        if len(found) > 1:
-            raise ValueError(f"{source} has several {role} splits: {found}. Keep one.")
-        if found:
-            roles[role] = tables[found[0]]
-    if not roles:
-        raise ValueError(f"{source} has no split named train, validation or test, only {list(tables)}.")
-    parts: dict[str, Images] = {}
-    classes: list[str] = []
-    for role, table in roles.items():  # the training split comes first, and names the classes
-        pictures = [name for name, feature in table.features.items() if isinstance(feature, datasets.Image)]
-        image = _column(table, image_column, [*pictures, "image", "img"], "--image-column", source)
-        if pictures and image not in pictures:
-            raise ValueError(f"Column {image!r} holds no images. Choose one of {pictures} with --image-column.")
-        names, values = ["0"], np.zeros(len(table), np.int64)
-        if labelled:
-            names, values = _labels(table, _column(table, label_column, _LABEL_COLUMNS, "--label-column", source))
-        rows = np.flatnonzero(values >= 0)
-        if not len(rows):  # such as a benchmark's test split with hidden labels
-            continue
-        classes = classes or names
-        index = {name: position for position, name in enumerate(classes)}
-        unknown = [names[value] for value in np.unique(values[rows]) if names[value] not in index]
-        if unknown:
-            raise ValueError(
-                f"The {role} split has the label {unknown[0]!r}, which is not among the {len(classes)} classes of "
-                "the training split. Add training images for it, or remove it."
-            )
-        labels = np.array([index.get(name, -1) for name in names])[values[rows]]
-        images = table.select_columns(image)
-        images = images if image == "image" else images.rename_column(image, "image")
-        parts[role] = Images(
-            images if image in pictures else images.cast_column("image", datasets.Image()), rows, labels
-        )
-        if domain_column is not None:
-            column = _column(table, domain_column, (), "--domain-column", source)
-            parts[role].domains = np.array(table.with_format("arrow")[:][column].to_pylist(), str)[rows]
-    return parts, classes
-
-
-def data_name(source: str) -> str:
-    """A Hub id, or a folder's own name: its path is nobody else's business."""
-    path = Path(source).expanduser()
-    return path.resolve().name if path.exists() else source
-
-
-def draw_share(labels: Array, share: float) -> Array:
-    """A mask of about `share` of each class: at least one row of it, but never its last."""
-    mask = np.zeros(len(labels), bool)
-    order = np.random.default_rng(0).permutation(len(labels))
-    order = order[np.argsort(labels[order], kind="stable")]
-    for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-        mask[rows[: min(max(round(share * len(rows)), 1), len(rows) - 1)]] = True
-    return mask
-
-
-def _open(source: str) -> dict[str, Any]:
-    if source == DIGITS:
-        return _digits()
-    path = Path(source).expanduser()
-    if path.is_file():
-        if path.suffix.lower() != ".parquet":
-            raise ValueError(f"{source} is a file. Give a folder of images or Parquet files, or a Hub id.")
-        return dict(datasets.load_dataset("parquet", data_files=str(path)))
-    if path.is_dir():
-        if not any(next(path.glob(f"{depth}*.parquet"), None) for depth in ("", "*/", "*/*/")):
-            return read_image_folder(path)
-        return dict(datasets.load_dataset(str(path.resolve())))
-    if source.startswith((".", "/", "~")) or source.count("/") != 1:
-        raise ValueError(f'There is no folder {source}. Give a folder, a Hub id (owner/name) or "{DIGITS}".')
-    try:
-        return dict(datasets.load_dataset(source))
-    except OSError as error:
-        raise ValueError(f"{source} is not a folder, and it could not be loaded from the Hub: {error}") from None
-
-
-def _digits() -> dict[str, Any]:
-    """scikit-learn's 1,797 digits, enlarged to 16×16. The set is small, so a large part is held out."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    pixels = np.round(digits.images * 255 / 16).astype(np.uint8)
-    images = [Image.fromarray(image).resize((16, 16), Image.Resampling.BICUBIC) for image in pixels]
-    table = datasets.Dataset.from_dict({"image": images, "label": digits.target})
-    test = draw_share(digits.target, 0.35)
-    rest = np.flatnonzero(~test)
-    validation = draw_share(digits.target[rest], 0.35)
-    rows = {"train": rest[~validation], "validation": rest[validation], "test": np.flatnonzero(test)}
-    return {name: table.select(index) for name, index in rows.items()}
-
-
-def _column(table: Any, chosen: str | None, usual: Any, flag: str, source: str) -> str:
-    by_lower = {name.lower(): name for name in table.column_names}
-    wanted = usual if chosen is None else [chosen]
-    for name in wanted:
-        if name in table.column_names or name.lower() in by_lower:
-            return name if name in table.column_names else by_lower[name.lower()]
-    raise ValueError(f"{source} has no column {wanted[0]!r}, only {table.column_names}. Choose one with {flag}.")
-
-
-def _labels(table: Any, column: str) -> tuple[list[str], Array]:
-    """Class names, and each row's index among them; negative for a row with no label."""
-    feature, values = table.features[column], table.with_format("arrow")[:][column].to_pylist()
-    kinds = {type(value) for value in values} - {type(None)}
-    if list in kinds:
-        raise ValueError(f"Column {column!r} holds lists. A multi-label task is not supported: give one label a row.")
-    if kinds == {str}:
-        names = sorted(set(values) - {None})
-        index = {name: position for position, name in enumerate(names)}
-        return names, np.array([index.get(value, -1) for value in values])
-    if not kinds <= {int, bool}:
-        raise ValueError(f"Column {column!r} holds {feature}, not class indices or names. Check --label-column.")
-    indices = np.array([-1 if value is None else value for value in values], np.int64)
-    largest = int(indices.max(initial=0))
-    if isinstance(feature, datasets.ClassLabel):
-        if largest >= feature.num_classes:
-            raise ValueError(f"Label {largest} in column {column!r} is past its {feature.num_classes} class names.")
-        return list(feature.names), indices
-    if largest >= 100_000:
-        raise ValueError(f"Label {largest} in column {column!r} is no class index: the limit is 100,000 classes.")
-    return [str(number) for number in range(largest + 1)], indices
+def _leave_out(parts: dict[str, Images], domain: str, source: str) -> Images:
+    """Take `domain` out of `parts`. Returns its test images; or, if it has none, its others."""
+    names = sorted({str(n) for part in parts.values() if part.domains is not None for n in np.unique(part.domains)})
+    matches = [name for name in names if name == domain] or [name for name in names if plain(name) == plain(domain)]
+    if len(matches) != 1:
+        raise ValueError(f"{source} has no one domain {domain!r}. Choose --test-domain from {names[:20]}.")
+    taken = []
+    for role in ("test", "train", "validation"):
+        if role in parts:
+            inside = np.asarray(parts[role].domains == matches[0])
+            taken.append(parts[role].subset(inside))
+            parts[role] = parts[role].subset(~inside)
+            if not len(parts[role]):
+                del parts[role]
+    if "train" not in parts:
+        raise ValueError(f"{source} has no training images outside {domain!r}. Leaving a domain out takes two or more.")
+    return next(images for images in taken if len(images))

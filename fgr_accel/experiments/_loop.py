@@ -1,13 +1,14 @@
 """Trains one model, an epoch at a time, so that a killed run goes on from its last epoch with the same result."""
 
 import math
-import shutil
 import time
 import warnings
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 import timm.optim
 import torch
@@ -16,84 +17,118 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from fgr_accel._files import read_json, write_json
-from fgr_accel._models import find_head, unwrap
-from fgr_accel.data._pipeline import normalise
-from fgr_accel.experiments._config import METHODS, Config
+from fgr_accel._models import find_head, logits_of, unwrap
+from fgr_accel.data._pipeline import AugMixViews
+from fgr_accel.experiments import _state
+from fgr_accel.experiments._config import Config
+from fgr_accel.experiments._features import FilteredView
+from fgr_accel.experiments._folder import RunFolder, label
+from fgr_accel.experiments._methods import METHODS, Objective
 from fgr_accel.experiments._scoring import predict, summarise
-from fgr_accel.experiments._setup import Setup, build_model
-from fgr_accel.losses import DualFocalLoss
+from fgr_accel.experiments._setup import Setup
 from fgr_accel.training import DCTLowPass, GradientRectifier
 
 _LARGE_GAP = 0.1
 
 
 def train(
-    accelerator: Any, setup: Setup, method: str, gamma: float | None, seed: int, folder: Path
-) -> tuple[nn.Module, list[dict[str, Any]]]:
-    """The trained model and its log, one entry an epoch. A finished run is only loaded."""
-    config = setup.config
+    accelerator: Any, run: RunFolder, method: str, gamma: float | None, seed: int
+) -> tuple[nn.Module, _state.Log]:
+    """The trained model and its log, one entry an epoch. A finished training is only loaded."""
+    setup, config, name = run.setup, run.setup.config, label(method, gamma, seed)
+    folder, start = run.training(method, gamma, seed), run.common_start(method, gamma, seed)
     accelerator.free_memory()
     set_seed(seed)
-    model: Any = build_model(config, len(setup.classes))
-    model.to(memory_format=torch.channels_last)
-    criterion: Any = nn.CrossEntropyLoss() if gamma is None else DualFocalLoss(gamma)
-    rectifier = None
-    if METHODS[method].rectified:
-        lowpass = DCTLowPass(config.quality, setup.data_config["mean"], setup.data_config["std"])
-        start = config.fgr_start or 0
-        criterion = rectifier = GradientRectifier(
-            model, lowpass, criterion=criterion, rho=config.rho, scope=config.scope, start_epoch=start, seed=seed
+    model: Any = setup.new_model()
+    objective, rectifier = setup.objective(method, gamma), None
+    if METHODS[method].base:
+        kind = DCTLowPass if setup.features is None else FilteredView
+        lowpass = kind(config.quality, setup.data_config["mean"], setup.data_config["std"])
+        objective.loss = rectifier = GradientRectifier(
+            model,
+            lowpass if METHODS[method].filtered else None,
+            criterion=objective.loss,
+            rule=objective.rule,
+            rho=config.rho,
+            scope=config.scope,
+            start_epoch=config.fgr_start or 0,
+            seed=seed,
         )
     optimizer = timm.optim.create_optimizer_v2(_parameter_groups(model, config), config.optimizer, config.lr)
     order = _Order(len(setup.train))
-    loader = DataLoader(
-        setup.train,
-        min(config.batch_size, len(setup.train) // accelerator.num_processes),
-        sampler=order,
-        drop_last=True,
-        num_workers=config.workers if setup.train.cache is None else 0,
-    )
-    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, _loader(accelerator, setup, method, order))
 
-    log: list[dict[str, Any]] = []
-    if (folder / "log.json").exists():
-        stored = read_json(folder / "log.json", "run")
-        log = stored["epochs"]
-        accelerator.load_state(str(folder / f"state-{len(log)}"))
+    with ExitStack() as held:
         if rectifier is not None:
-            rectifier.load_state_dict(stored["rectifier"])
-        accelerator.print(f"{folder.name}: {len(log)} of {config.epochs} epochs are already done")
+            held.callback(rectifier.remove)
+        if accelerator.is_main_process:
+            held.enter_context(_lock(folder))
+        log: _state.Log = []
+        if stored := _state.resume(accelerator, folder, start):
+            log = stored["epochs"]
+            if rectifier is not None and stored["rectifier"]:
+                rectifier.load_state_dict(stored["rectifier"])
+            accelerator.print(f"{name}: {len(log)} of {config.epochs} epochs are already done")
 
-    for epoch in range(len(log), config.epochs):
-        began = time.perf_counter()
-        # All randomness derives from the seed and the epoch, so no generator's state need be stored.
-        order.seed = [seed, epoch]
-        set_seed(int(np.random.SeedSequence([seed, epoch, accelerator.process_index]).generate_state(1)[0]))
-        if rectifier is not None:
-            rectifier.set_epoch(epoch)
-        loss = _train_epoch(accelerator, setup, model, criterion, optimizer, loader, epoch)
-        entry = {"epoch": epoch + 1, "loss": loss, **summarise(predict(accelerator, model, setup, setup.validation))}
-        if rectifier is not None and epoch >= (config.fgr_start or 0):
-            entry |= rectifier.stats(reset=True)
-        log.append({**entry, "seconds": time.perf_counter() - began})
-        _report(accelerator, folder.name, log, config, gamma)
-        _save(accelerator, folder, log, rectifier)
-    if rectifier is not None:
-        rectifier.remove()
+        for epoch in range(len(log), config.epochs):
+            if start is not None and epoch == config.fgr_start:
+                _state.share(accelerator, folder, start)
+            began = time.perf_counter()
+            # All randomness derives from the seed and the epoch, so no generator's state need be stored.
+            order.seed = [seed, epoch]
+            set_seed(int(np.random.SeedSequence([seed, epoch, accelerator.process_index]).generate_state(1)[0]))
+            if rectifier is not None:
+                rectifier.set_epoch(epoch)
+            entry = {
+                "epoch": epoch + 1,
+                "loss": _train_epoch(accelerator, setup, model, objective, optimizer, loader, epoch),
+            }
+            entry |= summarise(predict(accelerator, model, setup, setup.validation))
+            if rectifier is not None and epoch >= (config.fgr_start or 0):
+                entry |= rectifier.stats(reset=True)
+            log.append({**entry, "seconds": time.perf_counter() - began})
+            _report(accelerator, name, log, config, gamma)
+            _state.save(accelerator, model, folder, log, rectifier, config.select)
+    if config.select != "last":
+        accelerator.unwrap_model(model).load_state_dict(_state.best_weights(folder, log))
     # Every process must take the same decisions from the log.
     return model, broadcast_object_list([log])[0]
 
 
+def _lock(folder: Path) -> filelock.BaseFileLock:
+    """Two commands may want the same training. The second waits, and then finds it done."""
+    lock = filelock.FileLock(folder.with_name(f".{folder.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        print(f"Waiting for the other process that is training {folder}")
+    lock.release()
+    return lock
+
+
+def _loader(accelerator: Any, setup: Setup, method: str, order: "_Order") -> DataLoader[Any]:
+    config = setup.config
+    images: Any = AugMixViews(setup.train) if method == "augmix" else setup.train
+    workers = 0 if images.in_memory or setup.features else config.workers
+    if setup.features is not None:
+        images = setup.features.dataset(
+            images, config.quality if METHODS[method].base and METHODS[method].filtered else []
+        )
+    size = min(config.batch_size, len(images) // accelerator.num_processes)
+    return DataLoader(images, size, sampler=order, drop_last=True, num_workers=workers)
+
+
 def _parameter_groups(model: Any, config: Config) -> list[dict[str, Any]]:
-    """timm's groups for weight decay. A new head on trained weights has further to go, and gets ten times the rate."""
+    """timm's groups for weight decay. A new head on trained weights has further to go, so it learns faster."""
     fresh = config.pretrained and not config.freeze_backbone
     head = {parameter for part in find_head(model) for parameter in part.parameters()} if fresh else set()
     exempt: set[str] = getattr(model, "no_weight_decay", set)()
+    groups = timm.optim.param_groups_weight_decay(model, config.weight_decay, no_weight_decay_list=exempt)
     return [
         {**group, "params": parameters, "lr_scale": scale}
-        for group in timm.optim.param_groups_weight_decay(model, config.weight_decay, no_weight_decay_list=exempt)
-        for scale, inside in ((1, False), (10, True))
+        | ({"weight_decay": config.weight_decay} if config.decay_all else {})
+        for group in groups
+        for scale, inside in ((1, False), (config.head_lr_scale, True))
         if (parameters := [parameter for parameter in group["params"] if (parameter in head) == inside])
     ]
 
@@ -112,7 +147,7 @@ class _Order(torch.utils.data.Sampler[int]):
 
 
 def _train_epoch(
-    accelerator: Any, setup: Setup, model: nn.Module, criterion: Any, optimizer: Any, loader: Any, epoch: int
+    accelerator: Any, setup: Setup, model: nn.Module, objective: Objective, optimizer: Any, loader: Any, epoch: int
 ) -> float:
     config = setup.config
     model.train()
@@ -128,7 +163,8 @@ def _train_epoch(
         for group in optimizer.param_groups:
             group["lr"] = group["lr_scale"] * learning_rate(config, epoch + (index + 0.5) / len(loader))
         with accelerator.accumulate(model):
-            loss = criterion(model(normalise(pixels, setup.data_config)), labels)
+            pixels, labels = objective.mix(pixels, labels)
+            loss = objective.loss(logits_of(model(pixels if setup.features else setup.inputs(pixels))), labels)
             accelerator.backward(loss)
             if accelerator.sync_gradients and config.clip_norm:
                 accelerator.clip_grad_norm_(model.parameters(), config.clip_norm)
@@ -145,6 +181,8 @@ def learning_rate(config: Config, epochs_done: float) -> float:
     warmup = min(epochs_done / config.warmup_epochs, 1) if config.warmup_epochs else 1
     if config.milestones:
         decay = 0.1 ** sum(epochs_done >= milestone for milestone in config.milestones)
+    elif config.lr_decay:
+        decay = config.lr_decay ** int(epochs_done)
     else:
         decay = (1 + math.cos(math.pi * epochs_done / config.epochs)) / 2
     return (config.lr or 0) * warmup * decay
@@ -172,15 +210,3 @@ def _report(accelerator: Any, name: str, log: list[dict[str, Any]], config: Conf
             f"{len(log)}. {cure}, or use the model with its fitted temperature.",
             stacklevel=2,
         )
-
-
-def _save(accelerator: Any, folder: Path, log: list[dict[str, Any]], rectifier: GradientRectifier | None) -> None:
-    """The log names the state to resume from, so it is replaced only once that state is whole."""
-    state = folder / f"state-{len(log)}"
-    accelerator.save_state(str(state))
-    accelerator.wait_for_everyone()
-    if accelerator.is_main_process:
-        write_json(folder / "log.json", "run", {"epochs": log, "rectifier": rectifier and rectifier.state_dict()})
-        for old in set(folder.glob("state-*")) - {state}:
-            shutil.rmtree(old)
-    accelerator.wait_for_everyone()

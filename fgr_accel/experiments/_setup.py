@@ -1,25 +1,34 @@
-"""Settles every open setting against the data, and builds the model. All bad input is refused here."""
+"""Settles every open setting against the data and the model. All bad input is refused here."""
 
-import difflib
 import hashlib
 import statistics
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import timm.data
 import timm.optim
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fgr_accel._models import evaluating, find_head, weights_digest
+from fgr_accel._models import evaluating, weights_digest
+from fgr_accel.data._catalogue import BENCHMARKS, find_folder, locate
 from fgr_accel.data._classes import match_classes
+from fgr_accel.data._corrupted import Corrupted
+from fgr_accel.data._images import Images
 from fgr_accel.data._pipeline import Pixels, normalise
-from fgr_accel.data._splits import DIGITS, Splits, load_splits
-from fgr_accel.experiments._config import METHODS, Config
-from fgr_accel.hub._hosts import class_names
+from fgr_accel.data._splits import Splits, load_splits
+from fgr_accel.data._tables import DIGITS
+from fgr_accel.experiments._config import Config
+from fgr_accel.experiments._features import Features
+from fgr_accel.experiments._methods import METHODS, Objective, objective
+from fgr_accel.experiments._model import build_model, describe_preprocessing
+from fgr_accel.hub._hosts import class_names, output_count
+from fgr_accel.predictions._arrays import Array
 from fgr_accel.training import GradientRectifier
+
+CLEAN, UNSEEN = "clean", "unseen"
+Shift = tuple[str, int]
 
 
 @dataclass
@@ -30,51 +39,101 @@ class Setup:
     train: Pixels
     validation: Pixels
     test: Pixels
+    unseen: dict[str, Pixels]
+    corrupted: Corrupted | None
+    order: Array  # the model's output for each of the data's classes
     digests: dict[str, str]  # of what the settings only point to
+    features: Features | None = None
+
+    def cells(self) -> Iterator[tuple[str, Pixels, Shift | None]]:
+        """Each test set in turn: its name, its images, and the corruption that is still to be applied to them."""
+        yield CLEAN, self.test, None
+        for name, pixels in self.unseen.items():
+            yield f"{UNSEEN}/{name}", pixels, None
+        count = self.config.shift_images
+        clean = self.test if count is None else Pixels(self.test.images.sample(count), self.data_config)
+        for name in self.config.shifts:
+            for severity in self.config.severities:
+                if self.corrupted is None:
+                    yield f"{name}/{severity}", clean, (name, severity)
+                else:
+                    images = self.corrupted.cell(name, severity).sample(count or self.config.max_images)
+                    images.labels = self.order[images.labels]
+                    yield f"{name}/{severity}", Pixels(images, self.data_config), None
+
+    @property
+    def corruptions(self) -> str | None:
+        return None if not self.config.shifts else "generated" if self.corrupted is None else "official"
+
+    def inputs(self, pixels: Tensor) -> Tensor:
+        return normalise(pixels, self.data_config) if self.features is None else self.features(pixels)[:, None]
+
+    def new_model(self) -> nn.Module:
+        """What is trained: the model, or its head alone where features are cached."""
+        if self.features is not None:
+            return self.features.new_head(reset=self.config.checkpoint is None)
+        model: Any = build_model(self.config, len(self.classes))
+        return model.to(memory_format=torch.channels_last)
+
+    def release(self) -> None:
+        """Give back the memory of what is decoded."""
+        self.features = None
+        for pixels in (self.train, self.validation, self.test, *self.unseen.values()):
+            vars(pixels).pop("cache", None)
+
+    def objective(self, method: str, gamma: float | None) -> Objective:
+        counts = torch.from_numpy(np.bincount(self.train.images.labels, minlength=len(self.classes)))
+        return objective(method, gamma, self.config.method_args.get(method, {}), counts)
 
 
-def set_up(config: Config) -> Setup:
+def set_up(config: Config, shifts: Sequence[str] = ()) -> Setup:
     if not timm.optim.list_optimizers(config.optimizer.lower()):
         raise ValueError(f"timm has no optimizer {config.optimizer!r}. Try adamw, momentum or sgd.")
     splits = load_splits(
-        config.data, image_column=config.image_column, label_column=config.label_column, holdout=config.holdout
+        locate(config.data, config.data_root),
+        **config.model_dump(include={"image_column", "label_column", "holdout", "domain_column", "test_domain"}),
     )
-    config = _resolve(config, splits)
+    config = _resolve(config, splits, shifts)
+    corrupted = _open_corrupted(config, splits)
     model = build_model(config, len(splits.classes))
-    if config.checkpoint:
-        _match_classes(splits, model, config)
-    trained = config.pretrained or config.checkpoint
-    asked = {"img_size": config.image_size} if trained else {"img_size": config.image_size, "crop_pct": 1.0}
-    data_config = timm.data.resolve_data_config(asked, model=model)
+    order = _match_classes(splits, model, config) if config.checkpoint else np.arange(len(splits.classes))
+    data_config = describe_preprocessing(model, config)
     config.image_size = data_config["input_size"][-1]
     if config.augment is None:
         small = data_config["input_size"][-1] <= 64
         config.augment = "crop" if config.data == DIGITS else "crop_flip" if small else "resized_crop"
     _try_model(model, config, data_config)
 
-    parts = [splits.train, splits.validation, splits.test]
-    if config.max_images is not None:
-        draws = [np.random.default_rng(0).permutation(len(part))[: config.max_images] for part in parts]
-        parts = [part.subset(np.sort(draw)) for part, draw in zip(parts, draws, strict=True)]
-    train = Pixels(parts[0], data_config, config.augment)
-    digests = {"data": _data_digest(splits)} | ({"weights": weights_digest(model)} if config.checkpoint else {})
-    validation, test = (Pixels(part, data_config) for part in parts[1:])
-    return Setup(config, splits.classes, data_config, train, validation, test, digests)
+    digests = {"data": _digest(splits.classes, splits.parts())}
+    if config.checkpoint:
+        digests["weights"] = weights_digest(model)
+    if corrupted is not None:
+        cells = (corrupted.cell(name, severity) for name in config.shifts for severity in config.severities)
+        digests["corrupted set"] = _digest([], cells, sample=2)
+    train = Pixels(splits.train.sample(config.max_images), data_config, config.augment)
+    validation, test, *others = (Pixels(part.sample(config.max_images), data_config) for part in splits.parts()[1:])
+    unseen = dict(zip(splits.unseen, others, strict=True))
+    setup = Setup(config, splits.classes, data_config, train, validation, test, unseen, corrupted, order, digests)
+    for method in config.method:
+        setup.objective(method, None)
+    return setup
 
 
-def _data_digest(splits: Splits) -> str:
+def _digest(classes: list[str], parts: Iterable[Images], sample: int = 32) -> str:
     """Of the classes, every label, and a sample of the images."""
-    digest = hashlib.sha256(repr(splits.classes).encode())
-    for part in (splits.train, splits.validation, splits.test):
+    digest = hashlib.sha256(repr(classes).encode())
+    for part in parts:
         digest.update(part.labels.tobytes())
-        for index in np.unique(np.linspace(0, len(part) - 1, 32).astype(int)):
+        for index in np.unique(np.linspace(0, len(part) - 1, sample).astype(int)):
             digest.update(part.open(index).tobytes())
     return digest.hexdigest()
 
 
-def _resolve(config: Config, splits: Splits) -> Config:
-    config = config.model_copy()
+def _resolve(config: Config, splits: Splits, shifts: Sequence[str]) -> Config:
+    given, config = config.model_fields_set, config.model_copy()
     trained = config.pretrained or config.checkpoint is not None
+    if config.cache_features:
+        config.freeze_backbone, config.augment = True, "none"
     if config.freeze_backbone is None:
         config.freeze_backbone = config.checkpoint is not None
     if config.fgr_start is None:
@@ -84,63 +143,42 @@ def _resolve(config: Config, splits: Splits) -> Config:
     if config.image_size is None and not trained:
         sample = np.linspace(0, len(splits.train) - 1, 32).astype(int)
         config.image_size = min(statistics.median_low(min(splits.train.open(index).size) for index in sample), 224)
+    if "shifts" not in given:
+        config.shifts = [] if splits.unseen else list(shifts or config.shifts)
+    if not config.shifts and not splits.unseen:
+        raise ValueError("There is no shift to test on. Give --shifts, or --test-domain.")
     return config
 
 
-def build_model(config: Config, classes: int) -> nn.Module:
-    """A fresh model, drawn from the global generator. A checkpoint keeps its own head."""
-    name, arguments = config.model, {"num_classes": classes, "pretrained": config.pretrained}
-    weights = None
-    if config.checkpoint is not None:
-        path = Path(config.checkpoint).expanduser()
-        folders = (path, path / "checkpoint", *([path.parent] if path.name == "model.safetensors" else []))
-        folder = next((folder for folder in folders if (folder / "config.json").is_file()), None)
-        if folder is not None:
-            name, arguments = f"local-dir:{folder}", {"pretrained": True}
-        elif path.is_file():
-            weights = path
-        else:
-            raise ValueError(f"The checkpoint {path} is neither a file of weights nor a folder with a config.json.")
-    if ":" not in name and not timm.is_model(name):
-        near = difflib.get_close_matches(name, timm.list_models(), n=3)
-        raise ValueError(f"timm has no model {name!r}. Similar names: {near}. For a Hub id, write hf-hub:owner/name.")
-    try:
-        size = {"img_size": config.image_size}
-        model = timm.create_model(**timm.models.resolve_model_input_args(name, size, **arguments | config.model_args))
-        if weights is not None:
-            timm.models.load_checkpoint(model, str(weights))
-    except (RuntimeError, TypeError) as error:
-        cause = " ".join(str(error).split())[:400]
-        raise ValueError(
-            f"Cannot build {name} for {classes} classes: {cause} Check --model, --model-args and --checkpoint."
-        ) from None
-    if config.freeze_backbone:
-        model.requires_grad_(False)
-        for head in find_head(model):
-            head.requires_grad_(True)
-    return model
+def _open_corrupted(config: Config, splits: Splits) -> Corrupted | None:
+    source = config.corrupted
+    name = BENCHMARKS[config.data].corrupted if config.data in BENCHMARKS else None
+    if source is None and name and config.data_root and (found := find_folder(config.data_root, name)):
+        source = str(found)
+    return None if source in (None, "generated") else Corrupted(str(source), splits.classes)
 
 
-def _match_classes(splits: Splits, model: Any, config: Config) -> None:
+def _match_classes(splits: Splits, model: Any, config: Config) -> Array:
     """Number the labels as the checkpoint's head does."""
-    known = class_names(model)
+    known, outputs = class_names(model), output_count(model) or 0
     try:
-        order = match_classes(splits.classes, known, model.num_classes)
+        order = match_classes(splits.classes, known, outputs)
     except ValueError as error:
         raise ValueError(f"{error} For a new head, use --model local-dir:{config.checkpoint} --pretrained.") from None
-    for part in (splits.train, splits.validation, splits.test):
+    for part in splits.parts():
         part.labels = order[part.labels]
     named = dict(zip(order.tolist(), splits.classes, strict=True))
-    splits.classes = known or [named.get(index, str(index)) for index in range(model.num_classes)]
+    splits.classes = known or [named.get(index, str(index)) for index in range(outputs)]
+    return order
 
 
 def _try_model(model: nn.Module, config: Config, data_config: dict[str, Any]) -> None:
-    if any(METHODS[name].rectified for name in config.method) or config.freeze_backbone:
+    if any(METHODS[name].base for name in config.method) or config.freeze_backbone:
         GradientRectifier(model, scope=config.scope).remove()
     try:
         with evaluating(model), torch.no_grad():
             model(normalise(torch.zeros(2, 3, *data_config["input_size"][1:]), data_config))
-    except (RuntimeError, AssertionError) as error:
+    except (AssertionError, RuntimeError, ValueError) as error:
         raise ValueError(
             f"The model cannot take {config.image_size} px RGB images ({error}). Set --image-size."
         ) from None

@@ -6,7 +6,17 @@ ignore, or probabilities [N, K] as mixup makes them. Half-precision logits are r
 
 from fgr_accel.losses._brier import BrierLoss
 from fgr_accel.losses._focal import BSCEGRALoss, DualFocalLoss, FLSD53Loss, FocalLoss
+from fgr_accel.losses._maxent import MaxEntLoss
 from fgr_accel.losses._mmce import MMCEPenalty
 from fgr_accel.losses._soft_ece import SoftECE
 
-__all__ = ["BSCEGRALoss", "BrierLoss", "DualFocalLoss", "FLSD53Loss", "FocalLoss", "MMCEPenalty", "SoftECE"]
+__all__ = [
+    "BSCEGRALoss",
+    "BrierLoss",
+    "DualFocalLoss",
+    "FLSD53Loss",
+    "FocalLoss",
+    "MMCEPenalty",
+    "MaxEntLoss",
+    "SoftECE",
+]

@@ -1,0 +1,77 @@
+"""`recipes/eval_shift.py`: scores a checkpoint on clean and shifted test images, with no training."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fgr_accel._files import write_json
+from fgr_accel.calibrators import TemperatureScaling, load_calibrator
+from fgr_accel.calibrators._base import FILE_NAME
+from fgr_accel.data import CORRUPTIONS
+from fgr_accel.experiments import _flags
+from fgr_accel.experiments._config import Config
+from fgr_accel.experiments._experiment import prepare
+from fgr_accel.experiments._model import checkpoint_folder
+from fgr_accel.experiments._results import shifts_table
+from fgr_accel.experiments._scoring import predict, score
+from fgr_accel.hub import _hosts
+from fgr_accel.hub._pairing import pair
+from fgr_accel.hub._remote import locate
+
+_DATA = {"data", "data_root", "image_column", "label_column", "domain_column", "test_domain", "holdout", "max_images"}
+_DATA |= {"shifts", "severities", "corrupted", "frost", "shift_images", "batch_size", "workers", "mixed_precision"}
+_MODEL = {"model", "model_args", "image_size", "squash", "mean", "std"}  # a folder has its own
+
+
+def evaluate_checkpoint(argv: Sequence[str] | None = None, description: str | None = None) -> dict[str, Any]:
+    """The command line of `recipes/eval_shift.py`. Returns the figures of each test set."""
+    parser = _flags.new_parser(description, "%(prog)s CHECKPOINT --data DATA [--KEY VALUE ...]")
+    parser.add_argument("checkpoint", help="a timm or transformers folder or Hub id, or weights for --model")
+    parser.add_argument("--config", metavar="FILE", help="take the data and the shifts from this config")
+    parser.add_argument("--json", metavar="FILE", help="write every cell's figures here")
+    parser.add_argument("--predictions", metavar="FILE", help="write the uncalibrated logits here, as .safetensors")
+    _flags.add_flags(parser, _DATA | _MODEL)
+    own, flags = _flags.parse(parser, argv)
+    for flag, suffix in (("json", ".json"), ("predictions", ".safetensors")):
+        name = getattr(own, flag)
+        if name is not None and (Path(name).suffix != suffix or Path(name).exists()):
+            parser.error(f"--{flag} must be a new {suffix} file")
+    source = Path(own.checkpoint).expanduser()
+    if not source.exists():
+        source = locate(own.checkpoint, (_hosts.CONFIG, _hosts.WEIGHTS), None, None)
+    with _flags.explained(parser):
+        stored = {} if own.config is None else _flags.read_settings(Path(own.config))
+        settings = {key: stored[key] for key in (_DATA | _MODEL if source.is_file() else _DATA) & set(stored)} | flags
+        if "data" not in settings:
+            parser.error("give --data or --config")
+        fixed = {
+            "checkpoint": str(source),
+            "method": "ce",
+            "freeze_backbone": False,
+            "save_shifted": bool(own.predictions),
+        }
+        config = Config.model_validate({"severities": [1, 2, 3, 4, 5]} | settings | fixed)
+
+    accelerator, run = prepare(config, shifts=CORRUPTIONS)
+    setup, folder = run.setup, checkpoint_folder(config)
+    model = setup.new_model()
+    calibrator = load_calibrator(folder / FILE_NAME) if folder and (folder / FILE_NAME).exists() else None
+    if calibrator is not None:
+        pair(model, calibrator)
+    model = accelerator.prepare_model(model, evaluation_mode=True)
+    after = "the checkpoint's own calibrator"
+    if calibrator is None:
+        validation = predict(accelerator, model, setup, setup.validation)
+        calibrator = TemperatureScaling().fit(validation.logits, validation.labels)
+        after = (
+            f"a temperature fitted on {len(validation):,} validation images, which the model must not have trained on"
+        )
+    figures, predictions = score(accelerator, model, setup, calibrator)
+    figures["test_calibrated"] = figures.pop("test_after_temperature")
+    if accelerator.is_main_process:
+        print(f'{shifts_table(figures)}\n\n"Calibrated" is with {after}.')
+        if own.json:
+            write_json(own.json, "results", figures)
+        if own.predictions:
+            predictions.save(own.predictions)
+    return figures

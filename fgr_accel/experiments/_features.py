@@ -1,0 +1,126 @@
+"""Training a head alone, on a frozen backbone's outputs that are computed once and kept on disk."""
+
+import copy
+import hashlib
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+from tqdm.auto import tqdm
+
+from fgr_accel._files import check_stamp, read_tensors, write_tensors
+from fgr_accel._models import find_head, logits_of, weights_digest
+from fgr_accel.data._pipeline import Pixels, normalise
+from fgr_accel.experiments._identity import digest
+from fgr_accel.training import DCTLowPass
+
+_ROWS_A_FILE = 1024
+
+
+class HeadAlone(nn.Module):
+    """Takes features [N, V, D] of V views of each image, and classifies the first."""
+
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, views: Tensor) -> Tensor:
+        return self.head(views[:, 0])
+
+
+class FilteredView(DCTLowPass):
+    """Filters a row by putting the view at its quality first."""
+
+    def _filter_rows(self, images: Tensor, rows: Tensor, quality: Tensor) -> Tensor:
+        views = torch.tensor([1 + self.quality.index(q) for q in quality.tolist()], dtype=torch.long)
+        result = images.clone()
+        result[rows, 0] = images[rows, views]
+        return result
+
+    def _check_shape(self, images: Any) -> None:
+        """Features have no image's shape or range."""
+
+    _check_range = _check_shape
+
+
+class Features:
+    """The head's input for an image, looked up by its pixels. Runs with other splits and seeds share the files."""
+
+    def __init__(self, model: nn.Module, data_config: dict[str, Any], accelerator: Any, store: Path) -> None:
+        heads = find_head(model)
+        if len(heads) != 1 or not isinstance(heads[0], nn.Linear):
+            raise ValueError("cache_features needs a model whose head is one linear layer. Leave it out.")
+        self.model, self.data_config, self.accelerator = model.eval(), data_config, accelerator
+        self.head = copy.deepcopy(heads[0])
+        for parameter in heads[0].parameters():  # a new head is random, and has no bearing on the features
+            parameter.detach().zero_()
+        identity = weights_digest(model), repr(model), data_config["mean"], data_config["std"]
+        self.folder = store / f"features-{digest(identity, accelerator.mixed_precision)[:12]}"
+        self.known: dict[bytes, Tensor] = {}
+        self.unsaved: list[bytes] = []
+        self.opened: set[Path] = set()
+        self.tables: dict[tuple[Pixels, int | None], Tensor] = {}
+
+    def new_head(self, reset: bool) -> HeadAlone:
+        head = copy.deepcopy(self.head)
+        if reset:
+            head.reset_parameters()
+        return HeadAlone(head)
+
+    def dataset(self, pixels: Pixels, qualities: Sequence[int]) -> TensorDataset:
+        views = torch.stack([self._table(pixels, quality) for quality in (None, *qualities)], dim=1)
+        return TensorDataset(views, torch.from_numpy(pixels.images.labels))
+
+    def _table(self, pixels: Pixels, quality: int | None) -> Tensor:
+        if (pixels, quality) not in self.tables:
+            # A generator of its own, or else the loader would draw from the run's.
+            batches = DataLoader(pixels, 64, generator=torch.Generator())
+            view = nn.Identity() if quality is None else DCTLowPass(quality)
+            parts = [self(view(images)) for images, _ in tqdm(batches, "Features", leave=False, disable=None)]
+            self.tables[pixels, quality] = torch.cat(parts)
+            self.save()
+        return self.tables[pixels, quality]
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        keys = [hashlib.sha256(image.tobytes()).digest()[:16] for image in pixels.cpu().numpy()]
+        if not self.known.keys() >= set(keys):
+            self._open_new_files()
+        missing = {key: row for row, key in enumerate(keys) if key not in self.known}
+        if missing:
+            self.known.update(zip(missing, self._compute(pixels[list(missing.values())]), strict=True))
+            self.unsaved += missing
+            if len(self.unsaved) >= _ROWS_A_FILE:
+                self.save()
+        return torch.stack([self.known[key] for key in keys])
+
+    def _compute(self, pixels: Tensor) -> Tensor:
+        seen: list[tuple[Tensor, Tensor]] = []
+        self.model.to(self.accelerator.device).to(memory_format=torch.channels_last)
+        hook = find_head(self.model)[0].register_forward_hook(
+            lambda _, inputs, output: seen.append((inputs[0], output))
+        )
+        with hook, torch.no_grad(), self.accelerator.autocast():
+            logits = logits_of(self.model(normalise(pixels.to(self.accelerator.device), self.data_config)))
+        if len(seen) != 1 or seen[0][1] is not logits:
+            raise ValueError("cache_features needs a model whose head gives the logits as they are. Leave it out.")
+        return seen[0][0].float().cpu()
+
+    def _open_new_files(self) -> None:
+        for path in sorted(set(self.folder.glob("[!.]*.safetensors")) - self.opened):
+            tensors, header = read_tensors(path)
+            check_stamp(header, "features", path)
+            self.known.update(zip((key.tobytes() for key in tensors["keys"].numpy()), tensors["features"], strict=True))
+            self.opened.add(path)
+
+    def save(self) -> None:
+        if self.unsaved:
+            keys = torch.frombuffer(bytearray().join(self.unsaved), dtype=torch.uint8).view(-1, 16)
+            features = torch.stack([self.known[key] for key in self.unsaved])
+            path = self.folder / f"{uuid.uuid4().hex}.safetensors"
+            write_tensors(path, "features", {"keys": keys, "features": features}, {})
+            self.opened.add(path)
+            self.unsaved = []

@@ -1,0 +1,100 @@
+"""Reads a recipe's settings: defaults, then a YAML file, then flags."""
+
+import argparse
+import difflib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, get_origin
+
+import pydantic
+import yaml
+
+from fgr_accel._files import check_stamp, stamp
+from fgr_accel.experiments._config import Config
+
+
+def parse_config(argv: Sequence[str] | None = None, description: str | None = None) -> Config:
+    """Read `--config FILE` and the flags that override it. Bad settings end the program with their cause."""
+    parser = new_parser(description, "%(prog)s [--config FILE] [--KEY VALUE ...]")
+    parser.add_argument("--config", metavar="FILE", default=None, help="a YAML file with any of the keys below")
+    add_flags(parser, Config.model_fields)
+    own, flags = parse(parser, argv)
+    with explained(parser):
+        stored = {} if own.config is None else read_settings(Path(own.config))
+        stored.pop("reproduce", None)
+        return Config.model_validate(stored | flags)
+
+
+def new_parser(description: str | None, usage: str) -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    return argparse.ArgumentParser(description=description, usage=usage, formatter_class=formatter, allow_abbrev=False)
+
+
+def add_flags(parser: Any, keys: Collection[str]) -> None:
+    for name, field in Config.model_fields.items():
+        if name not in keys:
+            continue
+        options: dict[str, Any] = {"metavar": "X"}
+        if field.annotation in (bool, bool | None):
+            options = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(field.annotation) is list or name in ("mean", "std"):
+            options["nargs"] = "*"
+        shown = " ".join(map(str, field.default)) if isinstance(field.default, list) else field.default
+        text = f"{field.description} (default: {shown})" if shown else field.description
+        spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+        parser.add_argument(*spellings, dest=f"config.{name}", default=argparse.SUPPRESS, help=text, **options)
+
+
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """The parser's own arguments, and the config keys that were given."""
+    known, unknown = parser.parse_known_args(argv)
+    if unknown:
+        key = unknown[0].lstrip("-").split("=")[0].replace("-", "_")
+        parser.error(f"{unknown[0]} has no use here; see --help" if key in Config.model_fields else _unknown(key))
+    flags = {key.removeprefix("config."): value for key, value in vars(known).items() if key.startswith("config.")}
+    with explained(parser):
+        return known, flags | {key: yaml.safe_load(flags[key]) for key in ("model_args", "method_args") if key in flags}
+
+
+def read_settings(path: Path, seen: Sequence[Path] = ()) -> dict[str, Any]:
+    """A file's keys, over those of the file beside it that its key `extends` names."""
+    stored = yaml.safe_load(path.read_bytes()) or {}
+    if not isinstance(stored, dict):
+        raise ValueError("the config file must hold lines of the form `key: value`")
+    if "format" in stored:  # a run folder's own config
+        check_stamp({key: stored.pop(key, None) for key in stamp("run")}, "run", path)
+    stored = {str(key).replace("-", "_"): value for key, value in stored.items()}
+    if "extends" not in stored:
+        return stored
+    if path.resolve() in seen:
+        raise ValueError(f"{path} extends itself")
+    base = read_settings(path.parent / str(stored.pop("extends")), [*seen, path.resolve()])
+    if isinstance(stored.get("reproduce"), dict) and isinstance(base.get("reproduce"), dict):
+        own, inherited = stored["reproduce"], base["reproduce"]
+        stored["reproduce"] = inherited | own | {"small": inherited.get("small", {}) | own.get("small", {})}
+    return base | stored
+
+
+@contextmanager
+def explained(parser: argparse.ArgumentParser) -> Iterator[None]:
+    try:
+        yield
+    except pydantic.ValidationError as error:
+        parser.error("; ".join(map(_describe, error.errors())))
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        parser.error(f"cannot read the config: {error}")
+
+
+def _describe(problem: Any) -> str:
+    if not problem["loc"]:
+        return str(problem["ctx"]["error"])
+    key = problem["loc"][0]
+    if problem["type"] == "extra_forbidden":
+        return _unknown(key)
+    return f"{key}: {problem['msg'].lower()}, got {problem['input']!r}"
+
+
+def _unknown(key: str) -> str:
+    near = difflib.get_close_matches(key.lower(), Config.model_fields, n=1)
+    return f"unknown config key {key!r} ({f'did you mean {near[0]!r}?' if near else '--help lists the keys'})"

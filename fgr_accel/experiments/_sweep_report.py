@@ -1,0 +1,126 @@
+"""The tables and the plot of a sweep, drawn from its results file."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import scipy.stats
+
+from fgr_accel._files import atomic, write_text
+from fgr_accel.experiments._methods import METHODS
+from fgr_accel.experiments._sweep_plot import sweep_figure
+from fgr_accel.experiments._sweep_rows import DOMAIN, Record, Row, clean, rows_of, shifted
+from fgr_accel.report._tables import markdown_table
+
+_SHIFTED = {
+    "Accuracy": "accuracy",
+    "ECE": "ece",
+    "ECE after T": "ece_after_temperature",
+    "CECE": "classwise_ece",
+    "ACE": "ace",
+}
+_CLEAN = {
+    "Accuracy": "accuracy",
+    "ECE": "ece",
+    "Conf. − acc.": "overconfidence",
+    "ECE after T": "ece_after_temperature",
+}
+
+
+def write_report(record: Record, stem: Path) -> str:
+    """Write `stem`.md and `stem`.png, and return the text."""
+    text = f"## {record['title']}\n\n{describe(record)}"
+    plotted = any(row.figures("ece") for row in rows_of(record))
+    if plotted:
+        with atomic(stem.with_name(f"{stem.name}.png")) as scratch:
+            sweep_figure(record).savefig(scratch, dpi=110)
+    write_text(stem.with_name(f"{stem.name}.md"), text + f"\n![ECE of each method]({stem.name}.png)\n" * plotted)
+    return text
+
+
+def describe(record: Record) -> str:
+    rows, runs, config = rows_of(record), record["runs"], record["config"]
+    parts = [f"```sh\n{record['command']}\n```"]
+    if len(runs) < record["planned"]:
+        parts.append(
+            f"**Unfinished: {len(runs)} of {record['planned']} runs.** When all jobs have ended, add `--table`."
+        )
+    if record["scale"] == "smoke":
+        parts.append("**A smoke run. Its figures mean nothing.**")
+    if not rows:
+        return "\n\n".join(parts) + "\n"
+    seconds = sum(run["training_seconds"] - run["shared_seconds"] + run["scoring_seconds"] for run in runs)
+    took = f"{seconds / 3600:.1f} hours" if seconds > 7200 else f"{seconds / 60:.1f} minutes"
+    seeds = " to ".join(map(str, sorted({min(n := [len(row.seeds) for row in rows]), max(n)})))
+    hardware = " and ".join(sorted({run["hardware"] for run in runs}))
+    parts.append(
+        f"`{config['model']}` at {config['image_size']} px for {config['epochs']} epochs. {len(runs)} runs took {took} "
+        f"on {hardware}, with torch {record['versions']['torch']}"
+        f"{', besides the pass that caches the features' * config['cache_features']}. Figures are percentages, "
+        + ("of one seed." if seeds == "1" else f"as the mean ± standard deviation over {seeds} seeds.")
+    )
+    parts += _shifted_tables(record, rows)
+    if record["varies"] == DOMAIN:
+        cells = {domain: f"unseen/{domain}".__eq__ for domain in record["variants"]}
+        table = [
+            [row.title, *(f"{row.cell('accuracy', own)} / {row.cell('ece', own)}" for own in cells.values())]
+            for row in rows
+        ]
+        parts += ["Accuracy / ECE on each domain that was left out:", markdown_table(["Method", *cells], table)]
+    table = [[row.title, _gammas(row), *(row.cell(metric, clean) for metric in _CLEAN.values())] for row in rows]
+    parts += ["Test images like the training images:", markdown_table(["Method", "γ", *_CLEAN], table)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _shifted_tables(record: Record, rows: list[Row]) -> list[str]:
+    run = record["runs"][0]
+    names = [cell for cell in run["test"] if shifted(cell)]
+    if not names:
+        return []
+    count = record["config"]["shift_images"]
+    if run["corruptions"]:
+        what = f"The mean of {len(names)} cells of {run['corruptions']} corruptions"
+        what += f", {count:,} images each" if count else ""
+    else:
+        what = "The mean of the domains that were left out" if record["varies"] == DOMAIN else "Unseen domains"
+
+    def unfiltered(cell: str) -> bool:
+        return shifted(cell) and not cell.startswith("jpeg")
+
+    jpeg = 0 < sum(map(unfiltered, names)) < len(names)
+    table = []
+    for row in rows:
+        paper = record["published"].get(row.method, {}) if row.value is None else {}
+        cells = [
+            row.cell(metric) + (f" [{paper[metric]:g}]" if metric in paper else "") for metric in _SHIFTED.values()
+        ]
+        table.append([row.title, *cells, *[row.cell("ece", unfiltered)] * jpeg])
+    if any(row.method in record["published"] for row in rows):
+        what += f". In brackets, the paper's figures for {record['published_for']}"
+    parts = [f"{what}:", markdown_table(["Method", *_SHIFTED, *["ECE without JPEG"] * jpeg], table)]
+
+    by_method = {row.method: row for row in rows if row.value is None}
+    pairs = [(row, by_method.get(METHODS[row.method].base or "ce")) for row in rows if row.method != "ce"]
+    compared = ["accuracy", "ece", "ece_after_temperature"]
+    table = [
+        [f"{row.title} − {other.title.lower()}", *(_difference(row.figures(m), other.figures(m)) for m in compared)]
+        for row, other in pairs
+        if other is not None and len(row.seeds.keys() & other.seeds.keys()) > 1
+    ]
+    if table:
+        parts.append("The same figures as differences, seed by seed, with 95% t-intervals:")
+        parts.append(markdown_table(["Difference", *list(_SHIFTED)[:3]], table))
+    return parts
+
+
+def _difference(first: Mapping[int, float], second: Mapping[int, float]) -> str:
+    return interval([first[seed] - second[seed] for seed in first.keys() & second.keys()])
+
+
+def interval(values: Sequence[float], digits: int = 1) -> str:
+    mean, half = statistics.fmean(values), scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)
+    return f"{mean:+.{digits}f} ({mean - half:+.{digits}f} to {mean + half:+.{digits}f})"
+
+
+def _gammas(row: Row) -> str:
+    return ", ".join(f"{g:g}" for g in sorted({run["gamma"] for runs in row.seeds.values() for run in runs} - {None}))

@@ -1,0 +1,117 @@
+"""The FGR paper's networks for small images, as timm models. Importing this module registers them.
+
+They have a 3×3 stem of stride 1 and no max-pool, so they differ from timm's models of the same depth.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from timm.models import DenseNet, build_model_with_cfg, generate_default_cfgs, register_model
+from timm.models.resnet import BasicBlock, Bottleneck, downsample_conv
+from torch import Tensor, nn
+
+_PREPROCESSING = {
+    "input_size": (3, 32, 32),
+    "crop_pct": 1.0,
+    "interpolation": "bilinear",
+    "mean": (0.4914, 0.4822, 0.4465),
+    "std": (0.2023, 0.1994, 0.2010),
+    "num_classes": 10,
+}
+default_cfgs = generate_default_cfgs(
+    {
+        f"cifar_{name}": _PREPROCESSING | {"classifier": "classifier" if name == "densenet121" else "fc"}
+        for name in ("resnet50", "resnet110", "densenet121", "wide_resnet26_10")
+    }
+)
+
+
+class CifarResNet(nn.Module):
+    """Stages of timm's post-activation blocks. The head sees the last map pooled to `pooled` × `pooled`."""
+
+    def __init__(
+        self,
+        block: Any,
+        layers: Sequence[int],
+        channels: Sequence[int],
+        stem_width: int,
+        pooled: int = 1,
+        num_classes: int = 10,
+        in_chans: int = 3,
+    ) -> None:
+        super().__init__()
+        self.stem = nn.Sequential(
+            nn.Conv2d(in_chans, stem_width, 3, padding=1, bias=False), nn.BatchNorm2d(stem_width), nn.ReLU(inplace=True)
+        )
+        self.stages = nn.Sequential()
+        self.feature_info = []
+        width = stem_width
+        for stage, (depth, planes) in enumerate(zip(layers, channels, strict=True)):
+            blocks = nn.Sequential()
+            for index in range(depth):
+                stride, out = 2 if stage and not index else 1, planes * block.expansion
+                shortcut = downsample_conv(width, out, 1, stride) if (stride, width) != (1, out) else None
+                blocks.append(block(width, planes, stride, shortcut))
+                width = out
+            self.stages.append(blocks)
+            self.feature_info.append({"num_chs": width, "reduction": 2**stage, "module": f"stages.{stage}"})
+        self.global_pool = nn.Sequential(nn.AdaptiveAvgPool2d(pooled), nn.Flatten())
+        self.num_features, self.head_hidden_size = width, width * pooled**2
+        self.reset_classifier(num_classes)
+
+    def get_classifier(self) -> nn.Module:
+        return self.fc
+
+    def reset_classifier(self, num_classes: int) -> None:
+        self.num_classes = num_classes
+        self.fc = nn.Linear(self.head_hidden_size, num_classes) if num_classes else nn.Identity()
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        return self.stages(self.stem(x))
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        x = self.global_pool(x)
+        return x if pre_logits else self.fc(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(x))
+
+
+class CifarDenseNet(DenseNet):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        first = self.features.conv0
+        self.features.conv0 = nn.Conv2d(first.in_channels, first.out_channels, 3, padding=1, bias=False)
+        self.features.norm0, self.features.pool0 = nn.Identity(), nn.Identity()
+        for stage, info in enumerate(self.feature_info):
+            info["reduction"] = 2 ** max(stage - 1, 0)
+
+
+def _resnet(name: str, pretrained: bool, options: dict[str, Any], **shape: Any) -> nn.Module:
+    return build_model_with_cfg(CifarResNet, name, pretrained, feature_cfg={"feature_cls": "hook"}, **shape | options)
+
+
+_BOTTLENECKS = {"block": Bottleneck, "channels": (64, 128, 256, 512), "stem_width": 64}
+
+
+@register_model
+def cifar_resnet50(pretrained: bool = False, **options: Any) -> nn.Module:
+    return _resnet("cifar_resnet50", pretrained, options, layers=(3, 4, 6, 3), **_BOTTLENECKS)
+
+
+@register_model
+def cifar_resnet110(pretrained: bool = False, **options: Any) -> nn.Module:
+    """Bottleneck blocks, as in the paper's code, and not the thin three-stage network of this name."""
+    return _resnet("cifar_resnet110", pretrained, options, layers=(3, 4, 26, 3), **_BOTTLENECKS)
+
+
+@register_model
+def cifar_wide_resnet26_10(pretrained: bool = False, **options: Any) -> nn.Module:
+    shape = {"block": BasicBlock, "layers": (4, 4, 4), "channels": (160, 320, 640), "stem_width": 16}
+    return _resnet("cifar_wide_resnet26_10", pretrained, options, **shape)
+
+
+@register_model
+def cifar_densenet121(pretrained: bool = False, **options: Any) -> nn.Module:
+    features = {"flatten_sequential": True}
+    return build_model_with_cfg(CifarDenseNet, "cifar_densenet121", pretrained, feature_cfg=features, **options)

@@ -1,0 +1,152 @@
+import io
+import pickle
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from fgr_accel.data._catalogue import BENCHMARKS, locate
+from fgr_accel.data._corrupted import Corrupted
+from fgr_accel.data._miniatures import write_miniature
+from fgr_accel.data._splits import load_splits
+
+
+@pytest.fixture
+def miniature(tmp_path):
+    def make(name):
+        write_miniature(name, tmp_path)
+        return tmp_path / BENCHMARKS[name].folder
+
+    return make
+
+
+def brightness_class(images):
+    return [round((np.mean(images.open(index)) - 50) / 50) for index in range(len(images))]
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_every_image_has_its_own_label_and_one_split(name, miniature, tmp_path):
+    miniature(name)
+    domain = {"office_home": "real_world", "pacs": "sketch"}.get(name)
+    splits = load_splits(locate(name, str(tmp_path)), test_domain=domain)
+    assert len(splits.unseen) == (BENCHMARKS[name].corrupted is None)
+    pixels = [part.open(index).tobytes() for part in splits.parts() for index in range(len(part))]
+    assert len(set(pixels)) == len(pixels)
+    for part in splits.parts():
+        assert brightness_class(part) == part.labels.tolist()
+
+
+def test_official_splits(miniature):
+    def domains(splits):
+        return [sorted(set(part.domains)) for part in splits.parts()]
+
+    assert domains(load_splits(str(miniature("camelyon17")))) == [["0", "3", "4"], ["1"], ["0", "3", "4"], ["2"]]
+    fmow = load_splits(str(miniature("fmow")))
+    assert domains(fmow) == [["2009", "2010", "2012"], ["2014"], ["2011"], ["2016"]]
+    assert fmow.classes == ["airport", "barn", "zoo"]
+    assert [len(part) for part in load_splits(str(miniature("iwildcam"))).parts()] == [32, 8, 8, 8]
+    assert domains(load_splits(str(miniature("pacs")), test_domain="Photo"))[::3] == [
+        ["art_painting", "cartoon", "sketch"],
+        ["photo"],
+    ]
+
+
+def test_a_strange_pickle_is_never_opened(miniature, tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return open, (str(tmp_path / "opened"), "w")
+
+    folder = miniature("cifar10")
+    for name in ("batches.meta", "test_batch"):
+        own = (folder / name).read_bytes()
+        (folder / name).write_bytes(pickle.dumps(Marker()))
+        with pytest.raises(ValueError, match="checksums"):
+            load_splits(str(folder))
+        (folder / name).write_bytes(own)
+    assert not (tmp_path / "opened").exists()
+
+
+def test_an_unreadable_or_missing_image_is_named(miniature):
+    folder = miniature("iwildcam")
+    (folder / "train" / "00000001.jpg").write_bytes((folder / "train" / "00000001.jpg").read_bytes()[:-90])
+    (folder / "train" / "00000002.jpg").unlink()
+    train = load_splits(str(folder)).train
+    for index in (1, 2):
+        with pytest.raises(ValueError, match=f"0000000{index}.jpg cannot be decoded"):
+            train.open(index)
+
+
+def test_what_is_missing_says_where_to_get_it(miniature, tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match=r"not on the Hub.*wilds\.stanford\.edu.*fmow_v1\.1"):
+        locate("fmow", None)
+    with pytest.raises(ValueError, match=r"no folder cifar-100-python.*toronto.*uoft-cs/cifar100"):
+        locate("cifar100", str(tmp_path))
+    with pytest.raises(ValueError, match="Zenodo"):
+        Corrupted(str(tmp_path / "CIFAR-10-C"), ["a"])
+    with pytest.raises(ValueError, match=r"Choose --test-domain from \['art_painting'"):
+        load_splits(str(miniature("pacs")), test_domain="art")
+    pd.read_csv(miniature("fmow") / "rgb_metadata.csv").drop(columns="split").to_csv(
+        miniature("fmow") / "rgb_metadata.csv"
+    )
+    with pytest.raises(ValueError, match=r"rgb_metadata\.csv is not as in the official download.*split"):
+        load_splits(str(miniature("fmow")))
+
+    def offline(_):
+        raise ConnectionError("offline")
+
+    monkeypatch.setattr(datasets, "load_dataset", offline)
+    with pytest.raises(ValueError, match=r"offline.*cs231n"):
+        load_splits(locate("tiny_imagenet", None))
+
+
+def test_a_folder_wrapped_by_its_archiver_is_found(miniature, tmp_path):
+    (tmp_path / "data" / "pacs").mkdir(parents=True)
+    inner = miniature("pacs").rename(tmp_path / "data" / "pacs" / "PACS")
+    assert locate("pacs", str(tmp_path / "data")) == str(inner)
+
+
+def table(**columns):
+    buffer = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(buffer, "PNG")
+    rows = len(columns["label"])
+    content = {"image": [{"bytes": buffer.getvalue(), "path": None}] * rows, **columns}
+    return datasets.Dataset.from_dict(content).cast_column("image", datasets.Image())
+
+
+def test_the_hub_copy_of_camelyon17_has_its_validation_split_parted(monkeypatch):
+    centres = {"train": [0, 3, 4, 4], "validation": [0, 1, 1, 3], "test": [2] * 4}
+    tables = {name: table(label=[0, 1, 0, 1], center=values) for name, values in centres.items()}
+    monkeypatch.setattr(datasets, "load_dataset", {BENCHMARKS["camelyon17"].hub: tables}.get)
+    splits = load_splits(locate("camelyon17", None))
+    assert [part.domains.tolist() for part in splits.parts()[1:]] == [["1", "1"], ["0", "3"], ["2"] * 4]
+
+
+def test_corrupted_sets(miniature, tmp_path):
+    miniature("cifar10")
+    arrays = Corrupted(str(tmp_path / "CIFAR-10-C"), "abcd")
+    cell = arrays.cell("fog", 3)
+    assert isinstance(cell.table, np.memmap)
+    assert np.array_equal(cell.open(0), np.load(tmp_path / "CIFAR-10-C" / "fog.npy")[24])
+    with pytest.raises(ValueError, match="no spatter at severity 1"):
+        arrays.cell("spatter", 1)
+    with pytest.raises(ValueError, match="another set's"):
+        Corrupted(str(tmp_path / "CIFAR-10-C"), "ab").cell("fog", 1)
+    np.save(tmp_path / "CIFAR-10-C" / "fog.npy", np.array([{}]), allow_pickle=True)
+    with pytest.raises(ValueError, match="no plain array"):
+        arrays.cell("fog", 1)
+
+    classes = load_splits(str(miniature("tiny_imagenet"))).classes
+    cell = Corrupted(str(tmp_path / "Tiny-ImageNet-C"), classes[::-1]).cell("snow", 2)
+    assert cell.labels.tolist() == [2 - label for label in brightness_class(cell)]
+
+    columns = {"label": [0, 1, 2], "corruption_name": ["fog", "fog", "snow"], "corruption_level": [1, 2, 2]}
+    table(**columns).to_parquet(tmp_path / "copy" / "test.parquet")
+    assert Corrupted(str(tmp_path / "copy"), "abc").cell("fog", 2).labels.tolist() == [1]
+
+
+def test_pacs_leaves_a_domain_out(shared):
+    splits = load_splits(locate("pacs", str(shared)), test_domain="sketch")
+    assert len(splits.unseen["sketch"]) == 3929
+    assert sum(map(len, splits.parts())) == 9991
