@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 _HEAD_NAMES = ("fc", "classifier", "head", "score")
+_IMAGE_ARGUMENTS = ("pixel_values", "input", "x", "images")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -69,3 +70,15 @@ def weights_digest(model: nn.Module) -> str:
         if isinstance(tensor, Tensor) and tensor.is_floating_point():
             digest.update(tensor.float().cpu().contiguous().numpy().data)
     return digest.hexdigest()
+
+
+def images_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str | None, Tensor]:
+    """The batch among a model's arguments, and its keyword if it has one."""
+    name = None if args else next((name for name in _IMAGE_ARGUMENTS if name in kwargs), next(iter(kwargs), ""))
+    images = args[0] if name is None else kwargs.get(name)
+    if not isinstance(images, Tensor):
+        raise TypeError(
+            f"The model's first argument must be the batch, as a tensor; got {type(images).__name__}. "
+            "Batches of patches, such as timm's NaFlex loader makes, are not supported."
+        )
+    return name, images

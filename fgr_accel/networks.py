@@ -38,6 +38,7 @@ class CifarResNet(nn.Module):
         pooled: int = 1,
         num_classes: int = 10,
         in_chans: int = 3,
+        drop_rate: float = 0.0,
     ) -> None:
         super().__init__()
         self.stem = nn.Sequential(
@@ -56,6 +57,7 @@ class CifarResNet(nn.Module):
             self.stages.append(blocks)
             self.feature_info.append({"num_chs": width, "reduction": 2**stage, "module": f"stages.{stage}"})
         self.global_pool = nn.Sequential(nn.AdaptiveAvgPool2d(pooled), nn.Flatten())
+        self.drop = nn.Dropout(drop_rate)
         self.num_features, self.head_hidden_size = width, width * pooled**2
         self.reset_classifier(num_classes)
 
@@ -70,7 +72,7 @@ class CifarResNet(nn.Module):
         return self.stages(self.stem(x))
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        x = self.global_pool(x)
+        x = self.drop(self.global_pool(x))
         return x if pre_logits else self.fc(x)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -88,7 +90,8 @@ class CifarDenseNet(DenseNet):
 
 
 def _resnet(name: str, pretrained: bool, options: dict[str, Any], **shape: Any) -> nn.Module:
-    return build_model_with_cfg(CifarResNet, name, pretrained, feature_cfg={"feature_cls": "hook"}, **shape | options)
+    features = {"flatten_sequential": True, "out_indices": tuple(range(len((shape | options)["layers"])))}
+    return build_model_with_cfg(CifarResNet, name, pretrained, feature_cfg=features, **shape | options)
 
 
 _BOTTLENECKS = {"block": Bottleneck, "channels": (64, 128, 256, 512), "stem_width": 64}

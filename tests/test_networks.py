@@ -41,6 +41,12 @@ def test_shapes(name, count, last_map):
         assert model(images).shape == (2, 10)
 
 
+def test_timms_usual_options():
+    with torch.device("meta"):
+        model = timm.create_model("cifar_wide_resnet26_10", features_only=True, drop_rate=0.1)
+        assert [part.shape[1:3] for part in model(torch.zeros(2, 3, 32, 32))] == [(160, 32), (320, 16), (640, 8)]
+
+
 def test_the_tiny_imagenet_head():
     with torch.device("meta"):
         model = timm.create_model("cifar_resnet50", pooled=2, num_classes=200)

@@ -13,6 +13,7 @@ from fgr_accel.calibrators._linear import (
 )
 from fgr_accel.calibrators._pseudocal import PseudoCal
 from fgr_accel.calibrators._selection import select_model
+from fgr_accel.calibrators._shift import ShiftAwareTemperature
 from fgr_accel.calibrators._temperature import EnsembleTemperature, TemperatureScaling
 from fgr_accel.calibrators._validation import cross_validate
 
@@ -25,6 +26,7 @@ __all__ = [
     "Isotonic",
     "MatrixScaling",
     "PseudoCal",
+    "ShiftAwareTemperature",
     "StructuredMatrixScaling",
     "StructuredVectorScaling",
     "TemperatureScaling",

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fgr_accel._files import StrPath, check_stamp, read_tensors, write_tensors
 from fgr_accel._models import weights_digest
-from fgr_accel.calibrators._tensors import as_logits, keep_top, row_blocks
+from fgr_accel.calibrators._tensors import as_logits, keep_top, row_blocks, two_columns
 from fgr_accel.predictions._arrays import Scores, Values
 from fgr_accel.predictions._predictions import domain_array
 
@@ -100,8 +100,7 @@ class Calibrator(nn.Module):
         """Calibrated log-probabilities. Values are not checked, so nothing waits for the device."""
         if not isinstance(logits, Tensor):
             raise TypeError(f"A calibrator is called on a tensor, got {type(logits).__name__}. Use predict_proba.")
-        if logits.ndim == 1 or logits.shape[-1] == 1:
-            logits = torch.stack([torch.zeros_like(logits), logits], dim=-1).reshape(-1, 2)
+        logits = two_columns(logits)
         self._check_width(logits)
         logits = as_logits(logits, True)
         if torch.compiler.is_compiling() or logits.requires_grad:
@@ -143,6 +142,9 @@ class Calibrator(nn.Module):
 
     def _check_form(self, from_logits: bool) -> None:
         """Refuse probabilities if the map needs the logits themselves."""
+
+    def _check_logits_suffice(self) -> None:
+        """Refuse if the calibrator needs the model itself."""
 
     def _trial(self) -> Tensor:
         """Some output, for which every fitted value must be in place."""

@@ -26,6 +26,13 @@ def as_logits(scores: Tensor, from_logits: bool) -> Tensor:
     return logits
 
 
+def two_columns(logits: Tensor) -> Tensor:
+    """A single logit z stands for (0, z)."""
+    if logits.ndim == 1 or logits.shape[-1] == 1:
+        return torch.stack([torch.zeros_like(logits), logits], dim=-1).reshape(-1, 2)
+    return logits
+
+
 def keep_top(scores: Tensor, top: Tensor, *, logarithms: bool) -> Tensor:
     """`scores`, with each row's entry `top` [N, 1] a few units in the last place or more above all others.
 

@@ -13,6 +13,7 @@ from fgr_accel.predictions._arrays import IGNORE
 
 def fit_on(calibrator: Calibrator, predictions: Predictions) -> Calibrator:
     matrix, from_logits = full_scores(predictions)
+    calibrator._check_logits_suffice()
     return calibrator.fit(matrix, predictions.labels, from_logits=from_logits, domains=predictions.domains)
 
 

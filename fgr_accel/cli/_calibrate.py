@@ -1,17 +1,20 @@
 """`fgr-accel calibrate`."""
 
+import math
 import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from fgr_accel import metrics
-from fgr_accel.calibrators import CORD, Calibrator, PseudoCal, cross_validate
+from fgr_accel.calibrators import CORD, Calibrator, PseudoCal, ShiftAwareTemperature, cross_validate
 from fgr_accel.calibrators._base import FILE_NAME
 from fgr_accel.calibrators._methods import FOLDABLE, METHODS, worth_trying
 from fgr_accel.calibrators._validation import fit_on, full_scores
 from fgr_accel.hub._results import Evaluation, results_table
 from fgr_accel.predictions import Predictions
+
+_ON_IMAGES = ("pseudocal", "shift_aware")
 
 
 def register(commands: Any) -> None:
@@ -24,9 +27,9 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--method",
         default="auto",
-        choices=["auto", *METHODS, "pseudocal"],
+        choices=["auto", *METHODS, *_ON_IMAGES],
         metavar="NAME",
-        help=f"auto (the default) picks by cross-validated NLL; or {', '.join(METHODS)}, pseudocal",
+        help=f"auto (the default) picks by cross-validated NLL; or {', '.join([*METHODS, *_ON_IMAGES])}",
     )
     parser.add_argument("--cord", action="store_true", help="wrap the method in CORD, so that no prediction changes")
     parser.add_argument("--folds", type=int, default=5, help="of the cross-validation (default: 5)")
@@ -53,8 +56,10 @@ def run(arguments: Namespace) -> None:
     if arguments.data is not None:
         return _run_on_checkpoint(arguments)
     source, out = Path(arguments.source), Path(arguments.out or FILE_NAME)
-    if arguments.fold or arguments.method == "pseudocal" or source.is_dir() or {".pth", ".pt"} & set(source.suffixes):
-        raise ValueError("A checkpoint, --fold and pseudocal need images to run the model on. Give --data.")
+    if arguments.fold or arguments.method in _ON_IMAGES or source.is_dir() or {".pth", ".pt"} & set(source.suffixes):
+        raise ValueError(
+            "A checkpoint, --fold, pseudocal and shift_aware need images to run the model on. Give --data."
+        )
     if out.suffix != ".safetensors" or out.is_dir() or (out.exists() and not _is_calibrator(out)):
         raise ValueError(f"--out must be a .safetensors file that is new or holds a calibrator; {out} is not.")
     calibrator, _ = _fit(Predictions.load(source), arguments, source.name)
@@ -83,6 +88,14 @@ def _run_on_checkpoint(arguments: Namespace) -> None:
     if arguments.method == "pseudocal":
         calibrator, evaluation = PseudoCal().fit(job.model, job.loader, progress=job.progress), None
         print(f"PseudoCal's temperature is {calibrator.temperature:.3f}. It used no labels, so nothing was measured.")
+    elif arguments.method == "shift_aware":
+        calibrator, evaluation = ShiftAwareTemperature(*job.normalisation()), None
+        calibrator.fit(job.model, job.loader, progress=job.progress)
+        job.rows = min(job.rows, calibrator.settings["max_images"])
+        print(
+            f"Familiar images get the temperature {calibrator.temperature:.3f}. The gain is on shifted images: measure "
+            "it with recipes/eval_shift.py."
+        )
     else:
         calibrator, evaluation = _fit(job.predict(), arguments, job.data_name)
     digest = pair(job.model, calibrator)
@@ -127,6 +140,7 @@ def _fit(predictions: Predictions, arguments: Namespace, data: str) -> tuple[Cal
     print(f"{name}{' with CORD' * arguments.cord}, on the held-out rows of {arguments.folds} folds:\n")
     first = next(iter(figures["groups"].values()))
     print(results_table(figures), describe_changes(first), sep="\n\n")
-    if first["after"]["nll"] > (first["before"]["nll"] or float("inf")):
+    old, new = (math.inf if first[side]["nll"] is None else first[side]["nll"] for side in ("before", "after"))
+    if new > old:
         warnings.warn("On held-out rows the NLL is worse with this calibrator than without it.", stacklevel=2)
     return fit_on(calibrator, predictions), evaluation

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from PIL import Image
 
+from fgr_accel.calibrators import ShiftAwareTemperature
 from fgr_accel.data._files import image_files
 from fgr_accel.hub import load_calibrated
 from fgr_accel.predictions._collect import to_model
@@ -41,7 +42,7 @@ def run(arguments: Namespace) -> None:
             raise FileNotFoundError(f"There is no image at {path}.")
         files += found
     model = load_calibrated(arguments.checkpoint, revision=arguments.revision).to(best_device())
-    labels, unreadable = model.labels, []
+    labels, unreadable, watching = model.labels, [], isinstance(model.calibrator, ShiftAwareTemperature)
     for start in range(0, len(files), _BATCH):
         batch = {}
         for index, file in enumerate(files[start : start + _BATCH]):
@@ -53,10 +54,15 @@ def run(arguments: Namespace) -> None:
         if not batch:
             continue
         with torch.no_grad():
-            best = model(to_model(torch.stack(list(batch.values())), model)).exp().topk(min(arguments.top, len(labels)))
-        for (_, file), probs, classes in zip(batch, best.values.tolist(), best.indices.tolist(), strict=True):
+            images = to_model(torch.stack(list(batch.values())), model)
+            output, scores = model.with_unfamiliarity(images) if watching else (model(images), torch.zeros(len(images)))
+        best = output.exp().topk(min(arguments.top, len(labels)))
+        for (_, file), probs, classes, score in zip(
+            batch, best.values.tolist(), best.indices.tolist(), scores.tolist(), strict=True
+        ):
             top = [{"label": labels[k], "index": k, "confidence": p} for k, p in zip(classes, probs, strict=True)]
             cells = [str(file), *(cell for entry in top for cell in (entry["label"], f"{entry['confidence']:.1%}"))]
-            print(json.dumps({"image": str(file), "top": top}) if arguments.json else "\t".join(map(printable, cells)))
+            row = {"image": str(file), "top": top} | ({"unfamiliarity": score} if watching else {})
+            print(json.dumps(row) if arguments.json else "\t".join(map(printable, cells)))
     if unreadable:
         raise ValueError(f"{len(unreadable)} file(s) are not readable images and were skipped: {unreadable[:10]}")

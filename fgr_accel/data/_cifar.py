@@ -27,17 +27,14 @@ def read_cifar(folder: Path) -> Parts:
             continue
         parts = {role: Images(s.data, np.arange(len(s)), np.array(s.targets)) for role, s in sets.items()}
         return parts, sets["train"].classes
-    raise ValueError(
-        f"The files in {folder} are incomplete or fail CIFAR's checksums, so they are not unpickled. Get them again "
-        f"from {official.url}."
-    )
+    raise ValueError(f"its pickles fail the checksums of {official.url}, so they are not opened")
 
 
 def miniature(official: Any) -> dict[str, bytes]:
     """The files of a tiny stand-in for smoke runs. Its bytes are the only others that `read_cifar` accepts."""
     random, classes = np.random.default_rng(0), 4
     content: dict[str, Any] = {official.meta["filename"]: {official.meta["key"]: list("abcd")}}
-    for files, rows in ((official.train_list, 40 // len(official.train_list)), (official.test_list, 12)):
+    for files, rows in ((official.train_list, 280 // len(official.train_list)), (official.test_list, 12)):
         for name, _ in files:
             labels = np.arange(rows) % classes
             pixels = (random.integers(0, 100, (rows, 3072)) + 50 * labels[:, None]).astype(np.uint8)

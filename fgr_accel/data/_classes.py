@@ -1,6 +1,7 @@
 """Matches a data set's classes with a trained model's outputs."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -17,10 +18,11 @@ def match_classes(names: Sequence[str], known: Sequence[str] | None, outputs: in
         from timm.data import ImageNetInfo
 
         spellings.append(ImageNetInfo().label_names())  # folders are named by WordNet id
-    for spelling in spellings:
-        index = {name.casefold(): position for position, name in enumerate(spelling)}
-        if len(index) == len(spelling) and all(name.casefold() in index for name in names):
-            return np.array([index[name.casefold()] for name in names])
+    keys: list[Callable[[str], str]] = [str, str.casefold]
+    for spelling, key in itertools.product(spellings, keys):
+        index = {key(name): position for position, name in enumerate(spelling)}
+        if len(index) == len(spelling) and all(key(name) in index for name in names):
+            return np.array([index[key(name)] for name in names])
     numbers = [int(name) for name in names if name.isdecimal()]
     if len(numbers) == len(names) and max(numbers) < outputs:
         return np.array(numbers)

@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,6 +44,14 @@ def read_image_folder(root: Path) -> dict[str, datasets.Dataset]:
                 f"{folder} and {spelling[_key(folder.name)]} differ only in spelling. Merge or rename them."
             )
 
+    inside = [{_key(part.name) for part in subfolders(folder)} for folder in subfolders(train)]
+    if len(inside) > 1 and len(set.intersection(*inside)) > 1:
+        warnings.warn(
+            f"The folders in {train} are taken as the classes, though they hold the same subfolders. If they are "
+            "domains, give --test-domain or --domain-column domain.",
+            stacklevel=2,
+        )
+
     splits = {}
     for name, folder in roots.items():
         rows = [(file, part.name) for part in subfolders(folder) for file in image_files(part)]
@@ -60,6 +69,9 @@ def unlabelled_images(files: list[Path]) -> Images:
 
 def read_domain_folders(root: Path) -> dict[str, datasets.Dataset]:
     """One table of `image`, `label` and `domain`, from <domain>/<class>/<image>."""
+    wrappers = [folder for folder in subfolders(root) if _key(folder.name) in ("kfold", "images")]  # as PACS unpacks
+    if wrappers:
+        return read_domain_folders(wrappers[0])
     spelling: dict[str, str] = {}
     rows = [
         (file, spelling.setdefault(_key(part.name), part.name), domain.name)

@@ -42,6 +42,8 @@ class Images:
             return to_rgb(self.table[row]["image"])
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             name = self.table.cast_column("image", datasets.Image(decode=False))[row]["image"]["path"] or f"row {row}"
+            if isinstance(error, FileNotFoundError):
+                raise ValueError(f"The image {name} is missing. Unpack the data set again.") from None
             raise ValueError(f"The image {name} cannot be decoded ({error}). Remove or replace it.") from None
 
 

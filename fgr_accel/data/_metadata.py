@@ -56,11 +56,9 @@ def read_fmow(folder: Path) -> Parts:
 
 
 def read_table(path: Path, columns: Sequence[Any], **options: Any) -> Any:
-    """These columns, as text."""
-    try:
-        return pd.read_csv(path, usecols=columns, dtype=str, keep_default_na=False, **options)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{path} is not as in the official download ({error}). Unpack that again.") from None
+    """These columns, as text. Empty rows are left out."""
+    table = pd.read_csv(path, usecols=columns, dtype=str, keep_default_na=False, **options)
+    return table[(table != "").any(axis=1)].reset_index(drop=True)
 
 
 def _parts(folder: Path, files: Any, labels: Any, roles: Any, domains: Any = None) -> dict[str, Images]:
@@ -70,5 +68,5 @@ def _parts(folder: Path, files: Any, labels: Any, roles: Any, domains: Any = Non
     parts: Mapping[str, Images] = {role: whole.subset(roles == role) for role in _WILDS_ROLES.values()}
     for part in parts.values():
         if (part.labels < 0).any():
-            raise ValueError(f"{folder / files[part.rows[part.labels.argmin()]]} has no known class. Unpack again.")
+            raise ValueError(f"{folder / files[part.rows[part.labels.argmin()]]} has no known class")
     return {role: part for role, part in parts.items() if len(part)}

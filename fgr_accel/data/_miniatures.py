@@ -96,12 +96,16 @@ def _fmow(folder: Path, _: str) -> None:
         rows.append([split, ("airport", "barn", "zoo")[label], timestamp, ("USA", "KEN", "ANT", "FRA")[index % 4]])
         if split != "seq":
             _image(folder / "images" / f"rgb_img_{index}.png", label, index)
-    pd.DataFrame(rows, columns=["split", "category", "timestamp", "country_code"]).to_csv(folder / "rgb_metadata.csv")
+    pd.DataFrame(rows, columns=["split", "category", "timestamp", "country_code"]).to_csv(
+        folder / "rgb_metadata.csv", index=False
+    )
     (folder / "country_code_mapping.csv").write_text("alpha-3,region\nUSA,Americas\nKEN,Africa\nFRA,Europe\n")
 
 
 def _domain_folders(folder: Path, name: str) -> None:
-    for index, (domain, label, _) in enumerate(itertools.product(_DOMAINS[name], range(3), range(5))):
+    for index, (domain, label, _) in enumerate(
+        itertools.product(_DOMAINS[name], range(3), range(5 if name == "office_home" else 50))
+    ):
         _image(folder / domain / ("chair", "dog", "house")[label] / f"{index:05d}.jpg", label, index)
 
 

@@ -1,6 +1,6 @@
 """Gives a data set a training, a validation and a test split, and test sets from unseen domains."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -29,6 +29,7 @@ def load_splits(
     holdout: float = 0.1,
     domain_column: str | None = None,
     test_domain: str | None = None,
+    whole: bool = False,
 ) -> Splits:
     """`source` is a Hub id, a Parquet folder, an image folder, an official download, or `DIGITS`.
 
@@ -38,6 +39,13 @@ def load_splits(
     if test_domain is not None:
         domain_column = domain_column or "domain"
     parts, classes = load_labelled(source, image_column, label_column, domain_column)
+    if whole:
+        if len(parts) > 1 or test_domain is not None:
+            raise ValueError(
+                f"--whole is for one split and no --test-domain; {source} has {list(parts)}. Leave it out."
+            )
+        (images,) = parts.values()
+        return Splits(replace(images), replace(images), images, classes)
     if "train" not in parts:
         raise ValueError(f"{source} has no labelled train split, only {sorted(parts)}.")
     if len(classes) < 2:
@@ -49,6 +57,8 @@ def load_splits(
         parts["test"] = parts.pop("validation")
     if test_domain is not None:
         unseen = {test_domain: _leave_out(parts, test_domain, source)}
+        if untrained := np.setdiff1d(unseen[test_domain].labels, parts["train"].labels).tolist():
+            raise ValueError(f"The class {classes[untrained[0]]!r} occurs only in {test_domain}. Rename or remove it.")
     for role in ("test", "validation"):
         if role not in parts:
             held = draw_share(parts["train"].labels, holdout)

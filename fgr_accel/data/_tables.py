@@ -30,7 +30,13 @@ def load_labelled(
     """
     folder = Path(source).expanduser()
     if folder.is_dir() and (reader := official_reader(folder)) is not None:
-        return reader(folder)
+        try:
+            return reader(folder)
+        except (OSError, ValueError) as error:
+            cause = str(error).splitlines()[0].split(" You might")[0].rstrip(".")
+            raise ValueError(
+                f"{folder} is not as the official download unpacks ({cause}). Unpack that again."
+            ) from None
     if source == CAMELYON17_COPY:
         domain_column = "center"
     tables = open_tables(source, by_domain=domain_column is not None)

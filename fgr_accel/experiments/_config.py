@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from fgr_accel.data import CORRUPTIONS, EXTRA_CORRUPTIONS
 from fgr_accel.data._catalogue import BENCHMARKS
 from fgr_accel.data._files import image_files
+from fgr_accel.experiments._comparisons import title
 from fgr_accel.experiments._methods import METHODS, check_settings
 
 
@@ -41,6 +42,9 @@ class Config(pydantic.BaseModel):
     max_images: PositiveInt | None = _option(None, "use at most this many images of each split, for a trial")
     image_size: PositiveInt | None = _option(None, "default: a pretrained model's own, else the images', up to 224")
     squash: bool = _option(False, "resize whole images to a square; default: crop the centre")
+    crop_pct: float | None = _option(
+        None, "the share of the resized image that is kept; default: the model's own", gt=0, le=1
+    )
     mean: Several[float] | None = _option(None, "three values for normalising; default: the model's own")
     std: Several[PositiveFloat] | None = _option(None, "three values, given with mean")
     augment: Literal["none", "crop", "crop_flip", "resized_crop"] | None = _option(
@@ -95,6 +99,10 @@ class Config(pydantic.BaseModel):
     shift_images: PositiveInt | None = _option(None, "test on at most this many images of each corruption")
     frost: str | None = _option(None, "a folder of frost photographs; default: a texture is made")
     severities: Several[Annotated[int, Field(ge=1, le=5)]] = _option([1, 3, 5], "of the test shifts", min_length=1)
+    calibrator: Literal["temperature", "shift_aware"] = _option(
+        "temperature", "the checkpoint's: temperature or shift_aware"
+    )
+    compare: Several[str] = _option([], "more post-hoc methods to score, such as pseudocal, oracle or cord_vector")
     output: str | None = _option(None, "the run folder; default: one under runs/, named after the settings")
     save_checkpoint: bool = _option(True, "write each run's calibrated checkpoint and card")
     save_shifted: bool = _option(True, "keep the shifted predictions, and not only their figures")
@@ -121,6 +129,11 @@ class Config(pydantic.BaseModel):
         if not set(names) <= set(METHODS):
             raise ValueError(f"choose from {', '.join(METHODS)}")
         return names
+
+    @pydantic.field_validator("compare")
+    @classmethod
+    def _known_comparisons(cls, names: list[str]) -> list[str]:
+        return [name for name in names if title(name)]
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> "Config":

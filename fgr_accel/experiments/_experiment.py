@@ -1,7 +1,6 @@
 """Runs every method and seed of a config into one run folder."""
 
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +45,8 @@ def run_experiment(config: Config) -> Path:
     return folder.path
 
 
-def prepare(config: Config, sweep: Path | None = None, shifts: Sequence[str] = ()) -> tuple[Any, RunFolder]:
-    """Check the config against the data and find its run folder. Nothing is written.
-
-    `shifts` take the place of the default ones.
-    """
+def prepare(config: Config, sweep: Path | None = None, **options: Any) -> tuple[Any, RunFolder]:
+    """Check the config against the data and find its run folder. Nothing is written. `options` are for `set_up`."""
     missing = set(config.trackers) - {str(tracker) for tracker in get_available_trackers()}
     if missing:
         name = min(missing)
@@ -60,7 +56,7 @@ def prepare(config: Config, sweep: Path | None = None, shifts: Sequence[str] = (
         raise ValueError(f"The tracker {name!r} is not available. {cure}")
     accelerator = Accelerator(mixed_precision=config.mixed_precision, gradient_accumulation_steps=config.accumulation)
     with accelerator.local_main_process_first():
-        setup = set_up(config.model_copy(update={"mixed_precision": accelerator.mixed_precision}), shifts)
+        setup = set_up(config.model_copy(update={"mixed_precision": accelerator.mixed_precision}), **options)
     return accelerator, RunFolder.of(setup, accelerator.num_processes, sweep)
 
 

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from tqdm.auto import tqdm
 
 from fgr_accel._files import check_stamp, read_tensors, write_tensors
-from fgr_accel._models import find_head, logits_of, weights_digest
+from fgr_accel._models import find_head, weights_digest
+from fgr_accel.calibrators._shift._layers import observe
 from fgr_accel.data._pipeline import Pixels, normalise
 from fgr_accel.experiments._identity import digest
 from fgr_accel.training import DCTLowPass
@@ -48,9 +49,14 @@ class FilteredView(DCTLowPass):
 
 
 class Features:
-    """The head's input for an image, looked up by its pixels. Runs with other splits and seeds share the files."""
+    """The head's input for an image, looked up by its pixels. Runs with other splits and seeds share the files.
 
-    def __init__(self, model: nn.Module, data_config: dict[str, Any], accelerator: Any, store: Path) -> None:
+    With `layers`, their pooled activations follow it in each row.
+    """
+
+    def __init__(
+        self, model: nn.Module, data_config: dict[str, Any], accelerator: Any, store: Path, layers: Sequence[str] = ()
+    ) -> None:
         heads = find_head(model)
         if len(heads) != 1 or not isinstance(heads[0], nn.Linear):
             raise ValueError("cache_features needs a model whose head is one linear layer. Leave it out.")
@@ -59,11 +65,20 @@ class Features:
         for parameter in heads[0].parameters():  # a new head is random, and has no bearing on the features
             parameter.detach().zero_()
         identity = weights_digest(model), repr(model), data_config["mean"], data_config["std"]
-        self.folder = store / f"features-{digest(identity, accelerator.mixed_precision)[:12]}"
+        self.folder = store / f"features-{digest(identity, accelerator.mixed_precision, *layers)[:12]}"
+        self.layers, self.wider = list(layers), dict[str, Features]()
+        self.widths = [part.shape[1] for part in self._compute(torch.zeros(1, *data_config["input_size"]))]
         self.known: dict[bytes, Tensor] = {}
         self.unsaved: list[bytes] = []
         self.opened: set[Path] = set()
         self.tables: dict[tuple[Pixels, int | None], Tensor] = {}
+
+    def with_layers(self, layers: Sequence[str]) -> "Features":
+        if str(layers) not in self.wider:
+            self.wider[str(layers)] = Features(
+                self.model, self.data_config, self.accelerator, self.folder.parent, layers
+            )
+        return self.wider[str(layers)]
 
     def new_head(self, reset: bool) -> HeadAlone:
         head = copy.deepcopy(self.head)
@@ -91,23 +106,25 @@ class Features:
             self._open_new_files()
         missing = {key: row for row, key in enumerate(keys) if key not in self.known}
         if missing:
-            self.known.update(zip(missing, self._compute(pixels[list(missing.values())]), strict=True))
+            self.known.update(zip(missing, torch.cat(self._compute(pixels[list(missing.values())]), 1), strict=True))
             self.unsaved += missing
             if len(self.unsaved) >= _ROWS_A_FILE:
                 self.save()
         return torch.stack([self.known[key] for key in keys])
 
-    def _compute(self, pixels: Tensor) -> Tensor:
+    def _compute(self, pixels: Tensor) -> list[Tensor]:
         seen: list[tuple[Tensor, Tensor]] = []
         self.model.to(self.accelerator.device).to(memory_format=torch.channels_last)
         hook = find_head(self.model)[0].register_forward_hook(
             lambda _, inputs, output: seen.append((inputs[0], output))
         )
         with hook, torch.no_grad(), self.accelerator.autocast():
-            logits = logits_of(self.model(normalise(pixels.to(self.accelerator.device), self.data_config)))
+            logits, pooled = observe(
+                self.model, self.layers, normalise(pixels.to(self.accelerator.device), self.data_config)
+            )
         if len(seen) != 1 or seen[0][1] is not logits:
             raise ValueError("cache_features needs a model whose head gives the logits as they are. Leave it out.")
-        return seen[0][0].float().cpu()
+        return [part.float().cpu() for part in (seen[0][0], *pooled)]
 
     def _open_new_files(self) -> None:
         for path in sorted(set(self.folder.glob("[!.]*.safetensors")) - self.opened):
@@ -117,6 +134,8 @@ class Features:
             self.opened.add(path)
 
     def save(self) -> None:
+        for other in self.wider.values():
+            other.save()
         if self.unsaved:
             keys = torch.frombuffer(bytearray().join(self.unsaved), dtype=torch.uint8).view(-1, 16)
             features = torch.stack([self.known[key] for key in self.unsaved])
@@ -124,3 +143,21 @@ class Features:
             write_tensors(path, "features", {"keys": keys, "features": features}, {})
             self.opened.add(path)
             self.unsaved = []
+
+
+class Frozen(nn.Module):
+    """The whole model, on normalised images, with its backbone's outputs looked up. Images are rounded to 8 bits."""
+
+    def __init__(self, features: Features, head: nn.Module) -> None:
+        super().__init__()
+        self.features, self.head = features, head
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.observe(images)[0]
+
+    def observe(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        mean, std = (images.new_tensor(self.features.data_config[key])[:, None, None] for key in ("mean", "std"))
+        pixels = ((images * std + mean) * 255).round().clamp(0, 255).to(torch.uint8)
+        inputs, *pooled = self.features(pixels).to(images.device).split(self.features.widths, dim=1)
+        with self.features.accelerator.autocast():
+            return self.head(inputs).float(), pooled

@@ -2,7 +2,7 @@
 
 import argparse
 import difflib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_origin
@@ -31,7 +31,8 @@ def new_parser(description: str | None, usage: str) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(description=description, usage=usage, formatter_class=formatter, allow_abbrev=False)
 
 
-def add_flags(parser: Any, keys: Collection[str]) -> None:
+def add_flags(parser: Any, keys: Collection[str], defaults: Mapping[str, Any] | None = None) -> None:
+    """`defaults` are shown in place of the config's."""
     for name, field in Config.model_fields.items():
         if name not in keys:
             continue
@@ -40,7 +41,8 @@ def add_flags(parser: Any, keys: Collection[str]) -> None:
             options = {"action": argparse.BooleanOptionalAction}
         elif get_origin(field.annotation) is list or name in ("mean", "std"):
             options["nargs"] = "*"
-        shown = " ".join(map(str, field.default)) if isinstance(field.default, list) else field.default
+        default = (defaults or {}).get(name, field.default)
+        shown = " ".join(map(str, default)) if isinstance(default, list) else default
         text = f"{field.description} (default: {shown})" if shown else field.description
         spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
         parser.add_argument(*spellings, dest=f"config.{name}", default=argparse.SUPPRESS, help=text, **options)
@@ -49,6 +51,8 @@ def add_flags(parser: Any, keys: Collection[str]) -> None:
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
     """The parser's own arguments, and the config keys that were given."""
     known, unknown = parser.parse_known_args(argv)
+    if unknown and not unknown[0].startswith("-"):
+        parser.error(f"{unknown[0]!r} is one value too many: the flag before it takes a single one")
     if unknown:
         key = unknown[0].lstrip("-").split("=")[0].replace("-", "_")
         parser.error(f"{unknown[0]} has no use here; see --help" if key in Config.model_fields else _unknown(key))
@@ -69,10 +73,21 @@ def read_settings(path: Path, seen: Sequence[Path] = ()) -> dict[str, Any]:
         return stored
     if path.resolve() in seen:
         raise ValueError(f"{path} extends itself")
-    base = read_settings(path.parent / str(stored.pop("extends")), [*seen, path.resolve()])
-    if isinstance(stored.get("reproduce"), dict) and isinstance(base.get("reproduce"), dict):
-        own, inherited = stored["reproduce"], base["reproduce"]
-        stored["reproduce"] = inherited | own | {"small": inherited.get("small", {}) | own.get("small", {})}
+    parent = path.parent / str(stored.pop("extends"))
+    if not parent.is_file():
+        raise ValueError(f"there is no {parent}; extends is relative to the folder of {path.name}")
+    base = read_settings(parent, [*seen, path.resolve()])
+    own, inherited = stored.get("reproduce", {}), base.get("reproduce")
+    if isinstance(own, dict) and isinstance(inherited, dict):
+        small = {
+            key: value
+            for key, value in inherited.get("small", {}).items()
+            if key not in {"method", "seed"} & set(stored)
+        }
+        other_data = (
+            {"published": {}, "title": path.stem} if stored.get("data", base.get("data")) != base.get("data") else {}
+        )
+        stored["reproduce"] = inherited | other_data | own | {"small": small | own.get("small", {})}
     return base | stored
 
 

@@ -12,6 +12,7 @@ from fgr_accel.experiments._methods import METHODS
 _FREE = {"method", "seed", "output", "trackers", "push_to_hub", "public", "data_root"}
 FGR_KEYS = {"rho", "quality", "scope", "fgr_start"}
 _SCORING = {"shifts", "severities", "frost", "corrupted", "shift_images", "save_checkpoint", "save_shifted"}
+_SCORING |= {"calibrator", "compare"}
 # Every other key counts only where it is not at its default, so that a new key leaves stored runs valid.
 _ALWAYS = FGR_KEYS | {
     *("data", "image_column", "label_column", "holdout", "max_images", "image_size", "augment", "model", "model_args"),

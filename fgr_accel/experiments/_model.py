@@ -40,7 +40,10 @@ def checkpoint_folder(config: Config) -> Path | None:
     folders = (path, path / "checkpoint", *([path.parent] if path.name == _hosts.WEIGHTS else []))
     folder = next((folder for folder in folders if (folder / _hosts.CONFIG).is_file()), None)
     if folder is None and not path.is_file():
-        raise ValueError(f"The checkpoint {path} is neither a file of weights nor a folder with a config.json.")
+        raise ValueError(
+            f"The checkpoint {path} is neither a file of weights nor a folder with a config.json. A run has one in "
+            "METHOD-seedN/ unless save_checkpoint was off."
+        )
     return folder
 
 
@@ -95,6 +98,8 @@ def describe_preprocessing(model: Any, config: Config) -> dict[str, Any]:
         asked |= {"crop_pct": 1.0, "crop_mode": "squash"}
     elif not (config.pretrained or config.checkpoint):
         asked["crop_pct"] = 1.0
+    if config.crop_pct is not None:
+        asked["crop_pct"] = config.crop_pct
     if config.mean is not None:
         asked |= {"mean": config.mean, "std": config.std}
     if not _hosts.is_transformers(model):

@@ -36,7 +36,9 @@ class Reproduce(pydantic.BaseModel):
     title: str
     vary: dict[str, list[Any]] = pydantic.Field({}, max_length=1)  # test domains are averaged; any other is a scan
     small: dict[str, Any] = {}
-    published: dict[str, dict[str, float]] = {}  # by method, the shifted figures in percent
+    published: dict[
+        str, dict[Literal["accuracy", "ece", "ece_after_temperature", "classwise_ece", "ace"], float]
+    ] = {}  # by method, the shifted figures in percent
     published_for: str = ""
 
 
@@ -55,6 +57,8 @@ class Plan:
         elif scale == "smoke":
             settings |= _SMOKE | {"fgr_start": min(settings.get("fgr_start") or 0, 1)}
             settings["gamma"] = Config(**{"gamma": settings.get("gamma", 1)}).gamma[:1]
+            if {"shift_aware", "perturbed_temperature"} & set(settings.get("compare", [])):
+                settings["holdout"] = 0.4  # to reach the fewest images that they take
             if settings.get("shifts"):
                 settings["shifts"] = ["gaussian_noise", "jpeg_compression"]
         if "epochs" in flags:  # a shorter or longer run keeps the schedule's shape
@@ -64,6 +68,8 @@ class Plan:
                 settings["fgr_start"] = int(settings["fgr_start"] * ratio)
         if "model" in flags:
             settings.pop("model_args", None)
+        if {"data", "test_domain"} & set(flags):
+            section.published = {}  # they are for other images
         settings |= flags
         key = next(iter(section.vary), None)
         if key is None:
@@ -82,6 +88,8 @@ class Plan:
         ]
 
     def depends(self, method: str) -> bool:
+        if self.key == "gamma":
+            return root(method) == "dual_focal"
         return self.key is not None and (self.key not in FGR_KEYS or METHODS[method].base is not None)
 
     def groups(self) -> list[list[Job]]:

@@ -11,14 +11,15 @@ from torch import Tensor, nn
 
 from fgr_accel._files import write_json
 from fgr_accel._models import find_head
-from fgr_accel.calibrators import Calibrator, TemperatureScaling
+from fgr_accel.calibrators import Calibrator
 from fgr_accel.data._tables import data_name
 from fgr_accel.experiments import _state
 from fgr_accel.experiments._folder import RunFolder
 from fgr_accel.experiments._loop import train
 from fgr_accel.experiments._methods import root
 from fgr_accel.experiments._model import build_model, stored_preprocessing
-from fgr_accel.experiments._scoring import predict, score
+from fgr_accel.experiments._post_hoc import PostHoc
+from fgr_accel.experiments._scoring import score
 from fgr_accel.experiments._setup import Setup
 from fgr_accel.hub import save_calibrated
 from fgr_accel.predictions import Predictions
@@ -55,15 +56,28 @@ def run(accelerator: Any, folder: RunFolder, method: str, seed: int) -> None:
     setup, path = folder.setup, folder.run(method, seed)
     model, results = best_model(accelerator, folder, method, seed)
     began = time.perf_counter()
-    validation = predict(accelerator, model, setup, setup.validation)
-    calibrator = TemperatureScaling().fit(validation.logits, validation.labels)
-    figures, test = score(accelerator, model, setup, calibrator)
-    results |= {"temperature": calibrator.temperature, **figures, "scoring_seconds": time.perf_counter() - began}
+    post_hoc, config = PostHoc(accelerator, model, setup, seed), setup.config
+    maps = {
+        name: post_hoc.map(name) for name in dict.fromkeys(["none", "temperature", config.calibrator, *config.compare])
+    }
+    figures, (test, calibrated) = score(accelerator, post_hoc.reader or model, setup, maps, ["none", config.calibrator])
+    results |= {
+        "temperature": post_hoc.temperature.temperature,
+        "corruptions": setup.corruptions,
+        "test": figures.pop("none"),
+        "test_after_temperature": figures.pop("temperature"),
+        "unfamiliarity": figures.pop("unfamiliarity", None),
+        "post_hoc": figures,
+        "scoring_seconds": time.perf_counter() - began,
+    }
     if accelerator.is_main_process:
-        validation.save(path / "validation.safetensors")
+        post_hoc.validation.save(path / "validation.safetensors")
         test.save(path / "test.safetensors")
-        if setup.config.save_checkpoint:
-            _save_checkpoint(setup, _state.weights(accelerator, model), calibrator, test, path / "checkpoint")
+        if config.save_checkpoint:
+            calibrator = post_hoc.temperature if config.calibrator == "temperature" else post_hoc.shift_aware[0]
+            _save_checkpoint(
+                setup, _state.weights(accelerator, model), calibrator, (test, calibrated), path / "checkpoint"
+            )
         device = accelerator.device
         results["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         write_json(path / "results.json", "results", results | {"hardware": hardware(accelerator)})
@@ -92,7 +106,11 @@ def whole_model(setup: Setup, weights: dict[str, Tensor]) -> nn.Module:
 
 
 def _save_checkpoint(
-    setup: Setup, weights: dict[str, Tensor], calibrator: Calibrator, test: Predictions, folder: Path
+    setup: Setup,
+    weights: dict[str, Tensor],
+    calibrator: Calibrator,
+    test: tuple[Predictions, Predictions],
+    folder: Path,
 ) -> None:
     model, name = whole_model(setup, weights), data_name(setup.config.data)
     shifted = setup.config.shifts and setup.config.save_shifted

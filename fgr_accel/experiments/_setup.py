@@ -2,8 +2,10 @@
 
 import hashlib
 import statistics
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,14 @@ import timm.optim
 import torch
 from torch import Tensor, nn
 
+from fgr_accel._files import read_json
 from fgr_accel._models import evaluating, weights_digest
+from fgr_accel.calibrators._shift._layers import find_layers
+from fgr_accel.calibrators._shift._rows import FEWEST
 from fgr_accel.data._catalogue import BENCHMARKS, find_folder, locate
 from fgr_accel.data._classes import match_classes
 from fgr_accel.data._corrupted import Corrupted
+from fgr_accel.data._folders import plain
 from fgr_accel.data._images import Images
 from fgr_accel.data._pipeline import Pixels, normalise
 from fgr_accel.data._splits import Splits, load_splits
@@ -22,7 +28,7 @@ from fgr_accel.data._tables import DIGITS
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._features import Features
 from fgr_accel.experiments._methods import METHODS, Objective, objective
-from fgr_accel.experiments._model import build_model, describe_preprocessing
+from fgr_accel.experiments._model import build_model, checkpoint_folder, describe_preprocessing
 from fgr_accel.hub._hosts import class_names, output_count
 from fgr_accel.predictions._arrays import Array
 from fgr_accel.training import GradientRectifier
@@ -66,7 +72,11 @@ class Setup:
         return None if not self.config.shifts else "generated" if self.corrupted is None else "official"
 
     def inputs(self, pixels: Tensor) -> Tensor:
-        return normalise(pixels, self.data_config) if self.features is None else self.features(pixels)[:, None]
+        return (
+            normalise(pixels, self.data_config)
+            if self.features is None
+            else self.features(pixels)[:, None].to(pixels.device)
+        )
 
     def new_model(self) -> nn.Module:
         """What is trained: the model, or its head alone where features are cached."""
@@ -86,17 +96,20 @@ class Setup:
         return objective(method, gamma, self.config.method_args.get(method, {}), counts)
 
 
-def set_up(config: Config, shifts: Sequence[str] = ()) -> Setup:
+def set_up(config: Config, shifts: Sequence[str] = (), whole: bool = False) -> Setup:
+    """`shifts` take the place of the default ones. With `whole`, nothing is held out: every image is a test image."""
     if not timm.optim.list_optimizers(config.optimizer.lower()):
         raise ValueError(f"timm has no optimizer {config.optimizer!r}. Try adamw, momentum or sgd.")
     splits = load_splits(
         locate(config.data, config.data_root),
         **config.model_dump(include={"image_column", "label_column", "holdout", "domain_column", "test_domain"}),
+        whole=whole,
     )
     config = _resolve(config, splits, shifts)
     corrupted = _open_corrupted(config, splits)
     model = build_model(config, len(splits.classes))
     order = _match_classes(splits, model, config) if config.checkpoint else np.arange(len(splits.classes))
+    _check_second_stage(config)
     data_config = describe_preprocessing(model, config)
     config.image_size = data_config["input_size"][-1]
     if config.augment is None:
@@ -116,6 +129,13 @@ def set_up(config: Config, shifts: Sequence[str] = ()) -> Setup:
     setup = Setup(config, splits.classes, data_config, train, validation, test, unseen, corrupted, order, digests)
     for method in config.method:
         setup.objective(method, None)
+    post_hoc = {config.calibrator, *config.compare}
+    if post_hoc & {"shift_aware", "perturbed_temperature"}:
+        find_layers(model)
+        if len(validation) < FEWEST:
+            raise ValueError(f"shift_aware needs {FEWEST} validation images, got {len(validation)}. Raise --holdout.")
+    if any("robust" in name for name in post_hoc) and validation.images.domains is None:
+        raise ValueError("A robust calibrator needs each image's domain. Give --domain-column.")
     return setup
 
 
@@ -134,6 +154,8 @@ def _resolve(config: Config, splits: Splits, shifts: Sequence[str]) -> Config:
     trained = config.pretrained or config.checkpoint is not None
     if config.cache_features:
         config.freeze_backbone, config.augment = True, "none"
+        if not trained:
+            warnings.warn("cache_features freezes a backbone that is random. Add --pretrained.", stacklevel=2)
     if config.freeze_backbone is None:
         config.freeze_backbone = config.checkpoint is not None
     if config.fgr_start is None:
@@ -155,6 +177,8 @@ def _open_corrupted(config: Config, splits: Splits) -> Corrupted | None:
     name = BENCHMARKS[config.data].corrupted if config.data in BENCHMARKS else None
     if source is None and name and config.data_root and (found := find_folder(config.data_root, name)):
         source = str(found)
+    if source is None and name and config.data_root and any(Path(config.data_root).glob(f"{name}.tar*")):
+        warnings.warn(f"{name} is not unpacked in {config.data_root}, so corruptions are generated.", stacklevel=2)
     return None if source in (None, "generated") else Corrupted(str(source), splits.classes)
 
 
@@ -164,12 +188,26 @@ def _match_classes(splits: Splits, model: Any, config: Config) -> Array:
     try:
         order = match_classes(splits.classes, known, outputs)
     except ValueError as error:
-        raise ValueError(f"{error} For a new head, use --model local-dir:{config.checkpoint} --pretrained.") from None
+        raise ValueError(
+            f"{error} To train a new head, give train_fgr.py --model local-dir:{config.checkpoint} --pretrained."
+        ) from None
     for part in splits.parts():
         part.labels = order[part.labels]
     named = dict(zip(order.tolist(), splits.classes, strict=True))
     splits.classes = known or [named.get(index, str(index)) for index in range(outputs)]
     return order
+
+
+def _check_second_stage(config: Config) -> None:
+    folder = checkpoint_folder(config)
+    record = None if folder is None else folder.resolve().parent.parent / "run.json"
+    if config.test_domain and record is not None and record.is_file():
+        left_out = read_json(record, "run")["settings"].get("test_domain")
+        if plain(left_out or "") != plain(config.test_domain):
+            warnings.warn(
+                f"The checkpoint's run left out {left_out or 'no domain'}, so it may have trained on this one.",
+                stacklevel=2,
+            )
 
 
 def _try_model(model: nn.Module, config: Config, data_config: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from fgr_accel.experiments import _flags
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._experiment import begin, prepare
 from fgr_accel.experiments._folder import versions
+from fgr_accel.experiments._identity import digest
 from fgr_accel.experiments._plan import Job, Plan, slurm_shard
 from fgr_accel.experiments._run import run
 from fgr_accel.experiments._sweep_report import write_report
@@ -41,8 +42,10 @@ def reproduce(configs: StrPath, argv: Sequence[str] | None = None, description: 
     own, flags = _flags.parse(parser, argv)
 
     source = Path(own.experiment)
+    source = source / "results.json" if (source / "results.json").is_file() and own.experiment not in names else source
     if source.suffix == ".json":
         print(write_report(read_json(source, "sweep"), source.with_suffix("")))
+        print(f"The table and the plot are beside {source}")
         return source.parent
     if own.experiment in names:
         source = Path(configs, f"{own.experiment}.yaml")
@@ -69,9 +72,12 @@ def reproduce(configs: StrPath, argv: Sequence[str] | None = None, description: 
         if own.scale == "smoke":
             warnings.simplefilter("ignore", UserWarning)  # of course the models are poor
         runs, main = _work(plan, [] if own.gpus or own.table else plan.share(index, count), output)
-    folder = output / f"{source.stem}-{own.scale}"
+    changes = {key: value for key, value in flags.items() if key not in ("data_root", "frost", "workers", "trackers")}
+    folder = output / (f"{source.stem}-{own.scale}" + f"-{digest(changes)[:6]}" * bool(changes))
+    if own.table and not runs:
+        raise ValueError(f"No run with these settings is finished in {output}. Leave out --table to train.")
     if main:
-        record = _record(plan, source.stem, own, flags, runs)
+        record = _record(plan, own.experiment if own.experiment in names else source.name, own, flags, runs)
         write_json(folder / "results.json", "sweep", record, indent=None)
         print(f"\n{write_report(record, folder / 'results')}\nThe table, plot and figures are in {folder}")
     return folder
@@ -103,6 +109,8 @@ def _launch(argv: list[str], gpus: list[str], index: int, count: int) -> None:
 def _work(plan: Plan, mine: list[Job], output: Path) -> tuple[list[dict[str, Any]], bool]:
     """Do this worker's unfinished jobs. Returns all finished runs, and whether this is the main process."""
     prepared = [prepare(config, output) for config in plan.variants]  # every variant is checked before any trains
+    if any(folder.setup.unseen and folder.setup.config.shifts for _, folder in prepared):
+        raise ValueError("A table is of an unseen domain or of corruptions. Leave out --shifts, or use eval_shift.py.")
     for variant, (accelerator, folder) in enumerate(prepared):
         jobs = [(method, seed) for index, method, seed in mine if index == variant]
         if any(folder.results(*job) is None for job in jobs):

@@ -1,5 +1,6 @@
 """A sweep's plot: clean and shifted ECE for each method, and ECE by severity or along a scan."""
 
+import math
 import statistics
 from typing import Any
 
@@ -7,11 +8,13 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from fgr_accel.experiments._methods import METHODS
-from fgr_accel.experiments._sweep_rows import DOMAIN, Record, Row, clean, rows_of, shifted
+from fgr_accel.experiments._sweep_rows import DOMAIN, Record, Row, clean, compared, domain_cells, rows_of, shifted
 
 
 def sweep_figure(record: Record) -> Figure:
     rows = rows_of(record)
+    if record["config"].get("compare"):
+        return _comparison_figure(record, rows)
     scan = [row for row in rows if row.value is not None]
     severities = record["config"]["severities"] if record["config"]["shifts"] else []
     domains = record["variants"] if record["varies"] == DOMAIN else []
@@ -21,17 +24,11 @@ def sweep_figure(record: Record) -> Figure:
     _by_method(first, record, rows)
     for ax in others:
         if scan:
-            _along_scan(ax, scan, record["varies"])
-        elif domains:
-            _by_cells(ax, rows, {domain: f"unseen/{domain}".__eq__ for domain in domains}, "Domain left out", "none")
+            _along_scan(ax, rows, record["varies"])
         else:
-            cells = {str(s): lambda cell, s=s: shifted(cell) and cell.endswith(f"/{s}") for s in severities}
-            _by_cells(ax, rows, {"clean": clean} | cells, "Severity", "-")
-        ax.set(ylabel="ECE, %", ylim=(0, None))
-        ax.legend(frameon=False, fontsize="small")
-        ax.grid(axis="y", alpha=0.3)
-    for ax in figure.axes:
-        ax.spines[["top", "right"]].set_visible(False)
+            _by_cells(ax, record, rows, "ece")
+        _finish(ax, "ece")
+    first.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"{record['title']} ({record['scale']} scale)")
     return figure
 
@@ -48,15 +45,52 @@ def _by_method(ax: Any, record: Record, rows: list[Row]) -> None:
     if papers:
         ax.plot(list(papers.values()), list(papers), "kx", label="Shifted, in the paper")
     ax.set_yticks(range(len(rows)), [row.title for row in rows])
-    ax.set(xlabel="ECE, %", xlim=(0, None), ylim=(len(rows) - 0.5, -0.5))
+    ax.set(xlabel="ECE, %", xlim=(0, 1.08 * ax.dataLim.xmax), ylim=(len(rows) - 0.5, -0.5))
     ax.grid(axis="x", alpha=0.3)
     ax.legend(frameon=False, fontsize="small", ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
 
 
-def _by_cells(ax: Any, rows: list[Row], cells: dict[str, Any], label: str, line: str) -> None:
+def _comparison_figure(record: Record, rows: list[Row]) -> Figure:
+    """A panel for each training method. A study of CORD is about changed predictions, and any other about ECE."""
+    cord = any(name.startswith("cord_") for name in record["config"]["compare"])
+    across = min(len(rows), 3)
+    figure = Figure(figsize=(2.5 + 4.5 * across, 3.9 * -(-len(rows) // across)), layout="constrained")
+    axes = figure.subplots(-(-len(rows) // across), across, squeeze=False, sharey=True).ravel()
+    for ax, row in zip(axes, rows, strict=False):
+        lines = compared(record, [row])
+        if cord:
+            lines = [line for line in lines if any(line.figures("tpcr").values())] + lines[-1:]
+        _by_cells(ax, record, list({line.title: line for line in lines}.values()), "tpcr" if cord else "ece")
+        ax.set_title(row.title)
+    for ax in axes:
+        _finish(ax, "tpcr" if cord else "ece", legend=False)
+        ax.set_visible(ax.has_data())
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize="small")
+    figure.suptitle(f"{record['title']} ({record['scale']} scale)")
+    return figure
+
+
+def _finish(ax: Any, metric: str, legend: bool = True) -> None:
+    ax.set(ylabel=f"{metric.upper()}, %", ylim=(0, max(ax.get_ylim()[1], 1.1 * ax.dataLim.ymax)))
+    ax.grid(axis="y", alpha=0.3)
+    ax.spines[["top", "right"]].set_visible(False)
+    if legend:
+        ax.legend(frameon=False, fontsize="small")
+
+
+def _by_cells(ax: Any, record: Record, rows: list[Row], metric: str) -> None:
+    cells: dict[str, Any] = {"clean": clean}
+    if record["config"]["shifts"]:
+        label, line = "Severity", "-"
+        cells |= {
+            str(s): lambda cell, s=s: shifted(cell) and cell.endswith(f"/{s}") for s in record["config"]["severities"]
+        }
+    else:
+        label, line = "Domain left out", "none"
+        cells |= domain_cells(record)
     colours = matplotlib.color_sequences["Dark2" if len(rows) <= 8 else "tab20"]
     for index, row in enumerate(rows):
-        means, spreads = zip(*(_summary(row, "ece", own) for own in cells.values()), strict=True)
+        means, spreads = zip(*(_summary(row, metric, own) for own in cells.values()), strict=True)
         places = [place + (index / len(rows) - 0.5) * 0.4 * (line == "none") for place in range(len(cells))]
         style = {"marker": "o", "markersize": 4, "linestyle": line, "color": colours[index % len(colours)]}
         ax.errorbar(places, means, spreads, label=row.title, **style)
@@ -67,6 +101,10 @@ def _by_cells(ax: Any, rows: list[Row], cells: dict[str, Any], label: str, line:
 def _along_scan(ax: Any, rows: list[Row], key: str) -> None:
     for method in dict.fromkeys(row.method for row in rows):
         own = [row for row in rows if row.method == method]
+        if own[0].value is None:
+            for label, cells, style in (("clean", clean, ":"), ("shifted", shifted, "--")):
+                ax.axhline(_summary(own[0], "ece", cells)[0], color="grey", ls=style, label=f"{own[0].title}, {label}")
+            continue
         for label, cells in (("clean", clean), ("shifted", shifted)):
             means, spreads = zip(*(_summary(row, "ece", cells) for row in own), strict=True)
             values = [str(row.value).strip("[]") for row in own]
@@ -76,4 +114,4 @@ def _along_scan(ax: Any, rows: list[Row], key: str) -> None:
 
 def _summary(row: Row, metric: str, cells: Any) -> tuple[float, float]:
     values = list(row.figures(metric, cells).values())
-    return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else 0
+    return statistics.fmean(values or [math.nan]), statistics.stdev(values) if len(values) > 1 else 0

@@ -1,15 +1,22 @@
 """The tables and the plot of a sweep, drawn from its results file."""
 
-import statistics
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-import scipy.stats
 
 from fgr_accel._files import atomic, write_text
 from fgr_accel.experiments._methods import METHODS
+from fgr_accel.experiments._sweep_comparison import comparison_tables
 from fgr_accel.experiments._sweep_plot import sweep_figure
-from fgr_accel.experiments._sweep_rows import DOMAIN, Record, Row, clean, rows_of, shifted
+from fgr_accel.experiments._sweep_rows import (
+    DOMAIN,
+    Record,
+    Row,
+    clean,
+    difference,
+    domain_cells,
+    rows_of,
+    shifted,
+    shifted_caption,
+)
 from fgr_accel.report._tables import markdown_table
 
 _SHIFTED = {
@@ -43,7 +50,7 @@ def describe(record: Record) -> str:
     parts = [f"```sh\n{record['command']}\n```"]
     if len(runs) < record["planned"]:
         parts.append(
-            f"**Unfinished: {len(runs)} of {record['planned']} runs.** When all jobs have ended, add `--table`."
+            f"**Only {len(runs)} of {record['planned']} runs are finished.** `--table` reports without training."
         )
     if record["scale"] == "smoke":
         parts.append("**A smoke run. Its figures mean nothing.**")
@@ -59,9 +66,18 @@ def describe(record: Record) -> str:
         f"{', besides the pass that caches the features' * config['cache_features']}. Figures are percentages, "
         + ("of one seed." if seeds == "1" else f"as the mean ± standard deviation over {seeds} seeds.")
     )
+    early = [run for run in runs if METHODS[run["method"]].base and _epoch(run) <= config["fgr_start"]]
+    if early:
+        names = ", ".join(dict.fromkeys(METHODS[run["method"]].title for run in early))
+        parts.append(
+            f"**In {len(early)} run(s) ({names}) the best validation epoch came before FGR started, so the model is "
+            "the baseline's.** `--select last` keeps the last epoch."
+        )
+    if config.get("compare"):
+        return "\n\n".join(parts + comparison_tables(record, rows)) + "\n"
     parts += _shifted_tables(record, rows)
     if record["varies"] == DOMAIN:
-        cells = {domain: f"unseen/{domain}".__eq__ for domain in record["variants"]}
+        cells = domain_cells(record)
         table = [
             [row.title, *(f"{row.cell('accuracy', own)} / {row.cell('ece', own)}" for own in cells.values())]
             for row in rows
@@ -73,16 +89,10 @@ def describe(record: Record) -> str:
 
 
 def _shifted_tables(record: Record, rows: list[Row]) -> list[str]:
-    run = record["runs"][0]
-    names = [cell for cell in run["test"] if shifted(cell)]
+    names = [cell for cell in record["runs"][0]["test"] if shifted(cell)]
     if not names:
         return []
-    count = record["config"]["shift_images"]
-    if run["corruptions"]:
-        what = f"The mean of {len(names)} cells of {run['corruptions']} corruptions"
-        what += f", {count:,} images each" if count else ""
-    else:
-        what = "The mean of the domains that were left out" if record["varies"] == DOMAIN else "Unseen domains"
+    what = shifted_caption(record)
 
     def unfiltered(cell: str) -> bool:
         return shifted(cell) and not cell.startswith("jpeg")
@@ -103,7 +113,7 @@ def _shifted_tables(record: Record, rows: list[Row]) -> list[str]:
     pairs = [(row, by_method.get(METHODS[row.method].base or "ce")) for row in rows if row.method != "ce"]
     compared = ["accuracy", "ece", "ece_after_temperature"]
     table = [
-        [f"{row.title} − {other.title.lower()}", *(_difference(row.figures(m), other.figures(m)) for m in compared)]
+        [f"{row.title} − {other.title.lower()}", *(difference(row.figures(m), other.figures(m)) for m in compared)]
         for row, other in pairs
         if other is not None and len(row.seeds.keys() & other.seeds.keys()) > 1
     ]
@@ -113,13 +123,8 @@ def _shifted_tables(record: Record, rows: list[Row]) -> list[str]:
     return parts
 
 
-def _difference(first: Mapping[int, float], second: Mapping[int, float]) -> str:
-    return interval([first[seed] - second[seed] for seed in first.keys() & second.keys()])
-
-
-def interval(values: Sequence[float], digits: int = 1) -> str:
-    mean, half = statistics.fmean(values), scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)
-    return f"{mean:+.{digits}f} ({mean - half:+.{digits}f} to {mean + half:+.{digits}f})"
+def _epoch(run: Record) -> int:
+    return next(entry["epoch"] for entry in run["validation"] if entry["gamma"] == run["gamma"])
 
 
 def _gammas(row: Row) -> str:

@@ -4,14 +4,19 @@ import statistics
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import scipy.stats
+
 from fgr_accel.data import EXTRA_CORRUPTIONS
+from fgr_accel.experiments._comparisons import title
 from fgr_accel.experiments._methods import METHODS
 from fgr_accel.experiments._results import spread
-from fgr_accel.experiments._setup import CLEAN
+from fgr_accel.experiments._setup import CLEAN, UNSEEN
 
 Record = Mapping[str, Any]
 Cells = Callable[[str], bool]
 DOMAIN = "test_domain"
+DIGITS = {"classwise_ece": 2, "ace": 2, "tpcr": 2, "nll": 3, "brier": 3}
+_PARTS = {"none": "test", "temperature": "test_after_temperature"}
 
 
 def shifted(cell: str) -> bool:
@@ -29,20 +34,25 @@ class Row(NamedTuple):
     value: Any
     title: str
     seeds: dict[int, list[Record]]  # a seed's runs: one for each test domain
+    post_hoc: str = "none"
 
     def figures(self, metric: str, cells: Cells = shifted) -> dict[int, float]:
-        """For each seed, in percent: the mean of the cells' own values."""
+        """For each seed: the mean of the cells' own values, in percent but for NLL and Brier."""
         name = metric.removesuffix("_after_temperature")
-        part = "test" + metric.removeprefix(name)
+        after, unit = self.post_hoc if name == metric else "temperature", 1 if name in ("nll", "brier") else 100
+
+        def part(run: Record) -> Any:
+            return run[_PARTS[after]] if after in _PARTS else run["post_hoc"][after]
+
         found = {
-            seed: [100 * figures[name] for run in runs for cell, figures in run[part].items() if cells(cell)]
+            seed: [unit * figures[name] for run in runs for cell, figures in part(run).items() if cells(cell)]
             for seed, runs in self.seeds.items()
         }
         return {seed: statistics.fmean(values) for seed, values in found.items() if values}
 
     def cell(self, metric: str, cells: Cells = shifted) -> str:
         values = list(self.figures(metric, cells).values())
-        return spread(values, 2 if metric in ("classwise_ece", "ace") else 1) if values else ""
+        return spread(values, DIGITS.get(metric, 1)) if values else ""
 
 
 def rows_of(record: Record) -> list[Row]:
@@ -57,3 +67,36 @@ def rows_of(record: Record) -> list[Row]:
     needed = len(record["variants"]) if averaged else 1
     whole = [row._replace(seeds={s: r for s, r in row.seeds.items() if len(r) == needed}) for row in rows.values()]
     return [row for row in whole if row.seeds]
+
+
+def compared(record: Record, rows: list[Row]) -> list[Row]:
+    """Each row once for each post-hoc method."""
+    names = dict.fromkeys(["none", "temperature", *record["config"]["compare"]])
+    prefix = len(rows) > 1
+    return [
+        row._replace(post_hoc=name, title=f"{row.title}: " * prefix + title(name)) for row in rows for name in names
+    ]
+
+
+def domain_cells(record: Record) -> dict[str, Cells]:
+    names = [cell for run in record["runs"] for cell in run["test"] if cell.startswith(UNSEEN)]
+    return {name.removeprefix(f"{UNSEEN}/"): name.__eq__ for name in names}
+
+
+def shifted_caption(record: Record) -> str:
+    run, config = record["runs"][0], record["config"]
+    if not run["corruptions"]:
+        return "The mean of the domains that were left out" if record["varies"] == DOMAIN else "The unseen domain"
+    count = min(filter(None, (config["shift_images"], config["max_images"])), default=None)
+    each = f", of at most {count:,} images each" if count else ""
+    return f"The mean of {sum(map(shifted, run['test']))} cells of {run['corruptions']} corruptions{each}"
+
+
+def difference(first: Mapping[int, float], second: Mapping[int, float], digits: int = 1) -> str:
+    """The mean of the differences seed by seed, with its 95% t-interval."""
+    values = [first[seed] - second[seed] for seed in first.keys() & second.keys()]
+    mean = statistics.fmean(values)
+    if len(values) == 1:
+        return f"{mean:+.{digits}f}"
+    half = scipy.stats.t.ppf(0.975, len(values) - 1) * statistics.stdev(values) / len(values) ** 0.5
+    return f"{mean:+.{digits}f} ({mean - half:+.{digits}f} to {mean + half:+.{digits}f})"

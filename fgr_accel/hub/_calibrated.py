@@ -1,7 +1,7 @@
 """A model joined with its calibrator."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fgr_accel._files import StrPath
 from fgr_accel._models import logits_of, unwrap
+from fgr_accel.calibrators import ShiftAwareTemperature
 from fgr_accel.calibrators._base import FILE_NAME, Calibrator, load_calibrator
 from fgr_accel.hub import _hosts
 from fgr_accel.hub._pairing import pair
@@ -32,6 +33,8 @@ class Calibrated(nn.Module):
         preprocessing: Any = None,
     ) -> None:
         super().__init__()
+        if isinstance(labels, Mapping | str | set):
+            raise ValueError("labels must be a list of names in the order of the model's outputs.")
         pair(model, calibrator)
         self.model, self.calibrator, self.training = model, calibrator, model.training
         if (weight := next(model.parameters(), None)) is not None:
@@ -41,7 +44,18 @@ class Calibrated(nn.Module):
         self._source: Path | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(self.calibrator, ShiftAwareTemperature):
+            return self.with_unfamiliarity(*args, **kwargs)[0]
         return self.calibrator(logits_of(self.model(*args, **kwargs)))
+
+    def with_unfamiliarity(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """The log-probabilities and, from the same pass, how unlike the validation images each image is.
+
+        That score [N] has a mean of 0 and a standard deviation of 1 on them. It needs a `ShiftAwareTemperature`.
+        """
+        if not isinstance(self.calibrator, ShiftAwareTemperature):
+            raise ValueError(f"{type(self.calibrator).__name__} does not look at images. Fit a ShiftAwareTemperature.")
+        return self.calibrator._follow(self.model, *args, **kwargs)
 
     @property
     def labels(self) -> list[str]:

@@ -33,7 +33,7 @@ def save_calibrated(
     labels: Sequence[str] | None = None,
     preprocessing: Any = None,
     fitted_on: str | None = None,
-    evaluation: Predictions | None = None,
+    evaluation: Predictions | tuple[Predictions, Predictions] | None = None,
     evaluated_on: str = "held-out images",
 ) -> None:
     """Write a timm or transformers model, its calibrator and a model card. The host alone still loads the folder.
@@ -47,12 +47,15 @@ def save_calibrated(
         preprocessing: as the model was trained: timm's data config, or a transformers image processor. Default:
             that of the model's config, or of the place that it was loaded from.
         fitted_on: a description of the calibration data, for the card.
-        evaluation: the uncalibrated model's predictions on other rows, for the card's table and diagram.
+        evaluation: the uncalibrated model's predictions on other rows, for the card's table and diagram. For
+            `ShiftAwareTemperature`, a pair: the predictions of the model, and those of `Calibrated`.
         evaluated_on: a description of those rows.
     """
     digest = pair(model, calibrator)
-    evaluated = None if evaluation is None else Evaluation(evaluation, apply_to(calibrator, evaluation), evaluated_on)
-    labels = evaluation.classes if labels is None and evaluation is not None else labels
+    if isinstance(evaluation, Predictions):
+        evaluation = evaluation, apply_to(calibrator, evaluation)
+    evaluated = None if evaluation is None else Evaluation(*evaluation, evaluated_on)
+    labels = evaluation[0].classes if labels is None and evaluation is not None else labels
     write_checkpoint(model, calibrator, digest, Path(folder), fold, labels, preprocessing, fitted_on, evaluated)
 
 

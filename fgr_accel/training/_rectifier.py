@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._models import logits_of
+from fgr_accel._models import images_of, logits_of
 from fgr_accel.losses import SoftECE
 from fgr_accel.losses._inputs import check_target
 from fgr_accel.training import _graph
@@ -23,7 +23,6 @@ from fgr_accel.training._rules import Rule, check_rule
 from fgr_accel.training._scope import Scope, ScopeLike
 from fgr_accel.training._steps import Snapshot, Steps
 
-_IMAGE_ARGUMENTS = ("pixel_values", "input", "x", "images")
 _NEVER_FIRED = (
     "GradientRectifier is attached but has never fired, so the gradients are not rectified. Keep the model in "
     "training mode, compute the loss with the rectifier itself (criterion = GradientRectifier(...)) or with the "
@@ -197,13 +196,7 @@ class GradientRectifier:
             raise ValueError("Checkpointing the whole model would filter its batch twice. Checkpoint its blocks.")
         self._warn_if_bypassed()
         self._steps.poll()
-        name = None if args else next((name for name in _IMAGE_ARGUMENTS if name in kwargs), next(iter(kwargs), ""))
-        images = args[0] if name is None else kwargs.get(name)
-        if not isinstance(images, Tensor):
-            raise TypeError(
-                f"The model's first argument must be the batch, as a tensor; got {type(images).__name__}. "
-                "Batches of patches, such as timm's NaFlex loader makes, are not supported."
-            )
+        name, images = images_of(args, kwargs)
         if "batch" not in self._checked:
             self._check_first_batch(images)
             self._checked.add("batch")

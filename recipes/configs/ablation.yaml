@@ -4,5 +4,3 @@ method: [dual_focal, fgr, filter_only, projection_only, weighted_sum, pcgrad, ca
 
 reproduce:
   title: The parts of FGR on CIFAR-10
-  small:
-    method: [dual_focal, fgr, filter_only, projection_only, weighted_sum, pcgrad, cagrad]

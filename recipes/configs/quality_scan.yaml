@@ -6,6 +6,4 @@ reproduce:
   title: The filter's quality (λ) on CIFAR-10
   vary:
     quality: [7, 10, 15, 18, 25]
-  small:
-    method: [dual_focal, fgr]
   published: {}

@@ -6,6 +6,4 @@ reproduce:
   title: The filtered share (ρ) on CIFAR-10
   vary:
     rho: [0.01, 0.05, 0.1, 0.25, 0.5]
-  small:
-    method: [dual_focal, fgr]
   published: {}

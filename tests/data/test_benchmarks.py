@@ -73,8 +73,8 @@ def test_an_unreadable_or_missing_image_is_named(miniature):
     (folder / "train" / "00000001.jpg").write_bytes((folder / "train" / "00000001.jpg").read_bytes()[:-90])
     (folder / "train" / "00000002.jpg").unlink()
     train = load_splits(str(folder)).train
-    for index in (1, 2):
-        with pytest.raises(ValueError, match=f"0000000{index}.jpg cannot be decoded"):
+    for index, cause in ((1, "cannot be decoded"), (2, "is missing")):
+        with pytest.raises(ValueError, match=f"0000000{index}.jpg {cause}"):
             train.open(index)
 
 
@@ -90,7 +90,7 @@ def test_what_is_missing_says_where_to_get_it(miniature, tmp_path, monkeypatch):
     pd.read_csv(miniature("fmow") / "rgb_metadata.csv").drop(columns="split").to_csv(
         miniature("fmow") / "rgb_metadata.csv"
     )
-    with pytest.raises(ValueError, match=r"rgb_metadata\.csv is not as in the official download.*split"):
+    with pytest.raises(ValueError, match=r"fmow_v1\.1 is not as the official download.*split"):
         load_splits(str(miniature("fmow")))
 
     def offline(_):
@@ -105,6 +105,20 @@ def test_a_folder_wrapped_by_its_archiver_is_found(miniature, tmp_path):
     (tmp_path / "data" / "pacs").mkdir(parents=True)
     inner = miniature("pacs").rename(tmp_path / "data" / "pacs" / "PACS")
     assert locate("pacs", str(tmp_path / "data")) == str(inner)
+    inner.rename(inner.with_name("kfold"))
+    assert len(load_splits(str(inner.parent), test_domain="sketch").unseen["sketch"]) == 150
+
+
+def test_slips_with_domains_and_spreadsheets(miniature):
+    folder = miniature("office_home")
+    with pytest.warns(UserWarning, match="give --test-domain"):
+        load_splits(str(folder))
+    (folder / "Art" / "dog").rename(folder / "Art" / "dogs")
+    with pytest.raises(ValueError, match="'dogs' occurs only in Art"):
+        load_splits(str(folder), test_domain="Art")
+    table = miniature("camelyon17") / "metadata.csv"
+    table.write_bytes((table.read_text().replace(",004,", ",4,") + ",,,,,,,,\n").encode("utf-8-sig"))
+    assert brightness_class(load_splits(str(table.parent)).train)[:2] == [0, 1]
 
 
 def table(**columns):

@@ -40,6 +40,7 @@ def output(tmp_path_factory):
 def test_every_config_runs_at_smoke_scale_and_is_valid_at_the_others(name, output):
     record = smoke(name, output)
     assert len(record["runs"]) == record["planned"]
+    assert all(set(record["config"]["compare"]) - {"temperature"} == set(run["post_hoc"]) for run in record["runs"])
     assert {run["corruptions"] for run in record["runs"]} <= {None, "official"}
     table = (output / f"{name}-smoke" / "results.md").read_text()
     assert all(
@@ -119,7 +120,7 @@ def test_shards_part_the_jobs_and_keep_common_epochs_together(monkeypatch):
 
 def test_workers_split_a_sweep(tmp_path, monkeypatch):
     flags = ["--method", "ce", "--test-domain", "photo", "--seed", "0", "1", "2"]
-    assert "Unfinished: 1 of 3" in describe(smoke("pacs", tmp_path, *flags, "--shard", "2", "3"))
+    assert "Only 1 of 3" in describe(smoke("pacs", tmp_path, *flags, "--shard", "2", "3"))
     monkeypatch.setattr(sys, "argv", [str(ROOT / "recipes" / "reproduce.py")])
     for key, value in ENVIRONMENT.items():
         monkeypatch.setenv(key, value)
@@ -209,3 +210,37 @@ def test_bad_commands(flags, message, capsys):
     with pytest.raises(SystemExit):
         reproduce(CONFIGS, flags.split())
     assert message in capsys.readouterr().err
+
+
+def test_shift_aware_on_cached_features_is_that_of_the_whole_model(tmp_path, output, capsys):
+    smoke("pacs", output, "--method", "ce", "--test-domain", "photo")
+    timm.models.save_for_hf(timm.create_model("test_resnet"), tmp_path / "model", safe_serialization=True)
+    data = {"data": "pacs", "data_root": str(output / "miniatures"), "test_domain": "photo", "holdout": "0.4"}
+    options = {"model": f"local-dir:{tmp_path / 'model'}", "pretrained": True, "cache_features": True, "image_size": 32}
+    options |= {"calibrator": "shift_aware", "method": "ce", "epochs": 1, "output": str(tmp_path / "run")}
+    (stored,) = json.loads((run_experiment(Config(**data, **options)) / "results.json").read_text())["runs"]
+    assert "ECE, Shift-aware" in capsys.readouterr().out
+    flags = [word for key, value in data.items() for word in (f"--{key}", value)]
+    scored = evaluate_checkpoint([str(tmp_path / "run" / "ce-seed0"), *flags, "--compare", "oracle"])
+    assert scored["test_calibrated"]["clean"] == pytest.approx(stored["post_hoc"]["shift_aware"]["clean"], abs=1e-3)
+    assert scored["oracle"]["clean"]["nll"] <= scored["test"]["clean"]["nll"]
+
+    photos = str(output / "miniatures" / "PACS" / "photo")
+    evaluate_checkpoint([str(tmp_path / "run" / "ce-seed0"), "--data", photos, "--whole", "--shifts", "fog"])
+    assert "150 clean test images" in capsys.readouterr().out
+
+
+def test_overrides_get_a_report_of_their_own_and_an_early_best_epoch_is_pointed_out(tmp_path, monkeypatch):
+    errors = iter([0.1, 0.2])
+    summary = {"accuracy": 0.5, "overconfidence": 0}
+    monkeypatch.setattr("fgr_accel.experiments._loop.summarise", lambda _: summary | {"ece": next(errors)})
+    assert "came before FGR started" in describe(smoke("cifar10", tmp_path, "--method", "fgr"))
+    with pytest.raises(ValueError, match="No run with these settings"):
+        smoke("cifar10", tmp_path, "--method", "fgr", "--rho", "0.3", "--table")
+    assert [path.name.count("-") for path in tmp_path.glob("cifar10-*")] == [2]
+
+
+def test_a_file_that_extends_another(tmp_path):
+    (tmp_path / "mine.yaml").write_text(f"extends: {CONFIGS / 'cifar10.yaml'}\ndata: cifar100\nmethod: brier")
+    plan = Plan.of(read_settings(tmp_path / "mine.yaml"), "small", {})
+    assert (plan.variants[0].method, plan.variants[0].epochs, plan.section.published) == (["brier"], 14, {})
