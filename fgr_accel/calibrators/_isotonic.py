@@ -95,13 +95,13 @@ def _fit_map(domains: Sequence[tuple[Array, ...]]) -> Array:
         values = isotonic_regression((weights @ hits) / (weights @ mass), weights=weights @ mass).x.clip(0, 1)
         return values, hits @ (1 - 2 * values) + mass @ values**2
 
-    values = fit(np.ones(1) if len(ordered) == 1 else _hardest_mixture(lambda w: fit(w)[1], len(ordered)))[0]
+    values = fit(np.ones(1) if len(ordered) == 1 else hardest_mixture(lambda w: fit(w)[1], len(ordered)))[0]
     starts = np.flatnonzero(np.diff(values, prepend=-1))
     ends = np.append(starts[1:], len(values)) - 1
     return np.stack([np.stack([first[starts], last[ends]], 1).ravel(), values[starts].repeat(2)])
 
 
-def _hardest_mixture(errors_at: Callable[[Array], Array], count: int) -> Array:
+def hardest_mixture(errors_at: Callable[[Array], Array], count: int) -> Array:
     """The domain weights whose best fit has the lowest worst error.
 
     The best weighted error is concave in the weights, with the domains' errors as its gradient. It is a lower bound

@@ -32,6 +32,9 @@ BENCHMARKS = {
     "camelyon17": Benchmark("camelyon17_v1.0", _WILDS.format("camelyon17"), CAMELYON17_COPY),
     "iwildcam": Benchmark("iwildcam_v2.0", _WILDS.format("iwildcam")),
     "fmow": Benchmark("fmow_v1.1", _WILDS.format("fmow")),
+    "civilcomments": Benchmark("civilcomments_v1.0", _WILDS.format("civilcomments")),
+    "poverty": Benchmark("poverty_v1.1", _WILDS.format("poverty")),
+    "mnist": Benchmark("mnist", "https://huggingface.co/datasets/ylecun/mnist", "ylecun/mnist"),
     "office_home": Benchmark(
         "OfficeHomeDataset_10072016", "https://www.hemanthdv.org/officeHomeDataset.html", "flwrlabs/office-home"
     ),

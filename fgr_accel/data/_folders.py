@@ -80,7 +80,7 @@ def read_domain_folders(root: Path) -> dict[str, datasets.Dataset]:
         for file in image_files(part)
     ]
     if not rows:
-        raise ValueError(f"No images in {root}. To leave a domain out, arrange them as <domain>/<class>/<image>.")
+        raise ValueError(f"{root} has no domains. Arrange its images as <domain>/<class>/<image>.")
     files, labels, domains = map(list, zip(*rows, strict=True))
     return {"train": _table(files).add_column("label", labels).add_column("domain", domains)}
 

@@ -21,14 +21,14 @@ class Images:
     rows: Array
     labels: Array
     domains: Array | None = None
+    groups: Array | None = None  # [N, G]: the rows of each group, of which a benchmark reports the worst
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def subset(self, index: Array) -> "Images":
-        return Images(
-            self.table, self.rows[index], self.labels[index], None if self.domains is None else self.domains[index]
-        )
+        domains, groups = (None if column is None else column[index] for column in (self.domains, self.groups))
+        return Images(self.table, self.rows[index], self.labels[index], domains, groups)
 
     def sample(self, count: int | None) -> "Images":
         """At most `count` rows, in their order, by a draw that is always the same."""

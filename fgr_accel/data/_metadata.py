@@ -29,7 +29,8 @@ def read_camelyon17(folder: Path) -> Parts:
     slide = "patient_" + table.patient.str.zfill(3) + "_node_" + table.node
     files = "patches/" + slide + "/patch_" + slide + "_x_" + table.x_coord + "_y_" + table.y_coord + ".png"
     roles = camelyon17_roles(table.center.astype(int), table.split == "0")
-    return _parts(folder, files, table.tumor.astype(int), roles, table.center), ["normal", "tumor"]
+    hospitals = pd.get_dummies(table.center).to_numpy()
+    return _parts(folder, files, table.tumor.astype(int), roles, table.center, hospitals), ["normal", "tumor"]
 
 
 def camelyon17_roles(centre: Any, training: Any) -> Any:
@@ -52,7 +53,10 @@ def read_fmow(folder: Path) -> Parts:
     roles = np.select(cuts, ["train", "validation", "test", IN_DOMAIN], "")
     classes = sorted(set(table.category[train | val | test]))
     files = [f"images/rgb_img_{row}.png" for row in range(len(table))]
-    return _parts(folder, files, pd.Index(classes).get_indexer(table.category), roles, year), classes
+    countries = read_table(folder / "country_code_mapping.csv", ["alpha-3", "region"])
+    region = table.country_code.map(dict(zip(countries["alpha-3"], countries.region, strict=True)))
+    regions = pd.get_dummies(region.where(region != "")).to_numpy()  # the official worst region leaves out "Other"
+    return _parts(folder, files, pd.Index(classes).get_indexer(table.category), roles, year, regions), classes
 
 
 def read_table(path: Path, columns: Sequence[Any], **options: Any) -> Any:
@@ -61,9 +65,11 @@ def read_table(path: Path, columns: Sequence[Any], **options: Any) -> Any:
     return table[(table != "").any(axis=1)].reset_index(drop=True)
 
 
-def _parts(folder: Path, files: Any, labels: Any, roles: Any, domains: Any = None) -> dict[str, Images]:
+def _parts(
+    folder: Path, files: Any, labels: Any, roles: Any, domains: Any = None, groups: Any = None
+) -> dict[str, Images]:
     files, labels, roles = list(files), np.asarray(labels, np.int64), np.asarray(roles, str)
-    whole = Images(file_table(files, folder), np.arange(len(files)), labels)
+    whole = Images(file_table(files, folder), np.arange(len(files)), labels, groups=groups)
     whole.domains = None if domains is None else np.asarray(domains).astype(str)
     parts: Mapping[str, Images] = {role: whole.subset(roles == role) for role in _WILDS_ROLES.values()}
     for part in parts.values():

@@ -12,6 +12,7 @@ from fgr_accel._files import atomic
 from fgr_accel.data import _cifar
 from fgr_accel.data._catalogue import BENCHMARKS
 from fgr_accel.data._corruptions import CORRUPTIONS
+from fgr_accel.data._other_wilds import IDENTITIES
 
 _WNIDS = ("n02124075", "n01443537", "n01629819")
 _DOMAINS = {
@@ -22,6 +23,8 @@ _DOMAINS = {
 
 def write_miniature(name: str, root: Path) -> None:
     """Add the benchmark `name` to `root`, with its corrupted set if it has one, unless it is there."""
+    if name not in _WRITERS:
+        raise ValueError(f"smoke makes miniatures of {', '.join(_WRITERS)} only; give --data")
     known = BENCHMARKS[name]
     for folder, write in ((known.folder, _WRITERS[name]), (known.corrupted, _corrupted)):
         if folder is not None and not (root / folder).exists():
@@ -109,7 +112,38 @@ def _domain_folders(folder: Path, name: str) -> None:
         _image(folder / domain / ("chair", "dog", "house")[label] / f"{index:05d}.jpg", label, index)
 
 
+def _civilcomments(folder: Path, _: str) -> None:
+    from transformers import BertTokenizer, DistilBertConfig, DistilBertForSequenceClassification
+
+    rows = []
+    for index, split in enumerate(["train", "train", "val", "test"] * 24):
+        toxic, mentioned = index // 4 % 2, (index // 8 % 3, index // 8 % 2)
+        text = f'a "{("kind", "rude")[toxic]}",\ncomment'
+        rows.append([text, split, 0.1 + 0.4 * toxic, *(0.5 * (place in mentioned) for place in range(8))])
+    pd.DataFrame(rows, columns=["comment_text", "split", "toxicity", *IDENTITIES]).to_csv(
+        folder / "all_data_with_identities.csv"
+    )
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "kind", "rude", "comment"]
+    BertTokenizer({word: index for index, word in enumerate(words)}, model_max_length=12).save_pretrained(
+        folder / "model"
+    )
+    shape = DistilBertConfig(vocab_size=len(words), dim=8, hidden_dim=8, n_layers=1, n_heads=1)
+    DistilBertForSequenceClassification(shape).save_pretrained(folder / "model")
+
+
+def _poverty(folder: Path, _: str) -> None:
+    random, countries = np.random.default_rng(0), ["angola", "benin", "ghana", "togo", "kenya"] * 24
+    wealth = random.normal(size=len(countries))
+    table = {"country": countries, "wealthpooled": wealth, "urban": np.arange(len(countries)) % 2 == 0}
+    pd.DataFrame(table).to_csv(folder / "dhs_metadata.csv", index=False)
+    (folder / "images").mkdir()
+    for row, value in enumerate(wealth):
+        np.savez(folder / "images" / f"landsat_poverty_img_{row}.npz", x=random.normal(value, size=(8, 8, 8)))
+
+
 _WRITERS = {
+    "civilcomments": _civilcomments,
+    "poverty": _poverty,
     "cifar10": _cifar_pickles,
     "cifar100": _cifar_pickles,
     "tiny_imagenet": _tiny_imagenet,

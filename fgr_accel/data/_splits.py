@@ -29,14 +29,17 @@ def load_splits(
     holdout: float = 0.1,
     domain_column: str | None = None,
     test_domain: str | None = None,
+    train_domain: str | None = None,
+    validate_in_domain: bool = False,
     whole: bool = False,
 ) -> Splits:
     """`source` is a Hub id, a Parquet folder, an image folder, an official download, or `DIGITS`.
 
     If it has one held-out split, that is the test set. What it lacks is taken from the training split, a share
-    `holdout` of each class, by a draw that does not depend on the run's seed. `test_domain` is kept out of all three.
+    `holdout` of each class, by a draw that does not depend on the run's seed. `test_domain` is kept out of all three,
+    and so are all but `train_domain`. `validate_in_domain` replaces a validation split from other domains.
     """
-    if test_domain is not None:
+    if test_domain or train_domain:
         domain_column = domain_column or "domain"
     parts, classes = load_labelled(source, image_column, label_column, domain_column)
     if whole:
@@ -53,12 +56,23 @@ def load_splits(
     unseen = {}
     if IN_DOMAIN in parts:
         unseen["test"], parts["test"] = parts["test"], parts.pop(IN_DOMAIN)
+        if validate_in_domain:
+            half = draw_share(parts["test"].labels, 0.5)
+            parts["validation"], parts["test"] = parts["test"].subset(half), parts["test"].subset(~half)
     if "test" not in parts and "validation" in parts:
         parts["test"] = parts.pop("validation")
-    if test_domain is not None:
-        unseen = {test_domain: _leave_out(parts, test_domain, source)}
-        if untrained := np.setdiff1d(unseen[test_domain].labels, parts["train"].labels).tolist():
-            raise ValueError(f"The class {classes[untrained[0]]!r} occurs only in {test_domain}. Rename or remove it.")
+    if train_domain is not None:
+        names, own = _domain_names(parts), _match(parts, train_domain, source, "--train-domain")
+        others = {name: _leave_out(parts, name) for name in names if name != own}
+        targets = [name for name in others if test_domain is None or plain(name) == plain(test_domain)]
+        if not targets:
+            raise ValueError(f"There is no domain to test on beside {own!r}. Choose --test-domain from {list(others)}.")
+        unseen = {f"{own} → {name}": others[name] for name in targets}
+    elif test_domain is not None:
+        unseen = {test_domain: _leave_out(parts, _match(parts, test_domain, source, "--test-domain"))}
+    for name, images in unseen.items() if test_domain or train_domain else ():
+        if untrained := np.setdiff1d(images.labels, parts["train"].labels).tolist():
+            raise ValueError(f"The class {classes[untrained[0]]!r} occurs only in {name}. Rename or remove it.")
     for role in ("test", "validation"):
         if role not in parts:
             held = draw_share(parts["train"].labels, holdout)
@@ -68,20 +82,28 @@ def load_splits(
     return Splits(**parts, classes=classes, unseen=unseen)
 
 
-def _leave_out(parts: dict[str, Images], domain: str, source: str) -> Images:
-    """Take `domain` out of `parts`. Returns its test images; or, if it has none, its others."""
-    names = sorted({str(n) for part in parts.values() if part.domains is not None for n in np.unique(part.domains)})
+def _domain_names(parts: dict[str, Images]) -> list[str]:
+    return sorted({str(n) for part in parts.values() if part.domains is not None for n in np.unique(part.domains)})
+
+
+def _match(parts: dict[str, Images], domain: str, source: str, flag: str) -> str:
+    names = _domain_names(parts)
     matches = [name for name in names if name == domain] or [name for name in names if plain(name) == plain(domain)]
     if len(matches) != 1:
-        raise ValueError(f"{source} has no one domain {domain!r}. Choose --test-domain from {names[:20]}.")
+        raise ValueError(f"{source} has no one domain {domain!r}. Choose {flag} from {names[:20]}.")
+    return matches[0]
+
+
+def _leave_out(parts: dict[str, Images], domain: str) -> Images:
+    """Take `domain` out of `parts`. Returns its test images; or, if it has none, its others."""
     taken = []
     for role in ("test", "train", "validation"):
         if role in parts:
-            inside = np.asarray(parts[role].domains == matches[0])
+            inside = np.asarray(parts[role].domains == domain)
             taken.append(parts[role].subset(inside))
             parts[role] = parts[role].subset(~inside)
             if not len(parts[role]):
                 del parts[role]
     if "train" not in parts:
-        raise ValueError(f"{source} has no training images outside {domain!r}. Leaving a domain out takes two or more.")
+        raise ValueError(f"There are no training images outside {domain!r}. Leaving a domain out takes two or more.")
     return next(images for images in taken if len(images))

@@ -1,5 +1,6 @@
 """Labelled images from tables: a Hub id, Parquet files, image folders or the built-in digits."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +31,7 @@ def load_labelled(
     """
     folder = Path(source).expanduser()
     if folder.is_dir() and (reader := official_reader(folder)) is not None:
-        try:
-            return reader(folder)
-        except (OSError, ValueError) as error:
-            cause = str(error).splitlines()[0].split(" You might")[0].rstrip(".")
-            raise ValueError(
-                f"{folder} is not as the official download unpacks ({cause}). Unpack that again."
-            ) from None
+        return read_official(reader, folder)
     if source == CAMELYON17_COPY:
         domain_column = "center"
     tables = open_tables(source, by_domain=domain_column is not None)
@@ -83,6 +78,14 @@ def load_labelled(
         mixed: Any = parts["validation"]
         parts |= {"validation": mixed.subset(mixed.domains == "1"), IN_DOMAIN: mixed.subset(mixed.domains != "1")}
     return parts, classes
+
+
+def read_official(reader: Callable[[Path], Parts], folder: Path) -> Parts:
+    try:
+        return reader(folder)
+    except (OSError, ValueError) as error:
+        cause = str(error).splitlines()[0].split(" You might")[0].rstrip(".")
+        raise ValueError(f"{folder} is not as the official download unpacks ({cause}). Unpack that again.") from None
 
 
 def data_name(source: str) -> str:

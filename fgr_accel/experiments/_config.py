@@ -10,7 +10,7 @@ from fgr_accel.data import CORRUPTIONS, EXTRA_CORRUPTIONS
 from fgr_accel.data._catalogue import BENCHMARKS
 from fgr_accel.data._files import image_files
 from fgr_accel.experiments._comparisons import title
-from fgr_accel.experiments._methods import METHODS, check_settings
+from fgr_accel.experiments._methods import METHODS, check_settings, root
 
 
 def _listed(value: Any) -> Any:
@@ -38,6 +38,8 @@ class Config(pydantic.BaseModel):
     label_column: str | None = _option(None, "default: label, labels or fine_label")
     domain_column: str | None = _option(None, "default: domain")
     test_domain: str | None = _option(None, "train without this domain, and test on it")
+    train_domain: str | None = _option(None, "train on this domain alone, and test on each other")
+    validate_in_domain: bool = _option(False, "for WILDS: validate on the training domains, and not on another")
     holdout: float = _option(0.1, "share of the training images for each held-out split that is missing", gt=0, lt=1)
     max_images: PositiveInt | None = _option(None, "use at most this many images of each split, for a trial")
     image_size: PositiveInt | None = _option(None, "default: a pretrained model's own, else the images', up to 224")
@@ -61,6 +63,10 @@ class Config(pydantic.BaseModel):
 
     method: Several[str] = _option(["fgr"], f"one or more of {', '.join(METHODS)}", min_length=1)
     method_args: dict[str, dict[str, Any]] = _option({}, "the methods' own settings, such as '{focal: {gamma: 2}}'")
+    penalty: Literal["clove", "irmv1", "coral"] | None = _option(
+        None, "add clove, irmv1 or coral over the domains to any method; method_args has its weight"
+    )
+    domains_per_batch: PositiveInt | None = _option(None, "under a penalty; default: all, with 8 rows or more each")
     gamma: Several[NonNegativeFloat] = _option(
         [0.5, 1, 2, 3, 5], "dual focal's gamma, or candidates to choose from on validation data", min_length=1
     )
@@ -68,7 +74,7 @@ class Config(pydantic.BaseModel):
     quality: Several[Annotated[int, Field(ge=1, le=100)]] = _option([15, 18, 25], "JPEG qualities", min_length=1)
     scope: Literal["head", "all"] = _option("head", "whose gradient is projected: head or all")
     fgr_start: NonNegativeInt | None = _option(
-        None, "first FGR epoch, from 0; default: 4/7 in, or 0 for trained weights"
+        None, "first epoch of FGR or of CLOvE tuning, from 0; default: 4/7 in, or 0 for trained weights"
     )
 
     epochs: PositiveInt = _option(10, "passes over the training split")
@@ -82,8 +88,8 @@ class Config(pydantic.BaseModel):
     warmup_epochs: NonNegativeFloat = _option(0.5, "linear warm-up")
     milestones: Several[PositiveInt] = _option([], "epochs at which the rate drops tenfold; default: cosine decay")
     lr_decay: float | None = _option(None, "multiply the rate by this after each epoch; 1 keeps it", gt=0, le=1)
-    select: Literal["last", "ece", "accuracy"] = _option(
-        "last", "the epoch to keep: the last, or the best on validation data by ece or accuracy"
+    select: Literal["last", "ece", "accuracy", "worst_group"] = _option(
+        "last", "the epoch to keep: the last, or the best on validation data by ece, accuracy or worst_group"
     )
     clip_norm: NonNegativeFloat = _option(2.0, "largest gradient norm; 0 turns clipping off")
     mixed_precision: Literal["no", "fp16", "bf16"] | None = _option(None, "no, fp16 or bf16; default: the launcher's")
@@ -110,6 +116,10 @@ class Config(pydantic.BaseModel):
     trackers: Several[str] = _option([], "Accelerate trackers, such as tensorboard or wandb")
     push_to_hub: str | None = _option(None, "a Hub repository, owner/name, for the calibrated checkpoint")
     public: bool = _option(False, "make that repository public if it is new")
+
+    def penalties(self) -> set[str]:
+        own = (METHODS[name].penalty for method in self.method for name in (method, root(method)))
+        return {name for name in (self.penalty, *own) if name}
 
     @pydantic.field_validator("mixed_precision", mode="before")
     @classmethod
@@ -153,6 +163,8 @@ class Config(pydantic.BaseModel):
         changing = self.freeze_backbone is False or self.augment not in (None, "none")
         if self.cache_features and (changing or {"mixup", "augmix"} & set(self.method)):
             raise ValueError("cache_features needs a frozen backbone and no augmentation, so no mixup or augmix either")
+        if self.penalty and any(METHODS[name].penalty or name in ("mixup", "augmix") for name in self.method):
+            raise ValueError("penalty does not go with mixup, augmix, or a method that has a penalty of its own")
         if self.checkpoint and self.pretrained:
             raise ValueError("give either checkpoint or pretrained, not both")
         return self

@@ -23,7 +23,7 @@ from fgr_accel.hub._remote import locate
 
 _DATA = {"data", "data_root", "image_column", "label_column", "domain_column", "test_domain", "holdout", "max_images"}
 _DATA |= {"shifts", "severities", "corrupted", "frost", "shift_images", "batch_size", "workers", "mixed_precision"}
-_DATA |= {"compare"}
+_DATA |= {"compare", "train_domain", "validate_in_domain"}
 _MODEL = {"model", "model_args", "image_size", "squash", "crop_pct", "mean", "std"}  # a folder has its own
 _SEVERITIES = [1, 2, 3, 4, 5]
 

@@ -14,7 +14,8 @@ from fgr_accel.experiments._folder import RunFolder
 from fgr_accel.experiments._model import build_model
 from fgr_accel.experiments._results import reliability_figure, results_table
 from fgr_accel.experiments._run import run
-from fgr_accel.experiments._setup import set_up
+from fgr_accel.experiments._setup import check_domains, set_up
+from fgr_accel.experiments._setup_other import OtherSetup, set_up_other
 from fgr_accel.hub import push_to_hub
 from fgr_accel.hub._remote import check_push
 
@@ -24,6 +25,8 @@ def run_experiment(config: Config) -> Path:
     if config.push_to_hub is not None:
         check_push(config.push_to_hub, None)
     accelerator, folder = prepare(config)
+    if isinstance(folder.setup, OtherSetup):
+        raise ValueError(f"{config.data} is not image classification. Run it with recipes/reproduce.py.")
     begin(accelerator, folder)
     names = [(method, seed) for seed in config.seed for method in config.method]
     for method, seed in dict.fromkeys(names):
@@ -56,7 +59,9 @@ def prepare(config: Config, sweep: Path | None = None, **options: Any) -> tuple[
         raise ValueError(f"The tracker {name!r} is not available. {cure}")
     accelerator = Accelerator(mixed_precision=config.mixed_precision, gradient_accumulation_steps=config.accumulation)
     with accelerator.local_main_process_first():
-        setup = set_up(config.model_copy(update={"mixed_precision": accelerator.mixed_precision}), **options)
+        config = config.model_copy(update={"mixed_precision": accelerator.mixed_precision})
+        setup = set_up_other(config) or set_up(config, **options)
+    check_domains(setup)
     return accelerator, RunFolder.of(setup, accelerator.num_processes, sweep)
 
 
@@ -69,9 +74,10 @@ def begin(accelerator: Any, folder: RunFolder) -> None:
     folder.claim(accelerator)
     others = "".join(f"; {len(images)} of the unseen {name!r}" for name, images in setup.unseen.items())
     others += f"; {setup.corruptions} corruptions" if setup.corruptions else ""
+    kind = f"images at {config.image_size} px" if setup.data_config else "rows"
     accelerator.print(
         f"{config.data}: {len(setup.train)} training, {len(setup.validation)} validation and {len(setup.test)} test "
-        f"images at {config.image_size} px{others}; {len(setup.classes)} classes: {', '.join(setup.classes[:10])}"
+        f"{kind}{others}; {len(setup.classes)} classes: {', '.join(setup.classes[:10])}"
         f"{', ...' * (len(setup.classes) > 10)}\nRun folder: {folder.path}"
     )
     if min(len(setup.validation), len(setup.test)) < 200 and accelerator.is_main_process:

@@ -12,7 +12,7 @@ import yaml
 from fgr_accel._files import read_json, stamp, write_json, write_text
 from fgr_accel.data._tables import data_name
 from fgr_accel.experiments._identity import default, digest, run_settings, training_name
-from fgr_accel.experiments._methods import root
+from fgr_accel.experiments._methods import METHODS, root
 from fgr_accel.experiments._setup import Setup
 
 
@@ -51,7 +51,7 @@ class RunFolder:
         """Where the epochs before FGR are kept, if another method may want them."""
         config = self.setup.config
         alone = self.store is None and sum(root(other) == root(method) for other in config.method) == 1
-        if alone or not config.fgr_start or root(method) not in ("ce", "dual_focal"):
+        if alone or not config.fgr_start or all(other.base != root(method) for other in METHODS.values()):
             return None
         name = training_name(self.settings, self.setup.digests, root(method), gamma, seed)
         return self.shared / f"{name}-epoch{config.fgr_start}"

@@ -43,5 +43,7 @@ def training_name(
     unused = _SCORING | {"gamma", "method_args"} | (set() if METHODS[method].base else FGR_KEYS)
     unused |= set() if METHODS[method].filtered else {"rho", "quality"}
     own = {key: value for key, value in settings.items() if key not in unused}
-    inputs = [digests.get(key) for key in ("data", "weights")]
-    return f"{method}-seed{seed}-{digest(own, settings.get('method_args', {}).get(method), inputs, gamma)[:12]}"
+    inputs: list[Any] = [digests.get(key) for key in ("data", "weights")]
+    given, entry = settings.get("method_args", {}), METHODS[method]
+    inputs += [given[name] for name in (entry.base, entry.penalty, settings.get("penalty")) if name in given]
+    return f"{method}-seed{seed}-{digest(own, given.get(method), inputs, gamma)[:12]}"

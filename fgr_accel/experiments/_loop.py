@@ -3,7 +3,6 @@
 import math
 import time
 import warnings
-from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,19 +10,18 @@ from typing import Any
 import filelock
 import numpy as np
 import timm.optim
-import torch
 from accelerate.utils import broadcast_object_list, set_seed
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from fgr_accel._models import find_head, logits_of, unwrap
-from fgr_accel.data._pipeline import AugMixViews
-from fgr_accel.experiments import _state
+from fgr_accel.experiments import _regression, _state
+from fgr_accel.experiments._batches import Order, training_loader
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._features import FilteredView
 from fgr_accel.experiments._folder import RunFolder, label
 from fgr_accel.experiments._methods import METHODS, Objective
+from fgr_accel.experiments._penalties import Penalty, penalty_at
 from fgr_accel.experiments._scoring import predict, summarise
 from fgr_accel.experiments._setup import Setup
 from fgr_accel.training import DCTLowPass, GradientRectifier
@@ -41,12 +39,12 @@ def train(
     set_seed(seed)
     model: Any = setup.new_model()
     objective, rectifier = setup.objective(method, gamma), None
-    if METHODS[method].base:
-        kind = DCTLowPass if setup.features is None else FilteredView
-        lowpass = kind(config.quality, setup.data_config["mean"], setup.data_config["std"])
+    if METHODS[method].rectified:
+        make = DCTLowPass if setup.features is None else FilteredView
+        lowpass = make(config.quality, setup.data_config["mean"], setup.data_config["std"])
         objective.loss = rectifier = GradientRectifier(
             model,
-            lowpass if METHODS[method].filtered else None,
+            lowpass if METHODS[method].filters else None,
             criterion=objective.loss,
             rule=objective.rule,
             rho=config.rho,
@@ -55,8 +53,8 @@ def train(
             seed=seed,
         )
     optimizer = timm.optim.create_optimizer_v2(_parameter_groups(model, config), config.optimizer, config.lr)
-    order = _Order(len(setup.train))
-    model, optimizer, loader = accelerator.prepare(model, optimizer, _loader(accelerator, setup, method, order))
+    order = Order(setup, accelerator.num_processes)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, training_loader(setup, method, order))
 
     with ExitStack() as held:
         if rectifier is not None:
@@ -75,15 +73,15 @@ def train(
                 _state.share(accelerator, folder, start)
             began = time.perf_counter()
             # All randomness derives from the seed and the epoch, so no generator's state need be stored.
-            order.seed = [seed, epoch]
+            kind = penalty_at(config, method, epoch)
+            order.seed, order.epoch, order.by_domain = seed, epoch, kind is not None
             set_seed(int(np.random.SeedSequence([seed, epoch, accelerator.process_index]).generate_state(1)[0]))
             if rectifier is not None:
                 rectifier.set_epoch(epoch)
-            entry = {
-                "epoch": epoch + 1,
-                "loss": _train_epoch(accelerator, setup, model, objective, optimizer, loader, epoch),
-            }
-            entry |= summarise(predict(accelerator, model, setup, setup.validation))
+            with ExitStack() as hooks:
+                penalty = None if kind is None else Penalty(kind, config.method_args, model, setup.regression, hooks)
+                loss = _train_epoch(accelerator, setup, model, objective, penalty, optimizer, loader, epoch)
+            entry = {"epoch": epoch + 1, "loss": loss, **_validate(accelerator, model, setup)}
             if rectifier is not None and epoch >= (config.fgr_start or 0):
                 entry |= rectifier.stats(reset=True)
             log.append({**entry, "seconds": time.perf_counter() - began})
@@ -106,16 +104,11 @@ def _lock(folder: Path) -> filelock.BaseFileLock:
     return lock
 
 
-def _loader(accelerator: Any, setup: Setup, method: str, order: "_Order") -> DataLoader[Any]:
-    config = setup.config
-    images: Any = AugMixViews(setup.train) if method == "augmix" else setup.train
-    workers = 0 if images.in_memory or setup.features else config.workers
-    if setup.features is not None:
-        images = setup.features.dataset(
-            images, config.quality if METHODS[method].base and METHODS[method].filtered else []
-        )
-    size = min(config.batch_size, len(images) // accelerator.num_processes)
-    return DataLoader(images, size, sampler=order, drop_last=True, num_workers=workers)
+def _validate(accelerator: Any, model: nn.Module, setup: Setup) -> dict[str, float]:
+    images = setup.validation
+    if setup.regression:
+        return _regression.summarise(_regression.predict(accelerator, model, setup, images), images.images)
+    return summarise(predict(accelerator, model, setup, images), groups=images.images.groups)
 
 
 def _parameter_groups(model: Any, config: Config) -> list[dict[str, Any]]:
@@ -133,21 +126,15 @@ def _parameter_groups(model: Any, config: Config) -> list[dict[str, Any]]:
     ]
 
 
-class _Order(torch.utils.data.Sampler[int]):
-    """A shuffle that is the same on every process."""
-
-    def __init__(self, rows: int) -> None:
-        self.rows, self.seed = rows, [0]
-
-    def __len__(self) -> int:
-        return self.rows
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(np.random.default_rng(self.seed).permutation(self.rows).tolist())
-
-
 def _train_epoch(
-    accelerator: Any, setup: Setup, model: nn.Module, objective: Objective, optimizer: Any, loader: Any, epoch: int
+    accelerator: Any,
+    setup: Setup,
+    model: nn.Module,
+    objective: Objective,
+    penalty: Penalty | None,
+    optimizer: Any,
+    loader: Any,
+    epoch: int,
 ) -> float:
     config = setup.config
     model.train()
@@ -159,12 +146,15 @@ def _train_epoch(
             head.train()
     total: Tensor | float = 0.0
     quiet = None if accelerator.is_local_main_process else True
-    for index, (pixels, labels) in enumerate(tqdm(loader, f"Epoch {epoch + 1}", leave=False, disable=quiet)):
+    for index, ((pixels, labels), domains) in enumerate(tqdm(loader, f"Epoch {epoch + 1}", leave=False, disable=quiet)):
         for group in optimizer.param_groups:
             group["lr"] = group["lr_scale"] * learning_rate(config, epoch + (index + 0.5) / len(loader))
         with accelerator.accumulate(model):
             pixels, labels = objective.mix(pixels, labels)
-            loss = objective.loss(logits_of(model(pixels if setup.features else setup.inputs(pixels))), labels)
+            logits = logits_of(model(pixels if setup.features else setup.inputs(pixels)))
+            loss = objective.loss(logits, labels)
+            if penalty is not None:
+                loss = loss + penalty(logits, labels, domains)
             accelerator.backward(loss)
             if accelerator.sync_gradients and config.clip_norm:
                 accelerator.clip_grad_norm_(model.parameters(), config.clip_norm)
@@ -189,13 +179,19 @@ def learning_rate(config: Config, epochs_done: float) -> float:
 
 
 def _report(accelerator: Any, name: str, log: list[dict[str, Any]], config: Config, gamma: float | None) -> None:
-    entry, gap, epochs = log[-1], log[-1]["overconfidence"], config.epochs
+    entry, epochs = log[-1], config.epochs
+    accelerator.log({f"{name}/{key}": value for key, value in entry.items()}, step=entry["epoch"])
+    if "pearson" in entry:
+        accelerator.print(
+            f"{name} epoch {len(log)}/{epochs}: loss {entry['loss']:.3f}, validation r {entry['pearson']:.3f}"
+        )
+        return
+    gap = entry["overconfidence"]
     line = (
         f"{name} epoch {entry['epoch']}/{epochs}: loss {entry['loss']:.3f}, validation accuracy "
         f"{entry['accuracy']:.1%}, ECE {entry['ece']:.1%}, confidence - accuracy {gap:+.1%}"
     )
     accelerator.print(line + (f", conflicts {entry['conflict_rate']:.0%}" if "conflict_rate" in entry else ""))
-    accelerator.log({f"{name}/{key}": value for key, value in entry.items()}, step=entry["epoch"])
     # Early epochs are always far off. Speak up once half are done, and again about the final model.
     gaps = [abs(past["overconfidence"]) > _LARGE_GAP for past in log[epochs // 2 :]]
     if gaps and gaps[-1] and (sum(gaps) == 1 or len(log) == epochs) and accelerator.is_main_process:

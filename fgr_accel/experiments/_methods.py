@@ -16,9 +16,18 @@ from fgr_accel.training._rules import Rule
 
 class Method(NamedTuple):
     title: str
-    base: str | None = None  # the method that it equals until `fgr_start`, from which on it uses the rectifier
+    base: str | None = None  # the method that it equals until `fgr_start`
     filtered: bool = True
     settings: Mapping[str, Any] = {}  # what `method_args` may change
+    penalty: str | None = None  # over the domains. With a base, it is what starts, and else the rectifier is
+
+    @property
+    def rectified(self) -> bool:
+        return self.base is not None and self.penalty is None
+
+    @property
+    def filters(self) -> bool:
+        return self.rectified and self.filtered
 
 
 METHODS = {
@@ -40,6 +49,12 @@ METHODS = {
     "weighted_sum": Method("Weighted sum", "dual_focal", settings={"weight": 1.0}),
     "pcgrad": Method("PCGrad", "dual_focal"),
     "cagrad": Method("CAGrad", "dual_focal", settings={"c": 0.5}),
+    "coral": Method("DeepCORAL", settings={"weight": 0.1}, penalty="coral"),
+    "irmv1": Method("IRMv1", settings={"weight": 1.0}, penalty="irmv1"),
+    "clove": Method("CLOvE", settings={"weight": 10.0}, penalty="clove"),
+    "ce_clove": Method("Cross-entropy, then CLOvE", "ce", penalty="clove"),
+    "coral_clove": Method("DeepCORAL, then CLOvE", "coral", penalty="clove"),
+    "irmv1_clove": Method("IRMv1, then CLOvE", "irmv1", penalty="clove"),
 }
 
 

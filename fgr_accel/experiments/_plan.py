@@ -13,6 +13,7 @@ from fgr_accel.experiments._methods import METHODS, root
 
 Scale = Literal["paper", "small", "smoke"]
 Job = tuple[int, str, int]  # variant, method, seed
+_Figure = Literal["accuracy", "ece", "ece_after_temperature", "classwise_ece", "ace", "mean_ece", "irm"]
 
 _SMOKE = {
     "model": "cifar_wide_resnet26_10",
@@ -34,11 +35,11 @@ class Reproduce(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid")
 
     title: str
-    vary: dict[str, list[Any]] = pydantic.Field({}, max_length=1)  # test domains are averaged; any other is a scan
+    vary: dict[str, list[Any]] = pydantic.Field({}, max_length=1)  # domains are averaged; any other is a scan
+    study: Literal["colored_mnist", "cord"] | None = None  # one with settings of its own, in place of a recipe's
     small: dict[str, Any] = {}
-    published: dict[
-        str, dict[Literal["accuracy", "ece", "ece_after_temperature", "classwise_ece", "ace"], float]
-    ] = {}  # by method, the shifted figures in percent
+    smoke: dict[str, Any] = {}
+    published: dict[str, dict[_Figure, float]] = {}  # by method, the shifted figures in percent
     published_for: str = ""
 
 
@@ -61,6 +62,9 @@ class Plan:
                 settings["holdout"] = 0.4  # to reach the fewest images that they take
             if settings.get("shifts"):
                 settings["shifts"] = ["gaussian_noise", "jpeg_compression"]
+            if settings["data"] == "civilcomments":  # its miniature comes with a model
+                settings |= {"model": f"{settings['data_root']}/civilcomments_v1.0/model", "model_args": {}}
+            settings |= section.smoke
         if "epochs" in flags:  # a shorter or longer run keeps the schedule's shape
             ratio = Config(epochs=flags["epochs"]).epochs / Config(epochs=settings.get("epochs", 10)).epochs
             settings["milestones"] = [max(int(epoch * ratio), 1) for epoch in settings.get("milestones", [])]
@@ -68,7 +72,7 @@ class Plan:
                 settings["fgr_start"] = int(settings["fgr_start"] * ratio)
         if "model" in flags:
             settings.pop("model_args", None)
-        if {"data", "test_domain"} & set(flags):
+        if {"data", "test_domain", "train_domain"} & set(flags):
             section.published = {}  # they are for other images
         settings |= flags
         key = next(iter(section.vary), None)

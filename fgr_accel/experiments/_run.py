@@ -13,7 +13,7 @@ from fgr_accel._files import write_json
 from fgr_accel._models import find_head
 from fgr_accel.calibrators import Calibrator
 from fgr_accel.data._tables import data_name
-from fgr_accel.experiments import _state
+from fgr_accel.experiments import _regression, _state
 from fgr_accel.experiments._folder import RunFolder
 from fgr_accel.experiments._loop import train
 from fgr_accel.experiments._methods import root
@@ -34,11 +34,11 @@ def best_model(accelerator: Any, folder: RunFolder, method: str, seed: int) -> t
         model, log = train(accelerator, folder, method, gamma, seed)
         epochs += log
         tried.append({"gamma": gamma, **_state.chosen(log, config.select)})
-        best = min(tried, key=lambda entry: entry["ece"])
+        best = min(tried, key=lambda entry: entry.get("ece", 0))
         if best is tried[-1]:
             weights = _state.weights(accelerator, model)
         # A larger γ only lowers the confidence, so the search ends once that is too low or the error has risen.
-        if best is not tried[-1] or best["overconfidence"] <= 0:
+        if best is not tried[-1] or best.get("overconfidence", 0) <= 0:
             break
     accelerator.unwrap_model(model).load_state_dict(weights)
     return model, {
@@ -56,19 +56,32 @@ def run(accelerator: Any, folder: RunFolder, method: str, seed: int) -> None:
     setup, path = folder.setup, folder.run(method, seed)
     model, results = best_model(accelerator, folder, method, seed)
     began = time.perf_counter()
+    results |= (
+        _regression.score(accelerator, model, setup)
+        if setup.regression
+        else _score(accelerator, model, setup, seed, path)
+    )
+    results["scoring_seconds"] = time.perf_counter() - began
+    if accelerator.is_main_process:
+        device = accelerator.device
+        results["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        write_json(path / "results.json", "results", results | {"hardware": hardware(accelerator)})
+    accelerator.wait_for_everyone()
+
+
+def _score(accelerator: Any, model: nn.Module, setup: Setup, seed: int, path: Path) -> dict[str, Any]:
     post_hoc, config = PostHoc(accelerator, model, setup, seed), setup.config
     maps = {
         name: post_hoc.map(name) for name in dict.fromkeys(["none", "temperature", config.calibrator, *config.compare])
     }
     figures, (test, calibrated) = score(accelerator, post_hoc.reader or model, setup, maps, ["none", config.calibrator])
-    results |= {
+    results = {
         "temperature": post_hoc.temperature.temperature,
         "corruptions": setup.corruptions,
         "test": figures.pop("none"),
         "test_after_temperature": figures.pop("temperature"),
         "unfamiliarity": figures.pop("unfamiliarity", None),
         "post_hoc": figures,
-        "scoring_seconds": time.perf_counter() - began,
     }
     if accelerator.is_main_process:
         post_hoc.validation.save(path / "validation.safetensors")
@@ -78,10 +91,7 @@ def run(accelerator: Any, folder: RunFolder, method: str, seed: int) -> None:
             _save_checkpoint(
                 setup, _state.weights(accelerator, model), calibrator, (test, calibrated), path / "checkpoint"
             )
-        device = accelerator.device
-        results["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        write_json(path / "results.json", "results", results | {"hardware": hardware(accelerator)})
-    accelerator.wait_for_everyone()
+    return results
 
 
 def hardware(accelerator: Any) -> str:

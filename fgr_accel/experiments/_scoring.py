@@ -85,7 +85,7 @@ def score(
             }
         outputs = {key: function(cell) for key, function in maps.items()}
         for key, output in outputs.items():
-            figures[key][name] = summarise(Predictions(logits=output, labels=labels), _AT_THE_END)
+            figures[key][name] = summarise(Predictions(logits=output, labels=labels), _AT_THE_END, images.images.groups)
             figures[key][name]["tpcr"] = metrics.tpcr(cell.plain.logits, output, from_logits=True)
         if name == CLEAN or setup.config.save_shifted:
             kept[name] = [labels, *(outputs[key] for key in keep)]
@@ -96,5 +96,11 @@ def score(
     return figures, [Predictions(logits=side, labels=labels, domains=domains, classes=setup.classes) for side in sides]
 
 
-def summarise(predictions: Any, measures: Sequence[Any] = _EVERY_EPOCH) -> dict[str, float]:
-    return {measure.__name__: measure(predictions.logits, predictions.labels, from_logits=True) for measure in measures}
+def summarise(predictions: Any, measures: Sequence[Any] = _EVERY_EPOCH, groups: Any = None) -> dict[str, float]:
+    figures = {
+        measure.__name__: measure(predictions.logits, predictions.labels, from_logits=True) for measure in measures
+    }
+    if groups is not None and groups.any():
+        right = (predictions.logits.argmax(1) == predictions.labels).numpy()
+        figures["worst_group"] = min(float(right[group].mean()) for group in groups.T if group.any())
+    return figures

@@ -17,6 +17,7 @@ from fgr_accel._files import read_json
 from fgr_accel._models import evaluating, weights_digest
 from fgr_accel.calibrators._shift._layers import find_layers
 from fgr_accel.calibrators._shift._rows import FEWEST
+from fgr_accel.data import DomainBatchSampler
 from fgr_accel.data._catalogue import BENCHMARKS, find_folder, locate
 from fgr_accel.data._classes import match_classes
 from fgr_accel.data._corrupted import Corrupted
@@ -50,6 +51,7 @@ class Setup:
     order: Array  # the model's output for each of the data's classes
     digests: dict[str, str]  # of what the settings only point to
     features: Features | None = None
+    regression: bool = False
 
     def cells(self) -> Iterator[tuple[str, Pixels, Shift | None]]:
         """Each test set in turn: its name, its images, and the corruption that is still to be applied to them."""
@@ -100,9 +102,13 @@ def set_up(config: Config, shifts: Sequence[str] = (), whole: bool = False) -> S
     """`shifts` take the place of the default ones. With `whole`, nothing is held out: every image is a test image."""
     if not timm.optim.list_optimizers(config.optimizer.lower()):
         raise ValueError(f"timm has no optimizer {config.optimizer!r}. Try adamw, momentum or sgd.")
+    by_domain = config.penalties() or any("robust" in name for name in config.compare)
     splits = load_splits(
         locate(config.data, config.data_root),
-        **config.model_dump(include={"image_column", "label_column", "holdout", "domain_column", "test_domain"}),
+        **config.model_dump(
+            include={"image_column", "label_column", "holdout", "test_domain", "train_domain", "validate_in_domain"}
+        ),
+        domain_column=config.domain_column or ("domain" if by_domain else None),
         whole=whole,
     )
     config = _resolve(config, splits, shifts)
@@ -134,9 +140,25 @@ def set_up(config: Config, shifts: Sequence[str] = (), whole: bool = False) -> S
         find_layers(model)
         if len(validation) < FEWEST:
             raise ValueError(f"shift_aware needs {FEWEST} validation images, got {len(validation)}. Raise --holdout.")
-    if any("robust" in name for name in post_hoc) and validation.images.domains is None:
-        raise ValueError("A robust calibrator needs each image's domain. Give --domain-column.")
     return setup
+
+
+def check_domains(setup: Setup) -> None:
+    config, domains = setup.config, setup.train.images.domains
+    if config.penalties() or any("robust" in name for name in config.compare):
+        if domains is None or len(np.unique(domains)) < 2:
+            found = "no domains" if domains is None else f"the one domain {str(domains[0])!r}"
+            raise ValueError(
+                f"A penalty over domains, or a robust calibrator, needs two training domains or more; {config.data} "
+                f"has {found}. Check --domain-column."
+            )
+        DomainBatchSampler(domains, min(config.batch_size, len(domains)), config.domains_per_batch)
+    if "coral" in config.penalties() and config.freeze_backbone:
+        raise ValueError(
+            "DeepCORAL acts on the backbone, which is frozen here. Unfreeze it, or choose another penalty."
+        )
+    if config.select == "worst_group" and setup.validation.images.groups is None:
+        raise ValueError(f"{config.data} has no official groups. Give another --select.")
 
 
 def _digest(classes: list[str], parts: Iterable[Images], sample: int = 32) -> str:
@@ -211,7 +233,7 @@ def _check_second_stage(config: Config) -> None:
 
 
 def _try_model(model: nn.Module, config: Config, data_config: dict[str, Any]) -> None:
-    if any(METHODS[name].base for name in config.method) or config.freeze_backbone:
+    if any(METHODS[name].rectified for name in config.method) or config.freeze_backbone:
         GradientRectifier(model, scope=config.scope).remove()
     try:
         with evaluating(model), torch.no_grad():

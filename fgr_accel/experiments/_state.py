@@ -16,7 +16,7 @@ def chosen(log: Log, select: str) -> dict[str, Any]:
     """The entry of the epoch whose weights are scored."""
     if select == "last":
         return log[-1]
-    return min(log, key=lambda entry: entry["ece"] if select == "ece" else -entry["accuracy"])
+    return min(log, key=lambda entry: entry["ece"] if select == "ece" else -entry[select])
 
 
 def resume(accelerator: Any, folder: Path, start: Path | None) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """`recipes/reproduce.py`: runs an experiment's methods, seeds and domains, and writes its table and plot."""
 
 import argparse
+import functools
 import os
 import shlex
 import subprocess
@@ -10,6 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from accelerate import PartialState
+
 from fgr_accel._files import StrPath, read_json, write_json
 from fgr_accel.data._miniatures import write_miniature
 from fgr_accel.data._tables import data_name
@@ -18,11 +21,13 @@ from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._experiment import begin, prepare
 from fgr_accel.experiments._folder import versions
 from fgr_accel.experiments._identity import digest
-from fgr_accel.experiments._plan import Job, Plan, slurm_shard
+from fgr_accel.experiments._plan import Plan, Reproduce, slurm_shard
 from fgr_accel.experiments._run import run
+from fgr_accel.experiments._studies import STUDIES
+from fgr_accel.experiments._study import Study
 from fgr_accel.experiments._sweep_report import write_report
 
-_PATHS = ("data_root", "frost", "corrupted", "checkpoint", "data")
+_PATHS = ("data_root", "frost", "corrupted", "checkpoint", "data", "model")
 _NOT_FLAGS = {"output", "push_to_hub", "public"}
 
 
@@ -58,10 +63,14 @@ def reproduce(configs: StrPath, argv: Sequence[str] | None = None, description: 
         if "reproduce" not in stored:
             parser.error(f"{source} has no reproduce section; run it with train_fgr.py")
         output = Path(own.output).expanduser()
+        study = STUDIES.get(stored["reproduce"].get("study", "")) if isinstance(stored["reproduce"], dict) else None
         if own.scale == "smoke" and not {"data", "data_root"} & set(flags):
-            write_miniature(stored["data"], output / "miniatures")
             stored["data_root"] = str(output / "miniatures")
-        plan = Plan.of(stored, own.scale, flags)
+            write = (
+                functools.partial(write_miniature, stored.get("data", "")) if study is None else study.write_miniature
+            )
+            write(output / "miniatures")
+        plan = Plan.of(stored, own.scale, flags) if study is None else Study(stored, own.scale, flags)
     index, count = own.shard or slurm_shard()
     if not 0 <= index < count:
         parser.error("--shard I N needs 0 <= I < N")
@@ -71,13 +80,14 @@ def reproduce(configs: StrPath, argv: Sequence[str] | None = None, description: 
     with warnings.catch_warnings():
         if own.scale == "smoke":
             warnings.simplefilter("ignore", UserWarning)  # of course the models are poor
-        runs, main = _work(plan, [] if own.gpus or own.table else plan.share(index, count), output)
+        shard = None if own.gpus or own.table else (index, count)
+        found = plan.work(shard, output) if isinstance(plan, Study) else _work(plan, shard, output)
     changes = {key: value for key, value in flags.items() if key not in ("data_root", "frost", "workers", "trackers")}
     folder = output / (f"{source.stem}-{own.scale}" + f"-{digest(changes)[:6]}" * bool(changes))
-    if own.table and not runs:
+    if own.table and not found["runs"]:
         raise ValueError(f"No run with these settings is finished in {output}. Leave out --table to train.")
-    if main:
-        record = _record(plan, own.experiment if own.experiment in names else source.name, own, flags, runs)
+    if PartialState().is_main_process:
+        record = _record(plan.section, own.experiment if own.experiment in names else source.name, own, flags, found)
         write_json(folder / "results.json", "sweep", record, indent=None)
         print(f"\n{write_report(record, folder / 'results')}\nThe table, plot and figures are in {folder}")
     return folder
@@ -106,8 +116,9 @@ def _launch(argv: list[str], gpus: list[str], index: int, count: int) -> None:
         raise ValueError(f"The workers on GPUs {failed} failed; see above. The same command resumes them.")
 
 
-def _work(plan: Plan, mine: list[Job], output: Path) -> tuple[list[dict[str, Any]], bool]:
-    """Do this worker's unfinished jobs. Returns all finished runs, and whether this is the main process."""
+def _work(plan: Plan, shard: tuple[int, int] | None, output: Path) -> dict[str, Any]:
+    """Do the unfinished jobs of `shard`. Returns what is particular to the record of a grid."""
+    mine = [] if shard is None else plan.share(*shard)
     prepared = [prepare(config, output) for config in plan.variants]  # every variant is checked before any trains
     if any(folder.setup.unseen and folder.setup.config.shifts for _, folder in prepared):
         raise ValueError("A table is of an unseen domain or of corruptions. Leave out --shifts, or use eval_shift.py.")
@@ -126,11 +137,18 @@ def _work(plan: Plan, mine: list[Job], output: Path) -> tuple[list[dict[str, Any
         if (results := prepared[index][1].results(method, seed)) is not None:
             value = getattr(plan.variants[index], plan.key or "") if plan.depends(method) else None
             runs.append({"variant": value, **results})
-    plan.variants = [folder.setup.config for _, folder in prepared]
-    return runs, prepared[0][0].is_main_process
+    return {
+        "config": prepared[0][1].setup.config.model_dump(exclude=_NOT_FLAGS),
+        "varies": plan.key,
+        "variants": [getattr(config, plan.key) for config in plan.variants] if plan.key else [],
+        "planned": len(plan.jobs()),
+        "runs": runs,
+    }
 
 
-def _record(plan: Plan, name: str, own: argparse.Namespace, flags: dict[str, Any], runs: list[Any]) -> dict[str, Any]:
+def _record(
+    section: Reproduce, name: str, own: argparse.Namespace, flags: dict[str, Any], found: dict[str, Any]
+) -> dict[str, Any]:
     """All that the report needs. It is made to be published, so paths are cut to their last part."""
 
     def shown(key: str, value: Any) -> Any:
@@ -142,17 +160,15 @@ def _record(plan: Plan, name: str, own: argparse.Namespace, flags: dict[str, Any
         values = value if isinstance(value, list) else [shown(key, value)]
         words += [f"--{'' if value else 'no-'}{flag}"] if isinstance(value, bool) else [f"--{flag}", *map(str, values)]
     return {
-        "title": plan.section.title,
+        "title": section.title,
         "scale": own.scale,
         "command": shlex.join(words),
-        "config": {key: shown(key, value) for key, value in plan.variants[0].model_dump(exclude=_NOT_FLAGS).items()},
-        "varies": plan.key,
-        "published": plan.section.published,
-        "published_for": plan.section.published_for,
+        "published": section.published,
+        "published_for": section.published_for,
         "versions": versions(),
-        "planned": len(plan.jobs()),
-        "variants": [getattr(config, plan.key) for config in plan.variants] if plan.key else [],
-        "runs": _rounded(runs),
+        **found,
+        "config": {key: shown(key, value) for key, value in found["config"].items()},
+        "runs": _rounded(found["runs"]),
     }
 
 

@@ -11,6 +11,7 @@ from fgr_accel.experiments._sweep_rows import (
     compared,
     difference,
     domain_cells,
+    headline,
     shifted,
     shifted_caption,
 )
@@ -26,16 +27,20 @@ def _unlike(cell: str) -> bool:
 
 def comparison_tables(record: Record, rows: list[Row]) -> list[str]:
     lines, names, domains = compared(record, rows), record["config"]["compare"], domain_cells(record)
+    if "pearson" in record["runs"][0]["test"]["clean"]:
+        shown = {"Pearson r × 100": "pearson", "Lower of urban and rural": "worst_group", "Squared error": "mse"}
+        table = [[line.title, *map(line.cell, shown.values())] for line in lines]
+        return [f"{shifted_caption(record)}:", markdown_table(["Method", *shown], table)]
     columns: dict[str, tuple[str, Cells]] = {
         "Accuracy": ("accuracy", shifted),
         "ECE": ("ece", shifted),
         "NLL": ("nll", shifted),
     }
-    if "worst_group" in next(iter(reversed(record["runs"][0]["test"].values()))):
+    if headline(record) == "worst_group":
         columns["Worst group"] = "worst_group", shifted
     if "shift_aware" in names and any(map(_unlike, record["runs"][0]["test"])):
         columns["ECE, unlike"] = "ece", _unlike
-    columns |= {f"ECE, {name}": ("ece", cells) for name, cells in domains.items() if len(domains) > 1}
+    columns |= {f"ECE, {name}": ("ece", cells) for name, cells in domains.items() if 1 < len(domains) < 6}
     columns |= {"TPCR": ("tpcr", shifted), "Clean ECE": ("ece", clean), "Clean NLL": ("nll", clean)}
     if not any(any(line.figures("tpcr").values()) for line in lines):
         del columns["TPCR"]
@@ -43,6 +48,9 @@ def comparison_tables(record: Record, rows: list[Row]) -> list[str]:
     notes = f' "Unlike" is {", ".join(_UNLIKE)}.' * ("ECE, unlike" in columns)
     notes += " No prediction changed: TPCR is exactly 0." * ("TPCR" not in columns)
     parts = [f"{shifted_caption(record)}; NLL is in nats.{notes}", markdown_table(["Method", *columns], table)]
+    if len(domains) >= 6:
+        table = [[name, *(line.cell("ece", cells) for line in lines)] for name, cells in domains.items()]
+        parts += ["ECE on each:", markdown_table(["Test images", *(line.title for line in lines)], table)]
 
     pairs = [(line, line._replace(post_hoc=base)) for line in lines if (base := _baseline(line.post_hoc, names))]
     if pairs:

@@ -8,7 +8,17 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from fgr_accel.experiments._methods import METHODS
-from fgr_accel.experiments._sweep_rows import DOMAIN, Record, Row, clean, compared, domain_cells, rows_of, shifted
+from fgr_accel.experiments._sweep_rows import (
+    DOMAINS,
+    Record,
+    Row,
+    clean,
+    compared,
+    domain_cells,
+    headline,
+    rows_of,
+    shifted,
+)
 
 
 def sweep_figure(record: Record) -> Figure:
@@ -17,7 +27,7 @@ def sweep_figure(record: Record) -> Figure:
         return _comparison_figure(record, rows)
     scan = [row for row in rows if row.value is not None]
     severities = record["config"]["severities"] if record["config"]["shifts"] else []
-    domains = record["variants"] if record["varies"] == DOMAIN else []
+    domains = record["variants"] if record["varies"] in DOMAINS else []
     second = bool(scan) or len(severities) > 1 or len(domains) > 1
     figure = Figure(figsize=(11 if second else 6.5, max(3.8, 1.6 + 0.3 * len(rows))), layout="constrained")
     first, *others = figure.subplots(1, 1 + second, squeeze=False)[0]
@@ -53,17 +63,18 @@ def _by_method(ax: Any, record: Record, rows: list[Row]) -> None:
 def _comparison_figure(record: Record, rows: list[Row]) -> Figure:
     """A panel for each training method. A study of CORD is about changed predictions, and any other about ECE."""
     cord = any(name.startswith("cord_") for name in record["config"]["compare"])
+    metric = "tpcr" if cord else headline(record)
     across = min(len(rows), 3)
-    figure = Figure(figsize=(2.5 + 4.5 * across, 3.9 * -(-len(rows) // across)), layout="constrained")
+    figure = Figure(figsize=(2.5 + max(4.5 * across, 7), 4.2 * -(-len(rows) // across)), layout="constrained")
     axes = figure.subplots(-(-len(rows) // across), across, squeeze=False, sharey=True).ravel()
     for ax, row in zip(axes, rows, strict=False):
         lines = compared(record, [row])
         if cord:
             lines = [line for line in lines if any(line.figures("tpcr").values())] + lines[-1:]
-        _by_cells(ax, record, list({line.title: line for line in lines}.values()), "tpcr" if cord else "ece")
+        _by_cells(ax, record, list({line.title: line for line in lines}.values()), metric)
         ax.set_title(row.title)
     for ax in axes:
-        _finish(ax, "tpcr" if cord else "ece", legend=False)
+        _finish(ax, metric, legend=False)
         ax.set_visible(ax.has_data())
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize="small")
     figure.suptitle(f"{record['title']} ({record['scale']} scale)")
@@ -71,7 +82,10 @@ def _comparison_figure(record: Record, rows: list[Row]) -> Figure:
 
 
 def _finish(ax: Any, metric: str, legend: bool = True) -> None:
-    ax.set(ylabel=f"{metric.upper()}, %", ylim=(0, max(ax.get_ylim()[1], 1.1 * ax.dataLim.ymax)))
+    ax.set(
+        ylabel=f"{metric.upper().replace('WORST_GROUP', 'Worst group')}, %",
+        ylim=(min(0, 1.1 * ax.dataLim.ymin), max(ax.get_ylim()[1], 1.1 * ax.dataLim.ymax)),
+    )
     ax.grid(axis="y", alpha=0.3)
     ax.spines[["top", "right"]].set_visible(False)
     if legend:
@@ -86,7 +100,7 @@ def _by_cells(ax: Any, record: Record, rows: list[Row], metric: str) -> None:
             str(s): lambda cell, s=s: shifted(cell) and cell.endswith(f"/{s}") for s in record["config"]["severities"]
         }
     else:
-        label, line = "Domain left out", "none"
+        label, line = "Test images", "none"
         cells |= domain_cells(record)
     colours = matplotlib.color_sequences["Dark2" if len(rows) <= 8 else "tab20"]
     for index, row in enumerate(rows):
@@ -94,7 +108,8 @@ def _by_cells(ax: Any, record: Record, rows: list[Row], metric: str) -> None:
         places = [place + (index / len(rows) - 0.5) * 0.4 * (line == "none") for place in range(len(cells))]
         style = {"marker": "o", "markersize": 4, "linestyle": line, "color": colours[index % len(colours)]}
         ax.errorbar(places, means, spreads, label=row.title, **style)
-    ax.set_xticks(range(len(cells)), list(cells))
+    slanted = {"rotation": 60, "ha": "right", "fontsize": "small"} if len(cells) > 6 else {}
+    ax.set_xticks(range(len(cells)), list(cells), **slanted)
     ax.set_xlabel(label)
 
 

@@ -4,15 +4,17 @@ from pathlib import Path
 
 from fgr_accel._files import atomic, write_text
 from fgr_accel.experiments._methods import METHODS
+from fgr_accel.experiments._studies import STUDIES
 from fgr_accel.experiments._sweep_comparison import comparison_tables
 from fgr_accel.experiments._sweep_plot import sweep_figure
 from fgr_accel.experiments._sweep_rows import (
-    DOMAIN,
+    DOMAINS,
     Record,
     Row,
     clean,
     difference,
     domain_cells,
+    headline,
     rows_of,
     shifted,
     shifted_caption,
@@ -37,16 +39,17 @@ _CLEAN = {
 def write_report(record: Record, stem: Path) -> str:
     """Write `stem`.md and `stem`.png, and return the text."""
     text = f"## {record['title']}\n\n{describe(record)}"
-    plotted = any(row.figures("ece") for row in rows_of(record))
+    study = STUDIES.get(record.get("study", ""))
+    plotted = bool(record["runs"] if study else any(row.figures(headline(record)) for row in rows_of(record)))
     if plotted:
         with atomic(stem.with_name(f"{stem.name}.png")) as scratch:
-            sweep_figure(record).savefig(scratch, dpi=110)
-    write_text(stem.with_name(f"{stem.name}.md"), text + f"\n![ECE of each method]({stem.name}.png)\n" * plotted)
+            (study.figure if study else sweep_figure)(record).savefig(scratch, dpi=110)
+    write_text(stem.with_name(f"{stem.name}.md"), text + f"\n![{record['title']}]({stem.name}.png)\n" * plotted)
     return text
 
 
 def describe(record: Record) -> str:
-    rows, runs, config = rows_of(record), record["runs"], record["config"]
+    runs, config = record["runs"], record["config"]
     parts = [f"```sh\n{record['command']}\n```"]
     if len(runs) < record["planned"]:
         parts.append(
@@ -54,14 +57,17 @@ def describe(record: Record) -> str:
         )
     if record["scale"] == "smoke":
         parts.append("**A smoke run. Its figures mean nothing.**")
-    if not rows:
-        return "\n\n".join(parts) + "\n"
-    seconds = sum(run["training_seconds"] - run["shared_seconds"] + run["scoring_seconds"] for run in runs)
-    took = f"{seconds / 3600:.1f} hours" if seconds > 7200 else f"{seconds / 60:.1f} minutes"
-    seeds = " to ".join(map(str, sorted({min(n := [len(row.seeds) for row in rows]), max(n)})))
     hardware = " and ".join(sorted({run["hardware"] for run in runs}))
+    if "study" in record:
+        parts += [f"{len(runs)} jobs took {_duration(sum(run['seconds'] for run in runs))} on {hardware}."] * bool(runs)
+        return "\n\n".join(parts + STUDIES[record["study"]].describe(record)) + "\n"
+    if not (rows := rows_of(record)):
+        return "\n\n".join(parts) + "\n"
+    took = _duration(sum(run["training_seconds"] - run["shared_seconds"] + run["scoring_seconds"] for run in runs))
+    seeds = " to ".join(map(str, sorted({min(n := [len(row.seeds) for row in rows]), max(n)})))
+    size = f" at {config['image_size']} px" if config["image_size"] else ""
     parts.append(
-        f"`{config['model']}` at {config['image_size']} px for {config['epochs']} epochs. {len(runs)} runs took {took} "
+        f"`{config['model']}`{size} for {config['epochs']} epochs. {len(runs)} runs took {took} "
         f"on {hardware}, with torch {record['versions']['torch']}"
         f"{', besides the pass that caches the features' * config['cache_features']}. Figures are percentages, "
         + ("of one seed." if seeds == "1" else f"as the mean ± standard deviation over {seeds} seeds.")
@@ -70,13 +76,13 @@ def describe(record: Record) -> str:
     if early:
         names = ", ".join(dict.fromkeys(METHODS[run["method"]].title for run in early))
         parts.append(
-            f"**In {len(early)} run(s) ({names}) the best validation epoch came before FGR started, so the model is "
-            "the baseline's.** `--select last` keeps the last epoch."
+            f"**In {len(early)} run(s) ({names}) the best validation epoch came before the method's own start, so "
+            "the model is its base's.** `--select last` keeps the last epoch."
         )
     if config.get("compare"):
         return "\n\n".join(parts + comparison_tables(record, rows)) + "\n"
     parts += _shifted_tables(record, rows)
-    if record["varies"] == DOMAIN:
+    if record["varies"] in DOMAINS:
         cells = domain_cells(record)
         table = [
             [row.title, *(f"{row.cell('accuracy', own)} / {row.cell('ece', own)}" for own in cells.values())]
@@ -121,6 +127,10 @@ def _shifted_tables(record: Record, rows: list[Row]) -> list[str]:
         parts.append("The same figures as differences, seed by seed, with 95% t-intervals:")
         parts.append(markdown_table(["Difference", *list(_SHIFTED)[:3]], table))
     return parts
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:.1f} hours" if seconds > 7200 else f"{seconds / 60:.1f} minutes"
 
 
 def _epoch(run: Record) -> int:

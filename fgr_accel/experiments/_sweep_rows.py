@@ -14,8 +14,8 @@ from fgr_accel.experiments._setup import CLEAN, UNSEEN
 
 Record = Mapping[str, Any]
 Cells = Callable[[str], bool]
-DOMAIN = "test_domain"
-DIGITS = {"classwise_ece": 2, "ace": 2, "tpcr": 2, "nll": 3, "brier": 3}
+DOMAINS = ("test_domain", "train_domain")
+DIGITS = {"classwise_ece": 2, "ace": 2, "tpcr": 2, "nll": 3, "brier": 3, "mse": 3}
 _PARTS = {"none": "test", "temperature": "test_after_temperature"}
 
 
@@ -39,7 +39,7 @@ class Row(NamedTuple):
     def figures(self, metric: str, cells: Cells = shifted) -> dict[int, float]:
         """For each seed: the mean of the cells' own values, in percent but for NLL and Brier."""
         name = metric.removesuffix("_after_temperature")
-        after, unit = self.post_hoc if name == metric else "temperature", 1 if name in ("nll", "brier") else 100
+        after, unit = self.post_hoc if name == metric else "temperature", 1 if name in ("nll", "brier", "mse") else 100
 
         def part(run: Record) -> Any:
             return run[_PARTS[after]] if after in _PARTS else run["post_hoc"][after]
@@ -57,7 +57,7 @@ class Row(NamedTuple):
 
 def rows_of(record: Record) -> list[Row]:
     """A seed counts once all its test domains are finished."""
-    averaged = record["varies"] == DOMAIN
+    averaged = record["varies"] in DOMAINS
     rows: dict[str, Row] = {}
     for run in sorted(record["runs"], key=lambda run: record["config"]["method"].index(run["method"])):
         value = None if averaged else run["variant"]
@@ -71,11 +71,19 @@ def rows_of(record: Record) -> list[Row]:
 
 def compared(record: Record, rows: list[Row]) -> list[Row]:
     """Each row once for each post-hoc method."""
-    names = dict.fromkeys(["none", "temperature", *record["config"]["compare"]])
+    names = dict.fromkeys(
+        ["none", *["temperature"] * ("test_after_temperature" in record["runs"][0]), *record["config"]["compare"]]
+    )
     prefix = len(rows) > 1
     return [
         row._replace(post_hoc=name, title=f"{row.title}: " * prefix + title(name)) for row in rows for name in names
     ]
+
+
+def headline(record: Record) -> str:
+    """The figure to plot: a benchmark's own where post-hoc methods are compared on it, and else ECE."""
+    own = record["config"].get("compare") and "worst_group" in list(record["runs"][0]["test"].values())[-1]
+    return "worst_group" if own else "ece"
 
 
 def domain_cells(record: Record) -> dict[str, Cells]:
@@ -86,7 +94,7 @@ def domain_cells(record: Record) -> dict[str, Cells]:
 def shifted_caption(record: Record) -> str:
     run, config = record["runs"][0], record["config"]
     if not run["corruptions"]:
-        return "The mean of the domains that were left out" if record["varies"] == DOMAIN else "The unseen domain"
+        return f"The mean of {len(domain_cells(record))} unseen test set(s)"
     count = min(filter(None, (config["shift_images"], config["max_images"])), default=None)
     each = f", of at most {count:,} images each" if count else ""
     return f"The mean of {sum(map(shifted, run['test']))} cells of {run['corruptions']} corruptions{each}"

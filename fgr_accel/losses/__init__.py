@@ -1,10 +1,13 @@
 """Differentiable objectives. Each is an `nn.Module` that maps (logits, target) to a scalar.
 
+The penalties over domains take each row's domain as well.
+
 Logits are [N, K], or one column that scores class 1. A target is class indices [N], where −100 marks a row to
 ignore, or probabilities [N, K] as mixup makes them. Half-precision logits are raised to float32.
 """
 
 from fgr_accel.losses._brier import BrierLoss
+from fgr_accel.losses._domains import CLOvE, DeepCORAL, IRMv1
 from fgr_accel.losses._focal import BSCEGRALoss, DualFocalLoss, FLSD53Loss, FocalLoss
 from fgr_accel.losses._maxent import MaxEntLoss
 from fgr_accel.losses._mmce import MMCEPenalty
@@ -13,9 +16,12 @@ from fgr_accel.losses._soft_ece import SoftECE
 __all__ = [
     "BSCEGRALoss",
     "BrierLoss",
+    "CLOvE",
+    "DeepCORAL",
     "DualFocalLoss",
     "FLSD53Loss",
     "FocalLoss",
+    "IRMv1",
     "MMCEPenalty",
     "MaxEntLoss",
     "SoftECE",

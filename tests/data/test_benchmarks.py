@@ -26,7 +26,7 @@ def brightness_class(images):
     return [round((np.mean(images.open(index)) - 50) / 50) for index in range(len(images))]
 
 
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize("name", sorted(set(BENCHMARKS) - {"civilcomments", "poverty", "mnist"}))
 def test_every_image_has_its_own_label_and_one_split(name, miniature, tmp_path):
     miniature(name)
     domain = {"office_home": "real_world", "pacs": "sketch"}.get(name)

@@ -61,7 +61,7 @@ def test_gamma_rises_while_the_model_is_over_confident_and_improving(tmp_path, m
     gaps = iter([0.09, 0.03, 0.05])
     monkeypatch.setattr(
         "fgr_accel.experiments._loop.summarise",
-        lambda _: {"accuracy": 0.5, **dict.fromkeys(["ece", "overconfidence"], next(gaps))},
+        lambda *_, **__: {"accuracy": 0.5, **dict.fromkeys(["ece", "overconfidence"], next(gaps))},
     )
     (result,) = run(tmp_path, epochs=1, gamma=[3, 1, 2, 4])
     assert (result["gamma"], [entry["gamma"] for entry in result["validation"]]) == (2, [1, 2, 3])
@@ -160,7 +160,7 @@ def test_flags_override_the_file(tmp_path):
     assert (config.gamma, config.method) == ([3], ["ce", "fgr"])
     assert len(parse_config(["--shifts", "all", "spatter"]).shifts) == 16
     for path in (ROOT / "recipes" / "configs").glob("*.yaml"):
-        assert parse_config(["--config", str(path)]).data != "digits"
+        assert "study:" in path.read_text() or parse_config(["--config", str(path)]).data != "digits"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,39 @@
+"""A penalty over domains in the recipes' loop."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, nn
+
+from fgr_accel._models import find_head
+from fgr_accel.experiments._config import Config
+from fgr_accel.experiments._methods import METHODS
+from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1
+
+
+def penalty_at(config: Config, method: str, epoch: int) -> str | None:
+    entry = METHODS[method]
+    if entry.base is not None and entry.penalty is not None and epoch < (config.fgr_start or 0):
+        entry = METHODS[entry.base]
+    return entry.penalty or config.penalty
+
+
+class Penalty:
+    """The weighted penalty `name`. DeepCORAL reads the head's input through a hook that `hooks` removes."""
+
+    def __init__(
+        self, name: str, given: Mapping[str, Mapping[str, Any]], model: nn.Module, regression: bool, hooks: ExitStack
+    ) -> None:
+        self.weight = given.get(name, {}).get("weight", METHODS[name].settings["weight"])
+        self.loss = {"clove": CLOvE(), "irmv1": IRMv1(unbiased=True, regression=regression), "coral": DeepCORAL()}[name]
+        self.features: Tensor | None = None
+        if name == "coral":
+            hooks.enter_context(find_head(model)[0].register_forward_pre_hook(self._keep))
+
+    def _keep(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self.features = inputs[0].flatten(1)
+
+    def __call__(self, logits: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
+        inputs = (logits, labels) if self.features is None else (self.features,)
+        return self.weight * self.loss(*inputs, domains)
