@@ -51,7 +51,7 @@ METHODS = {
     "cagrad": Method("CAGrad", "dual_focal", settings={"c": 0.5}),
     "coral": Method("DeepCORAL", settings={"weight": 0.1}, penalty="coral"),
     "irmv1": Method("IRMv1", settings={"weight": 1.0}, penalty="irmv1"),
-    "clove": Method("CLOvE", settings={"weight": 10.0}, penalty="clove"),
+    "clove": Method("CLOvE", settings={"weight": 10.0, "classwise": False}, penalty="clove"),
     "ce_clove": Method("Cross-entropy, then CLOvE", "ce", penalty="clove"),
     "coral_clove": Method("DeepCORAL, then CLOvE", "coral", penalty="clove"),
     "irmv1_clove": Method("IRMv1, then CLOvE", "irmv1", penalty="clove"),

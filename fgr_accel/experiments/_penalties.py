@@ -25,8 +25,15 @@ class Penalty:
     def __init__(
         self, name: str, given: Mapping[str, Mapping[str, Any]], model: nn.Module, regression: bool, hooks: ExitStack
     ) -> None:
-        self.weight = given.get(name, {}).get("weight", METHODS[name].settings["weight"])
-        self.loss = {"clove": CLOvE(), "irmv1": IRMv1(unbiased=True, regression=regression), "coral": DeepCORAL()}[name]
+        settings = {**METHODS[name].settings, **given.get(name, {})}
+        self.weight = settings.pop("weight")
+        self.loss: nn.Module = (
+            CLOvE(**settings)
+            if name == "clove"
+            else DeepCORAL()
+            if name == "coral"
+            else IRMv1(unbiased=True, regression=regression)
+        )
         self.features: Tensor | None = None
         if name == "coral":
             hooks.enter_context(find_head(model)[0].register_forward_pre_hook(self._keep))

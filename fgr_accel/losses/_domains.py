@@ -36,7 +36,7 @@ class CLOvE(_OverDomains):
 
     Args:
         classwise: take the mean over the classes of the MMCE of each one's probability, and not the MMCE of the
-            top-label confidence. Only this form has a gradient towards other predictions.
+            top-label confidence. On Colored MNIST, this form leaves the spurious feature more readily.
         across_processes: in training mode, take the rows of all processes. All must then call it.
     """
 

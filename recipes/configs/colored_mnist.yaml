@@ -18,7 +18,7 @@ warmup: [0.1, 0.5]
 reproduce:
   title: Choosing a model by its calibration across domains, on Colored MNIST
   study: colored_mnist
-  small: {models: 6, train_share: 0.4, steps: 201, hidden: 32, lr: [2.0e-3, 1.0e-2]}
+  small: {models: 6, train_share: 0.3, steps: 151, hidden: 32, lr: [2.0e-3, 1.0e-2]}
   smoke: {models: 1, steps: 4, hidden: 4, seed: [0]}
   published:
     classic: {accuracy: 64.98, mean_ece: -0.92, irm: -0.59}

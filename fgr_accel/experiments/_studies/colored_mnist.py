@@ -127,12 +127,15 @@ def _train(
     penalty = {"irmv1": IRMv1(across_processes=False), "clove": CLOvE(classwise=True, across_processes=False)}.get(
         algorithm
     )
+    start = round(drawn["warmup"] * settings.steps)
     for step in range(settings.steps):
         logits = model(inputs)
         loss = nn.functional.binary_cross_entropy_with_logits(logits[:, 0], labels.float())
         loss = loss + drawn["l2"] * sum(parameter.square().sum() for parameter in model.parameters())
         if penalty is not None:
-            weight = drawn["weight"] if step >= drawn["warmup"] * settings.steps else 1
+            weight = drawn["weight"] if step >= start else 1
+            if step == start:  # as in WILDS: the old second moments would stall the far smaller gradients
+                optimizer.state.clear()
             loss = (loss + weight * penalty(logits, labels, domains)) / max(weight, 1)
         optimizer.zero_grad()
         loss.backward()
