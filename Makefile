@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test gpu results
 
 demo: .venv/installed
 	$(BIN)/fgr-accel demo
@@ -12,6 +12,15 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+gpu: .venv/installed
+	$(BIN)/pytest tests/test_gpu.py
+	@if $(BIN)/python -c "import torch; exit(not torch.cuda.is_available())"; then \
+		$(BIN)/pip install --quiet "torchjd[quadprog_projector]" && $(BIN)/python benchmarks/step_overhead.py --batch 128 --rounds 64; \
+	else echo "The GPU benchmarks are skipped: there is no GPU."; fi
+
+results: .venv/installed
+	$(BIN)/python docs/fill_results.py
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

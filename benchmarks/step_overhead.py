@@ -1,28 +1,31 @@
 """The cost of a rectified training step, as a ratio to a plain step in the same run.
 
-    python benchmarks/step_overhead.py [--rounds 15] [--batch 32] [--size 224]
+    python benchmarks/step_overhead.py [--rounds 16] [--batch 32] [--size 224]
 
-Variants take turns on one model, in a rotating order. Time is the median over the rounds of each round's ratio;
-on a CPU it is the process time of one thread. Memory is the peak of the bytes that torch has allocated.
-Whole steps are noisy, so the time spent inside the plugin's own hooks is given too.
+Each variant has its own copy of the model, and they take turns in a rotating order. Time is the ratio of the summed
+rounds, which should be a multiple of 8; on a CPU it is the process time of one thread. Memory is the peak of the
+bytes that torch has allocated. Whole steps are noisy, so the time spent inside the plugin's own hooks is given too.
 """
 
 import argparse
 import itertools
-import statistics
 import time
 
 import timm
 import torch
 from torch.nn import functional as F
+from torchjd import autojac
+from torchjd.aggregation import DualProj
 
 from fgr_accel import DCTLowPass, GradientRectifier
+from fgr_accel.losses import SoftECE
 from fgr_accel.report._tables import markdown_table
 from fgr_accel.training import _rectifier
 
 MEAN, STD = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-VARIANTS = ("plain", "head", "all", "two plain passes")
+OURS = {"head": {}, "all, refresh=8": {"scope": "all", "refresh": 8}, "all": {"scope": "all"}}
+VARIANTS = ("plain", *OURS, "TorchJD, all")
 
 
 def now():
@@ -49,7 +52,7 @@ def timed(owner, name):
 
 for owner, names in (
     (GradientRectifier, ["_before_forward", "_after_forward", "_watch_logits"]),
-    (_rectifier, ["value_and_slope"]),
+    (_rectifier.Constraints, ["values_and_slopes"]),
     (_rectifier.Scope, ["closed_form", "back_propagate"]),
     (_rectifier.Steps, ["join_backward", "_finish"]),
 ):
@@ -72,59 +75,55 @@ def peak_bytes(step):
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
+def make_step(name, variant, images, labels):
+    """The step, and the bytes that it holds throughout."""
+    model = timm.create_model(**timm.models.resolve_model_input_args(name, {"img_size": images.shape[-1]})).to(DEVICE)
+    optimizer, criterion = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9), F.cross_entropy
+    if variant in OURS:
+        criterion = GradientRectifier(model, DCTLowPass(mean=MEAN, std=STD), **OURS[variant])
+    projection = DualProj(torch.tensor([1.0, 0.0], device=DEVICE))  # this preference makes it FGR's projection
+
+    def step():
+        logits = model(images)
+        if variant.startswith("TorchJD"):
+            autojac.backward([criterion(logits, labels), SoftECE()(logits, labels)], parallel_chunk_size=1)
+            autojac.jac_to_grad(list(model.parameters()), projection)
+        else:
+            criterion(logits, labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    copies = 2 + ("refresh" in variant)  # weights, momentum and the kept constraint
+    return step, copies * sum(parameter.nbytes for parameter in model.parameters()) + images.nbytes
+
+
 def compare(name, rounds, batch, size):
-    model = timm.create_model(**timm.models.resolve_model_input_args(name, {"img_size": size})).to(DEVICE)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
     pixels = torch.rand(batch, 3, size, size)
     images = ((pixels - torch.tensor(MEAN)[:, None, None]) / torch.tensor(STD)[:, None, None]).to(DEVICE)
     labels = torch.randint(1000, (batch,), device=DEVICE)
-
-    def measure(variant, seed, meter):
-        criterion = F.cross_entropy
-        if variant in ("head", "all"):
-            criterion = GradientRectifier(model, DCTLowPass(mean=MEAN, std=STD), scope=variant, seed=seed)
-
-        def step():
-            for _ in range(2 if variant == "two plain passes" else 1):
-                criterion(model(images), labels).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        result = meter(step)  # includes the checks that only a first batch gets
-        if variant in ("head", "all"):
-            assert criterion.stats()["steps"] == 1
-            criterion.remove()
-        return result
-
-    def seconds(step):
-        began = now()
-        step()
-        return now() - began
-
-    for variant in VARIANTS:
-        measure(variant, 0, seconds)
-    times = {variant: [] for variant in VARIANTS}
-    shares = {variant: [] for variant in VARIANTS}
+    steps = {variant: make_step(name, variant, images, labels) for variant in VARIANTS}
+    memory = {variant: held + peak_bytes(step) for variant, (step, held) in steps.items()}  # warms up as well
+    times, inside = dict.fromkeys(VARIANTS, 0), dict.fromkeys(VARIANTS, 0)
     for turn in range(rounds):
-        for variant in VARIANTS[turn % 4 :] + VARIANTS[: turn % 4]:
+        for variant in VARIANTS[turn % len(VARIANTS) :] + VARIANTS[: turn % len(VARIANTS)]:
             INSIDE.clear()
-            times[variant].append(measure(variant, turn, seconds))
-            shares[variant].append(sum(INSIDE) / times[variant][-1])
-    held = 2 * sum(parameter.nbytes for parameter in model.parameters()) + images.nbytes  # weights, momentum, batch
-    memory = {variant: held + measure(variant, 0, peak_bytes) for variant in VARIANTS}
+            began = now()
+            steps[variant][0]()
+            times[variant] += now() - began
+            inside[variant] += sum(INSIDE)
     for variant in VARIANTS:
-        low, median, high = statistics.quantiles([a / b for a, b in zip(times[variant], times["plain"], strict=True)])
-        cost = [f"{median:.2f}× ({low:.2f}–{high:.2f})", f"{memory[variant] / memory['plain']:.3f}×"]
+        cost = [f"{times[variant] / times['plain']:.2f}×", f"{memory[variant] / memory['plain']:.2f}×"]
         if variant == "plain":
-            cost = [f"{statistics.median(times[variant]):.2f} s", f"{memory[variant] / 2**20:.0f} MiB"]
-        yield [name, variant, *cost, f"{statistics.mean(shares[variant]):.1%}"]
+            cost = [f"{times[variant] / rounds:.2f} s", f"{memory[variant] / 2**20:.0f} MiB"]
+        own = f"{times[variant] / (times[variant] - inside[variant]):.3f}×" if variant in OURS else ""
+        yield [name, variant, *cost, own]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, default in (("--rounds", 15), ("--batch", 32), ("--size", 224)):
+    for flag, default in (("--rounds", 16), ("--batch", 32), ("--size", 224)):
         parser.add_argument(flag, type=int, default=default)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     rows = [row for name in ("resnet18", "vit_tiny_patch16_224") for row in compare(name, *vars(arguments).values())]
-    print(markdown_table(["Model", "Step", "Time (quartiles)", "Peak memory", "In the plugin"], rows, text_columns=2))
+    print(markdown_table(["Model", "Step", "Time", "Peak memory", "Time by the plugin's own share"], rows, 2))

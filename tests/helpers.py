@@ -10,11 +10,14 @@ SHARED = ROOT.parent / "shared" / "data"
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "1"}
 
 
+def launcher(processes):
+    flags = ["-m", "torch.distributed.run", "--nproc-per-node", str(processes), "--local-addr", "127.0.0.1"]
+    return [*flags, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"] if processes > 1 else []
+
+
 def python(*arguments, processes=1, **options):
     """Run Python, under torchrun for several processes, and return its output."""
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", str(processes), "--local-addr", "127.0.0.1"]
-    launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    command = [sys.executable, *(launcher if processes > 1 else []), *map(str, arguments)]
+    command = [sys.executable, *launcher(processes), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=400, **{"env": ENVIRONMENT, **options})
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     return done.stdout

@@ -1,4 +1,5 @@
 import re
+import runpy
 
 import pytest
 
@@ -18,3 +19,9 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch, capsys
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/results*.md")), ids=lambda page: page.name)
+def test_results_are_those_of_the_committed_files(page):
+    filled = runpy.run_path(str(ROOT / "docs" / "fill_results.py"))["filled"]
+    assert filled(page.read_text()) == page.read_text(), "run `make results`"

@@ -73,6 +73,7 @@ class Config(pydantic.BaseModel):
     rho: float = _option(0.05, "share of the images to filter", ge=0, le=1)
     quality: Several[Annotated[int, Field(ge=1, le=100)]] = _option([15, 18, 25], "JPEG qualities", min_length=1)
     scope: Literal["head", "all"] = _option("head", "whose gradient is projected: head or all")
+    refresh: PositiveInt = _option(1, "steps between two constraint gradients; 8 makes scope all cheap")
     fgr_start: NonNegativeInt | None = _option(
         None, "first epoch of FGR or of CLOvE tuning, from 0; default: 4/7 in, or 0 for trained weights"
     )

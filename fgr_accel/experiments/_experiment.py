@@ -58,6 +58,10 @@ def prepare(config: Config, sweep: Path | None = None, **options: Any) -> tuple[
         )
         raise ValueError(f"The tracker {name!r} is not available. {cure}")
     accelerator = Accelerator(mixed_precision=config.mixed_precision, gradient_accumulation_steps=config.accumulation)
+    if accelerator.distributed_type.value in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
+        raise ValueError(
+            f"The recipes do not support {accelerator.distributed_type.value}. Use recipes/launch/ddp.yaml."
+        )
     with accelerator.local_main_process_first():
         config = config.model_copy(update={"mixed_precision": accelerator.mixed_precision})
         setup = set_up_other(config) or set_up(config, **options)

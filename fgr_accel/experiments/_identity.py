@@ -10,11 +10,12 @@ from fgr_accel.experiments._methods import METHODS
 
 # These may change between two launches into one folder: they add runs, or do not bear on the results.
 _FREE = {"method", "seed", "output", "trackers", "push_to_hub", "public", "data_root"}
-FGR_KEYS = {"rho", "quality", "scope", "fgr_start"}
+FGR_KEYS = {"rho", "quality", "scope", "fgr_start", "refresh"}
 _SCORING = {"shifts", "severities", "frost", "corrupted", "shift_images", "save_checkpoint", "save_shifted"}
 _SCORING |= {"calibrator", "compare"}
 # Every other key counts only where it is not at its default, so that a new key leaves stored runs valid.
-_ALWAYS = FGR_KEYS | {
+_ALWAYS = {
+    *("rho", "quality", "scope", "fgr_start"),
     *("data", "image_column", "label_column", "holdout", "max_images", "image_size", "augment", "model", "model_args"),
     *("pretrained", "checkpoint", "freeze_backbone", "gamma", "epochs", "batch_size", "accumulation", "optimizer"),
     *("lr", "weight_decay", "warmup_epochs", "milestones", "clip_norm", "mixed_precision", "shifts", "frost"),

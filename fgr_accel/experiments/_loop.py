@@ -49,6 +49,7 @@ def train(
             rule=objective.rule,
             rho=config.rho,
             scope=config.scope,
+            refresh=config.refresh,
             start_epoch=config.fgr_start or 0,
             seed=seed,
         )

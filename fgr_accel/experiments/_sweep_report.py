@@ -39,13 +39,19 @@ _CLEAN = {
 def write_report(record: Record, stem: Path) -> str:
     """Write `stem`.md and `stem`.png, and return the text."""
     text = f"## {record['title']}\n\n{describe(record)}"
-    study = STUDIES.get(record.get("study", ""))
-    plotted = bool(record["runs"] if study else any(row.figures(headline(record)) for row in rows_of(record)))
-    if plotted:
-        with atomic(stem.with_name(f"{stem.name}.png")) as scratch:
-            (study.figure if study else sweep_figure)(record).savefig(scratch, dpi=110)
+    plotted = draw(record, stem.with_name(f"{stem.name}.png"))
     write_text(stem.with_name(f"{stem.name}.md"), text + f"\n![{record['title']}]({stem.name}.png)\n" * plotted)
     return text
+
+
+def draw(record: Record, path: Path) -> bool:
+    """Whether there was anything to plot."""
+    study = STUDIES.get(record.get("study", ""))
+    if not (record["runs"] if study else any(row.figures(headline(record)) for row in rows_of(record))):
+        return False
+    with atomic(path) as scratch:
+        (study.figure if study else sweep_figure)(record).savefig(scratch, dpi=100)
+    return True
 
 
 def describe(record: Record) -> str:

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -26,16 +26,29 @@ class Hook:
         return Hook, ()
 
 
+class Hooks(NamedTuple):
+    """What a host calls in the rectifier."""
+
+    before: Callable[..., Any]  # like a forward pre-hook with keywords
+    after: Callable[..., Any]  # like a forward hook with keywords
+    tell: Callable[[int, int, int], None]  # the step, the epoch and the batches a step, where the host counts them
+    stats: Callable[..., dict[str, float]]
+    wants_domains: bool
+
+
 class Host:
     """The module whose calls are training steps, the model inside it, and all that was done to them."""
 
     def __init__(self, module: Any) -> None:
         if not isinstance(module, nn.Module):
-            raise TypeError(f"GradientRectifier attaches to a model or a timm task, got {type(module).__name__}.")
+            raise TypeError(
+                f"GradientRectifier attaches to a Trainer, a model or a timm task, got {type(module).__name__}."
+            )
         if isinstance(module, torch.jit.ScriptModule):
             raise TypeError("A TorchScript model takes no hooks. Use the plain model, or torch.compile.")
         self.module = cast(Any, module)
         self.is_task = hasattr(module, "get_trainable_module")
+        self.has_loss = self.is_task  # so that the rectifier need not be called
         self.model = unwrap(self.module.get_trainable_module() if self.is_task else module)
         problem = getattr(getattr(self.model, "config", None), "problem_type", None)
         if getattr(module, "multi_label", False) or problem == "multi_label_classification":
@@ -44,12 +57,18 @@ class Host:
             raise ValueError("A GradientRectifier is already attached to this model. Call its remove() first.")
         self.changes = ExitStack()
 
-    def attach(self, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    def attach(self, hooks: Hooks) -> None:
         _attached.add(self.model)
         self.changes.callback(_attached.discard, self.model)
-        before, after = (Hook(torch.compiler.disable(function)) for function in (before, after))
-        self.changes.enter_context(self.module.register_forward_pre_hook(before, with_kwargs=True))
-        self.changes.enter_context(self.module.register_forward_hook(after, with_kwargs=True))
+        before, after = (Hook(torch.compiler.disable(function)) for function in hooks[:2])
+        self._connect(hooks._replace(before=before, after=after))
+
+    def _connect(self, hooks: Hooks) -> None:
+        self.changes.enter_context(self.module.register_forward_pre_hook(hooks.before, with_kwargs=True))
+        self.changes.enter_context(self.module.register_forward_hook(hooks.after, with_kwargs=True))
+
+    def own_criterion(self) -> Any:
+        return self.module.criterion if self.is_task else nn.CrossEntropyLoss()
 
     def replace_criterion(self, criterion: Any) -> None:
         self.changes.callback(self._set_criterion, self.module.criterion)

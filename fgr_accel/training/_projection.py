@@ -1,18 +1,23 @@
-"""The asymmetric projection, and the arithmetic on lists of gradients that it needs."""
+"""The asymmetric projection, on lists of gradients. Nothing here waits for the device."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+MOST_CONSTRAINTS = 10
+Total = Callable[[Tensor], Tensor]  # from each tensor's values [P, ...] to their sum over tensors and shards
+
 
 class Projection(NamedTuple):
-    """What a projection found and did, as scalars on the gradients' device."""
+    """What a projection found and did, on the gradients' device."""
 
     conflict: Tensor
-    cosine: Tensor
-    coefficient: Tensor  # the multiple of the constraint gradient that was added
+    cosine: Tensor  # the lowest, of several constraints
+    coefficients: Tensor  # [M]: the multiple of each constraint's gradient that was added
     scale: Tensor | None = None  # what the main gradient was multiplied by before that
 
 
@@ -20,59 +25,65 @@ def wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def dot(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
+def stack_gradients(parameter: Tensor, gradients: Sequence[Tensor | None], divisor: Tensor | int) -> Tensor | None:
+    """A new tensor [M, ...] of `gradients` / `divisor`, with zeros for a missing one. None if all are."""
+    parts = [None if gradient is None else wide(gradient) / divisor for gradient in gradients]
+    if all(part is None for part in parts):
+        return None
+    filled = [torch.zeros_like(wide(parameter)) if part is None else part for part in parts]
+    return filled[0][None] if len(filled) == 1 else torch.stack(filled)
+
+
+def gram(main: Sequence[Tensor], constraints: Sequence[Tensor], total: Total | None = None) -> Tensor:
+    """The dot products [1 + M, 1 + M] of the main gradient and the constraints', which are stacked as [M, ...]."""
+    device, size = main[0].device, 1 + len(constraints[0])
+    pairs = list(itertools.combinations_with_replacement(range(size), 2))
     # Not torch.dot: flattening would copy every channels-last weight.
-    device = first[0].device
-    return torch.stack([(wide(a) * wide(b)).sum().to(device) for a, b in zip(first, second, strict=True)]).sum()
+    vectors = ((wide(own), *others) for own, others in zip(main, constraints, strict=True))
+    parts = torch.stack([torch.stack([(v[i] * v[j]).sum() for i, j in pairs]).to(device) for v in vectors])
+    sums = (parts.sum(0) if total is None else total(parts)).unbind()
+    places = (pairs.index((min(i, j), max(i, j))) for i in range(size) for j in range(size))
+    return torch.stack([sums[place] for place in places]).view(size, size)
 
 
-def add_multiple_(targets: Sequence[Tensor], coefficient: Tensor, tensors: Sequence[Tensor]) -> None:
-    for target, tensor in zip(targets, tensors, strict=True):
-        target.addcmul_(tensor, coefficient.to(target.device))
+def add_multiples_(targets: Sequence[Tensor], coefficients: Tensor, stacks: Sequence[Tensor]) -> None:
+    for target, stack in zip(targets, stacks, strict=True):
+        for tensor, coefficient in zip(stack, coefficients.to(target.device), strict=True):
+            target.addcmul_(tensor, coefficient)
 
 
-def project_(main: Sequence[Tensor], constraint: Sequence[Tensor]) -> Projection:
-    """Where `main` opposes `constraint`, take that component out of it, in place and without a device sync.
+def projection(products: Tensor) -> Projection:
+    """The multiples that lead to the nearest gradient that opposes no constraint.
 
-    `main` is left exactly as it is if the constraint is zero, underflows or is not finite (its non-finite entries
-    are then zeroed), and if it is not finite itself, so that a loss scaler still sees an overflow.
+    A constraint that is zero, underflows or is not finite is left out. All are if the main gradient is not finite,
+    so that a loss scaler still sees an overflow.
     """
-    with torch.no_grad(), torch.autocast(main[0].device.type, enabled=False):
-        overlap, size = dot(main, constraint), dot(constraint, constraint)
-        limits = torch.finfo(size.dtype)
-        coefficient = -overlap / size
-        usable = (size > limits.tiny / limits.eps) & size.isfinite() & coefficient.isfinite()
-        conflict = usable & (overlap < 0)
-        cosine = torch.where(usable, overlap / size.sqrt() / dot(main, main).sqrt(), 0).nan_to_num(0, 0, 0)
-        coefficient = torch.where(conflict, coefficient, 0)
-        for tensor in constraint:
-            tensor.nan_to_num_(0, 0, 0)
-        add_multiple_(main, coefficient, constraint)
-    return Projection(conflict, cosine, coefficient)
+    overlaps, sizes, limits = products[0, 1:], products.diagonal()[1:], torch.finfo(products.dtype)
+    usable = (sizes > limits.tiny / limits.eps) & sizes.isfinite() & (overlaps / sizes).isfinite()
+    opposed = usable & (overlaps < 0)
+    cosines = torch.where(usable, overlaps / sizes.sqrt() / products[0, 0].sqrt(), 2).nan_to_num(0, 0, 0)
+    if len(sizes) == 1:
+        coefficients = torch.where(opposed, -overlaps / sizes, 0)
+    else:
+        lengths = torch.where(usable, sizes.rsqrt(), 0)
+        angles = torch.where(usable[:, None] & usable, products[1:, 1:] * lengths[:, None] * lengths, 0)
+        coefficients = _non_negative_minimum(angles, torch.where(usable, overlaps * lengths, 0)) * lengths
+    return Projection(opposed.any(), cosines.min() * usable.any(), coefficients)
 
 
-def fill_gradients(parameters: Sequence[Tensor], constraint: Sequence[Tensor | None]) -> tuple[list[Tensor], ...]:
-    """The `.grad` and constraint gradient of each parameter that has either, with zeros for the other."""
-    mains, constraints = [], []
-    for parameter, gradient in zip(parameters, constraint, strict=True):
-        if parameter.grad is None:
-            if gradient is None:
-                continue
-            parameter.grad = torch.zeros_like(parameter)
-        mains.append(parameter.grad)
-        constraints.append(torch.zeros_like(wide(parameter)) if gradient is None else gradient)
-    return mains, constraints
+def _non_negative_minimum(matrix: Tensor, vector: Tensor) -> Tensor:
+    """The λ ≥ 0 that minimises ½ λᵀ A λ + b·λ, by trying every set of active constraints at once."""
+    dtype = matrix.dtype
+    exact = dtype if matrix.device.type == "mps" else torch.float64
+    matrix, vector, active = matrix.to(exact), vector.to(exact), _subsets(len(vector), matrix.device)
+    # The ridge keeps constraints that are parallel, or opposite, from being solved for in rounding error.
+    matrix = matrix + 10 * torch.finfo(dtype).eps * torch.eye(len(vector), dtype=exact, device=matrix.device)
+    systems = matrix * active[:, None] * active[:, :, None] + torch.diag_embed(~active)
+    candidates = torch.linalg.solve_ex(systems, -vector * active).result.nan_to_num(0, 0, 0).clamp_min(0)
+    values = ((candidates @ matrix / 2 + vector) * candidates).sum(1)
+    return candidates.index_select(0, values.argmin()[None])[0].to(dtype)
 
 
-def process_count() -> int:
-    return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-
-
-def sum_over_processes(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """The sum of `gradients` over the processes, in one all-reduce."""
-    pairs = list(zip(parameters, gradients, strict=True))
-    flat = torch.cat([(torch.zeros_like(wide(p)) if g is None else g).reshape(-1) for p, g in pairs])
-    torch.distributed.all_reduce(flat)
-    sums = flat.split([parameter.numel() for parameter in parameters])
-    # A parameter that no loss reaches keeps `.grad = None`, so that the optimizer still skips it.
-    return [None if g is None and p.grad is None else s.view(p.shape) for (p, g), s in zip(pairs, sums, strict=True)]
+@cache
+def _subsets(size: int, device: torch.device) -> Tensor:
+    return (torch.arange(2**size, device=device)[:, None] >> torch.arange(size, device=device)) % 2 == 1

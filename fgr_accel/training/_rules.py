@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fgr_accel.training._projection import Projection, add_multiple_, dot, project_
+from fgr_accel.training._projection import Projection, Total, add_multiples_, gram, projection
 
 
 class Rule:
@@ -64,24 +64,30 @@ class CAGrad(Rule):
         return (0.5 + reach * w) / (1 + self.c), (0.5 + reach * (1 - w)) / (1 + self.c)
 
 
-def check_rule(rule: object) -> None:
+def check_rule(rule: object, constraints: int) -> None:
     if not isinstance(rule, Rule | None):
         raise TypeError(f"rule must be WeightedSum(), PCGrad(), CAGrad() or None for FGR's projection, got {rule!r}.")
+    if rule is not None and constraints > 1:
+        raise ValueError(f"{type(rule).__name__} combines two gradients. For several constraints, leave out rule.")
 
 
-def combine_(rule: Rule | None, main: Sequence[Tensor], constraint: Sequence[Tensor]) -> Projection:
-    """Turn `main` into the rule's step, in place. It stays as it is in the cases that `project_` names."""
-    if rule is None:
-        return project_(main, constraint)
+def combine_(
+    rule: Rule | None, main: Sequence[Tensor], constraints: Sequence[Tensor], total: Total | None = None
+) -> Projection:
+    """Turn `main` into the step, in place. The non-finite entries of the stacks `constraints` are zeroed."""
     with torch.no_grad(), torch.autocast(main[0].device.type, enabled=False):
-        gram = torch.stack([dot(main, main), dot(main, constraint), dot(constraint, constraint)])
-        gram = gram / gram.max()  # no rule depends on a common scale, and a loss scale would overflow the products
-        scale, coefficient = rule._weights(*gram)
-        usable = (gram[2] > 0) & gram.isfinite().all() & scale.isfinite() & coefficient.isfinite()
-        scale, coefficient = torch.where(usable, scale, 1), torch.where(usable, coefficient, 0)
-        for own, other in zip(main, constraint, strict=True):
-            own.mul_(scale.to(own.device))
-            other.nan_to_num_(0, 0, 0)
-        add_multiple_(main, coefficient, constraint)
-        cosine = (gram[1] / (gram[0] * gram[2]).sqrt()).nan_to_num(0, 0, 0)
-    return Projection(usable & (gram[1] < 0), cosine, coefficient, scale)
+        products = gram(main, constraints, total)
+        done = projection(products)
+        if rule is not None:
+            # No rule depends on a common scale, and a loss scale would overflow its products.
+            own, overlap, _, other = (products / products.max()).flatten()
+            scale, coefficient = rule._weights(own, overlap, other)
+            usable = (other > 0) & products.isfinite().all() & scale.isfinite() & coefficient.isfinite()
+            scale = torch.where(usable, scale, 1)
+            done = done._replace(coefficients=torch.where(usable, coefficient, 0)[None], scale=scale)
+            for gradient in main:
+                gradient.mul_(scale.to(gradient.device))
+        for stack in constraints:
+            stack.nan_to_num_(0, 0, 0)
+        add_multiples_(main, done.coefficients, constraints)
+    return done

@@ -11,19 +11,21 @@ import torch
 from torch import Tensor
 
 from fgr_accel.training import _graph
-from fgr_accel.training._projection import Projection, add_multiple_, fill_gradients, process_count, sum_over_processes
+from fgr_accel.training._distributed import fill_gradients, local, sum_over_processes, total_over_shards, version
+from fgr_accel.training._projection import Projection, add_multiples_
 from fgr_accel.training._rules import Rule, combine_
+from fgr_accel.training._scope import Scope
 
 
 class Snapshot:
     """Tells whether parameters or their gradients have been written to since, without reading any values."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.weights = [(p, p._version) for p in parameters]
-        self.gradients = {p: (weakref.ref(p.grad), p.grad._version) for p in parameters if p.grad is not None}
+        self.weights = [(p, version(p)) for p in parameters]
+        self.gradients = {p: (weakref.ref(p.grad), version(p.grad)) for p in parameters if p.grad is not None}
 
     def weights_moved(self) -> bool:
-        return any(parameter._version != version for parameter, version in self.weights)
+        return any(version(parameter) != seen for parameter, seen in self.weights)
 
     def gradients_moved(self) -> bool:
         return any(not self._same(parameter) for parameter, _ in self.weights)
@@ -44,50 +46,61 @@ class Snapshot:
     def _same(self, parameter: Tensor) -> bool:
         if parameter.grad is None or parameter not in self.gradients:
             return parameter.grad is None and parameter not in self.gradients
-        reference, version = self.gradients[parameter]
-        return parameter.grad is reference() and parameter.grad._version == version
+        reference, seen = self.gradients[parameter]
+        return parameter.grad is reference() and version(parameter.grad) == seen
 
 
 class Steps:
-    def __init__(self, parameters: Sequence[Tensor], rule: Rule | None) -> None:
-        self.parameters, self.rule = parameters, rule
+    """Constraint gradients are stacks [M, ...], one for each parameter."""
+
+    def __init__(self, scope: Scope, rule: Rule | None, count: int, reuse: bool) -> None:
+        self.scope, self.parameters, self.rule, self.count, self.reuse = scope, scope.parameters, rule, count, reuse
         self.finished = 0
         # Rectified steps, conflicts and cosines: summed over the finished steps, and for the open one.
         self.totals: Tensor | float = 0.0
         self.latest: Tensor | float = 0.0
+        self.kept: dict[Tensor, Tensor] = {}  # with `reuse`: the last finished step's, summed over the processes
         self._open: Snapshot | None = None
         self._constraint: dict[Tensor, Tensor] = {}  # this process's share, summed over the open step
         self._correction: tuple[list[Tensor], Projection, list[Tensor]] | None = None
         self._backward: int | None = None
         self._arrived: list[dict[Tensor, Tensor]] = []
+        self._active = False
 
     def poll(self) -> None:
         """Close the open step if the host has moved on."""
         if self._open is not None and (self._open.weights_moved() or self._open.gradients_cleared()):
             self.finished += 1
             self.totals, self.latest = self.totals + self.latest, 0.0
-            self._open, self._constraint, self._correction = None, {}, None
+            if self.reuse and self._correction is not None:
+                self.kept = dict(zip(self._correction[0], self._correction[2], strict=True))
+            self._open, self._constraint, self._correction, self._active = None, {}, None, False
 
-    def join_backward(self, constraint: dict[Tensor, Tensor] | None) -> None:
-        """Call during a backward pass, before it reaches `.grad`. With None, the step is only counted."""
+    def join_backward(self, constraint: dict[Tensor, Tensor] | None, deferred: bool) -> None:
+        """Call during a backward pass, before it reaches `.grad`.
+
+        With None, the step is only counted, and with no gradients the kept ones are used. `deferred` says that
+        another pass follows before the gradients are reduced, so that nothing need be sent or projected yet.
+        """
         if self._backward != _graph.current_backward():
             self._backward, self._arrived = _graph.current_backward(), []
             self.poll()
             self._undo()
             before = Snapshot(self.parameters)
-            _graph.after_backward(lambda: self._finish(before))
+            _graph.after_backward(lambda: self._finish(before, deferred))
         if constraint is not None:
             self._arrived.append(constraint)
 
     def _undo(self) -> None:
         if self._correction is None:
             return
-        owners, (_, _, coefficient, scale), constraints = self._correction
-        gradients = [owner.grad for owner in owners if owner.grad is not None]
+        owners, (_, _, coefficients, scale), constraints = self._correction
+        gradients = [local(owner.grad) for owner in owners if owner.grad is not None]
         with torch.no_grad():
-            # `.grad.data.zero_()` also ends a step, and shows in the values alone.
-            continues = torch.stack([gradient.any().to(coefficient.device) for gradient in gradients]).any()
-            add_multiple_(gradients, -coefficient * continues, constraints)
+            # `.grad.data.zero_()` also ends a step, and shows in the values alone. A shard may be empty.
+            alive = torch.stack([gradient.any().to(coefficients.device) for gradient in gradients])
+            continues = alive.any() | self.scope.sharded
+            add_multiples_(gradients, -coefficients * continues, constraints)
             if scale is not None:
                 for gradient in gradients:
                     gradient.div_(scale.to(gradient.device))
@@ -96,28 +109,35 @@ class Steps:
         self.totals, self.latest = self.totals + self.latest * ~continues, self.latest * continues
         self._correction = None
 
-    def _finish(self, before: Snapshot) -> None:
+    def _finish(self, before: Snapshot, deferred: bool) -> None:
         arrived, self._arrived = self._arrived, []
-        # A pass that fills no `.grad`, such as an input gradient for an adversarial example, is no part of the step.
         if not before.gradients_moved():
-            if self._open is None:
+            # FSDP holds gradients elsewhere until it reduces them. Otherwise a pass that fills no `.grad`, such as an
+            # input gradient for an adversarial example, is no part of the step.
+            if self.scope.sharded:
+                deferred = True
+            elif self._open is None:
                 return
-            arrived = []
+            else:
+                arrived = []
+        self._active |= bool(arrived)
         with torch.no_grad():
             for gradients in arrived:
                 for parameter, gradient in gradients.items():
                     held = self._constraint.get(parameter)
                     self._constraint[parameter] = gradient if held is None else held.add_(gradient)
-            if arrived or self._constraint:
+            if self._active and not deferred:
                 self._project()
         self._open = Snapshot(self.parameters)
 
     def _project(self) -> None:
-        parameters = [parameter for parameter in self.parameters if parameter.requires_grad]
-        constraint = [self._constraint.get(parameter) for parameter in parameters]
-        if process_count() > 1:
-            constraint = sum_over_processes(parameters, constraint)
-        mains, constraints = fill_gradients(parameters, constraint)
-        done = combine_(self.rule, mains, constraints)
-        self._correction = [p for p in parameters if p.grad is not None], done, constraints
+        parameters = self.scope.trainable()
+        if self.kept and not self._constraint:
+            stacks = [self.kept.get(parameter) for parameter in parameters]
+        else:
+            self.kept = {}
+            stacks = sum_over_processes(parameters, [self._constraint.get(p) for p in parameters], self.count)
+        owners, constraints = fill_gradients(parameters, stacks, self.count)
+        done = combine_(self.rule, [local(owner.grad) for owner in owners], constraints, total_over_shards(owners))
+        self._correction = owners, done, constraints
         self.latest = torch.stack([torch.ones_like(done.cosine), done.conflict, done.cosine]).float()

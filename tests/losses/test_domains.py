@@ -68,7 +68,7 @@ def test_coral_against_the_definition():
     assert torch.allclose(DeepCORAL()(features, domains), sum(pairs) / 3)
     assert torch.autograd.gradcheck(DeepCORAL(), (features, domains))
     assert DeepCORAL()(features, [0] * 21) == 0
-    assert DeepCORAL()(torch.tensor([[0.0], [2], [1], [5]]), "a a b b".split()) == (3 - 1) ** 2 + (8 - 2) ** 2
+    assert DeepCORAL()(torch.tensor([[0.0], [2], [1], [5]]), ["a", "a", "b", "b"]) == (3 - 1) ** 2 + (8 - 2) ** 2
 
 
 @pytest.mark.parametrize("classwise", [False, True])

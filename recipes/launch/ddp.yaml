@@ -1,0 +1,7 @@
+# accelerate launch --config_file recipes/launch/ddp.yaml --num_processes GPUS SCRIPT
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU
+mixed_precision: bf16
+num_machines: 1
+num_processes: 2
+use_cpu: false
