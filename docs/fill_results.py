@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from fgr_accel._files import read_json, write_text
-from fgr_accel.experiments._sweep_report import describe, draw
+from fgr_accel.experiments._sweeps._report import describe, draw
 
 DOCS = Path(__file__).parent
 BLOCK = re.compile(r"(<!-- from results/(\w+)\.json -->\n).*?(<!-- end -->)", re.DOTALL)

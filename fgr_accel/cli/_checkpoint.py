@@ -65,12 +65,7 @@ class Job:
         return collect(self.model, self.loader, progress=self.progress)
 
     def normalisation(self) -> tuple[Any, Any]:
-        own = self.preprocessing
-        if isinstance(own, dict):
-            return own["mean"], own["std"]
-        if hasattr(own, "data_config"):  # a timm model inside transformers
-            return own.data_config["mean"], own.data_config["std"]
-        return (own.image_mean, own.image_std) if own.do_normalize else (None, None)
+        return _hosts.normalisation(self.model, self.preprocessing)
 
     def _load_model(self, arguments: Namespace) -> None:
         self.folder: Path | None = None

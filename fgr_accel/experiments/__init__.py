@@ -4,6 +4,6 @@ from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._evaluate import evaluate_checkpoint
 from fgr_accel.experiments._experiment import run_experiment
 from fgr_accel.experiments._flags import parse_config
-from fgr_accel.experiments._sweep import reproduce
+from fgr_accel.experiments._sweeps._command import reproduce
 
 __all__ = ["Config", "evaluate_checkpoint", "parse_config", "reproduce", "run_experiment"]

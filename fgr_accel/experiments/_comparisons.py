@@ -8,7 +8,7 @@ _TITLES = {
     "none": "Uncalibrated",
     "shift_aware": "Shift-aware",
     "perturbed_temperature": "Perturbed-set temperature",
-    "pseudocal": "PseudoCal",
+    "pseudocal": "PseudoCal, λ = 0.65",
     "cpcs": "CPCS",
     "transcal": "TransCal",
     "oracle": "Oracle temperature",

@@ -8,13 +8,14 @@ from accelerate import Accelerator
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, filter_trackers, get_available_trackers
 
 from fgr_accel._files import atomic, write_json
+from fgr_accel.experiments._checks import check_domains
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._features import Features
 from fgr_accel.experiments._folder import RunFolder
 from fgr_accel.experiments._model import build_model
 from fgr_accel.experiments._results import reliability_figure, results_table
 from fgr_accel.experiments._run import run
-from fgr_accel.experiments._setup import check_domains, set_up
+from fgr_accel.experiments._setup import set_up
 from fgr_accel.experiments._setup_other import OtherSetup, set_up_other
 from fgr_accel.hub import push_to_hub
 from fgr_accel.hub._remote import check_push
@@ -65,7 +66,7 @@ def prepare(config: Config, sweep: Path | None = None, **options: Any) -> tuple[
     with accelerator.local_main_process_first():
         config = config.model_copy(update={"mixed_precision": accelerator.mixed_precision})
         setup = set_up_other(config) or set_up(config, **options)
-    check_domains(setup)
+    check_domains(setup.config, setup.train.images, setup.validation.images)
     return accelerator, RunFolder.of(setup, accelerator.num_processes, sweep)
 
 

@@ -1,4 +1,4 @@
-"""Settles every open setting against the data and the model. All bad input is refused here."""
+"""Settles every open setting against the data and the model. Bad input is refused before any training."""
 
 import hashlib
 import statistics
@@ -13,26 +13,23 @@ import timm.optim
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._files import read_json
-from fgr_accel._models import evaluating, weights_digest
+from fgr_accel._models import weights_digest
 from fgr_accel.calibrators._shift._layers import find_layers
 from fgr_accel.calibrators._shift._rows import FEWEST
-from fgr_accel.data import DomainBatchSampler
 from fgr_accel.data._catalogue import BENCHMARKS, find_folder, locate
 from fgr_accel.data._classes import match_classes
 from fgr_accel.data._corrupted import Corrupted
-from fgr_accel.data._folders import plain
 from fgr_accel.data._images import Images
 from fgr_accel.data._pipeline import Pixels, normalise
 from fgr_accel.data._splits import Splits, load_splits
 from fgr_accel.data._tables import DIGITS
+from fgr_accel.experiments._checks import check_second_stage, try_model
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._features import Features
-from fgr_accel.experiments._methods import METHODS, Objective, objective
-from fgr_accel.experiments._model import build_model, checkpoint_folder, describe_preprocessing
+from fgr_accel.experiments._methods import Objective, objective
+from fgr_accel.experiments._model import build_model, describe_preprocessing
 from fgr_accel.hub._hosts import class_names, output_count
 from fgr_accel.predictions._arrays import Array
-from fgr_accel.training import GradientRectifier
 
 CLEAN, UNSEEN = "clean", "unseen"
 Shift = tuple[str, int]
@@ -115,13 +112,13 @@ def set_up(config: Config, shifts: Sequence[str] = (), whole: bool = False) -> S
     corrupted = _open_corrupted(config, splits)
     model = build_model(config, len(splits.classes))
     order = _match_classes(splits, model, config) if config.checkpoint else np.arange(len(splits.classes))
-    _check_second_stage(config)
+    check_second_stage(config)
     data_config = describe_preprocessing(model, config)
     config.image_size = data_config["input_size"][-1]
     if config.augment is None:
         small = data_config["input_size"][-1] <= 64
         config.augment = "crop" if config.data == DIGITS else "crop_flip" if small else "resized_crop"
-    _try_model(model, config, data_config)
+    try_model(model, config, data_config)
 
     digests = {"data": _digest(splits.classes, splits.parts())}
     if config.checkpoint:
@@ -141,24 +138,6 @@ def set_up(config: Config, shifts: Sequence[str] = (), whole: bool = False) -> S
         if len(validation) < FEWEST:
             raise ValueError(f"shift_aware needs {FEWEST} validation images, got {len(validation)}. Raise --holdout.")
     return setup
-
-
-def check_domains(setup: Setup) -> None:
-    config, domains = setup.config, setup.train.images.domains
-    if config.penalties() or any("robust" in name for name in config.compare):
-        if domains is None or len(np.unique(domains)) < 2:
-            found = "no domains" if domains is None else f"the one domain {str(domains[0])!r}"
-            raise ValueError(
-                f"A penalty over domains, or a robust calibrator, needs two training domains or more; {config.data} "
-                f"has {found}. Check --domain-column."
-            )
-        DomainBatchSampler(domains, min(config.batch_size, len(domains)), config.domains_per_batch)
-    if "coral" in config.penalties() and config.freeze_backbone:
-        raise ValueError(
-            "DeepCORAL acts on the backbone, which is frozen here. Unfreeze it, or choose another penalty."
-        )
-    if config.select == "worst_group" and setup.validation.images.groups is None:
-        raise ValueError(f"{config.data} has no official groups. Give another --select.")
 
 
 def _digest(classes: list[str], parts: Iterable[Images], sample: int = 32) -> str:
@@ -218,27 +197,3 @@ def _match_classes(splits: Splits, model: Any, config: Config) -> Array:
     named = dict(zip(order.tolist(), splits.classes, strict=True))
     splits.classes = known or [named.get(index, str(index)) for index in range(outputs)]
     return order
-
-
-def _check_second_stage(config: Config) -> None:
-    folder = checkpoint_folder(config)
-    record = None if folder is None else folder.resolve().parent.parent / "run.json"
-    if config.test_domain and record is not None and record.is_file():
-        left_out = read_json(record, "run")["settings"].get("test_domain")
-        if plain(left_out or "") != plain(config.test_domain):
-            warnings.warn(
-                f"The checkpoint's run left out {left_out or 'no domain'}, so it may have trained on this one.",
-                stacklevel=2,
-            )
-
-
-def _try_model(model: nn.Module, config: Config, data_config: dict[str, Any]) -> None:
-    if any(METHODS[name].rectified for name in config.method) or config.freeze_backbone:
-        GradientRectifier(model, scope=config.scope).remove()
-    try:
-        with evaluating(model), torch.no_grad():
-            model(normalise(torch.zeros(2, 3, *data_config["input_size"][1:]), data_config))
-    except (AssertionError, RuntimeError, ValueError) as error:
-        raise ValueError(
-            f"The model cannot take {config.image_size} px RGB images ({error}). Set --image-size."
-        ) from None

@@ -51,7 +51,7 @@ class Calibrated(nn.Module):
     def with_unfamiliarity(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """The log-probabilities and, from the same pass, how unlike the validation images each image is.
 
-        That score [N] has a mean of 0 and a standard deviation of 1 on them. It needs a `ShiftAwareTemperature`.
+        That score [N] is about 0 ± 1 on new images like them. It needs a `ShiftAwareTemperature`.
         """
         if not isinstance(self.calibrator, ShiftAwareTemperature):
             raise ValueError(f"{type(self.calibrator).__name__} does not look at images. Fit a ShiftAwareTemperature.")

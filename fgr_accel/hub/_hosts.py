@@ -102,6 +102,17 @@ def default_preprocessing(model: Any) -> Any:
     return resolve_model_data_config(model)
 
 
+def normalisation(model: Any, preprocessing: Any) -> tuple[Any, Any]:
+    """The mean and std; None for images that stay in [0, 1]."""
+    own = getattr(preprocessing, "data_config", preprocessing)  # a timm model inside transformers has one
+    if isinstance(own, Mapping):
+        from timm.data import resolve_model_data_config
+
+        own = resolve_model_data_config(model, own)
+        return own["mean"], own["std"]
+    return (own.image_mean, own.image_std) if own.do_normalize else (None, None)
+
+
 class Transform:
     """A PIL image of any mode to a model's input [C, H, W]."""
 

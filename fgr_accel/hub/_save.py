@@ -12,6 +12,7 @@ from torch import nn
 
 from fgr_accel._files import StrPath, atomic_files, write_json
 from fgr_accel._models import logits_of, unwrap
+from fgr_accel.calibrators import ShiftAwareTemperature
 from fgr_accel.calibrators._base import FILE_NAME, Calibrator, Folded
 from fgr_accel.calibrators._validation import apply_to
 from fgr_accel.hub import _hosts
@@ -103,6 +104,8 @@ def write_checkpoint(
         "evaluation": None,
     }
     probe, folding = _probe(twin, preprocessing), fold and not isinstance(calibrator, Folded)
+    if isinstance(calibrator, ShiftAwareTemperature) and preprocessing is not None:
+        calibrator._check_preprocessing(*_hosts.normalisation(twin, preprocessing), probe.shape[2:])
     if folding:
         calibrator = fold_into(twin, calibrator, probe)
         about = subject(calibrator, str(calibrator._weights))

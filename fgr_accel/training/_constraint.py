@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fgr_accel.losses import SoftECE
+from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1, SoftECE
 from fgr_accel.training._distributed import process_count
 from fgr_accel.training._projection import MOST_CONSTRAINTS, wide
 
@@ -19,6 +19,10 @@ class Constraints:
         self.losses = [SoftECE()] if given is None else list(given) if isinstance(given, list | tuple) else [given]
         if any(isinstance(loss, type) or not callable(loss) for loss in self.losses):
             raise TypeError("A loss must be an instance or a function, not a class. Add parentheses: SoftECE().")
+        if any(isinstance(loss, CLOvE | DeepCORAL | IRMv1) for loss in self.losses):
+            raise TypeError(
+                "A penalty over domains is added to the main loss. For a constraint in each, set num_domains."
+            )
         self.domains, self.count = domains, len(self.losses) * (1 if domains is None else domains)
         if not 1 <= self.count <= MOST_CONSTRAINTS:
             raise ValueError(
@@ -34,7 +38,7 @@ class Constraints:
         if domains is None:
             raise ValueError(
                 f"With num_domains, pass {expected}: criterion(logits, target, domains=...). A Trainer "
-                "needs the column `domain`, and remove_unused_columns=False."
+                "needs such numbers in the column `domain`, and remove_unused_columns=False."
             )
         if not isinstance(domains, Tensor) or domains.shape != (rows,) or domains.is_floating_point():
             raise ValueError(f"domains must be a tensor with {expected}.")

@@ -24,9 +24,9 @@ from fgr_accel.training._scope import Scope, ScopeLike
 from fgr_accel.training._steps import Snapshot, Steps
 
 _NEVER_FIRED = (
-    "GradientRectifier is attached but has never fired, so the gradients are not rectified. Keep the model in "
-    "training mode, compute the loss with the rectifier itself (criterion = GradientRectifier(...)) or with the "
-    "timm task or Trainer, and call backward() on it."
+    "GradientRectifier is attached but has never fired, so no gradient was rectified. If the model trained: keep it "
+    "in training mode, and call backward() on the rectifier's own loss (criterion = GradientRectifier(...)). With a "
+    "timm task or a Trainer, attach to that and not to its model."
 )
 
 

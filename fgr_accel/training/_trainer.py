@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import TrainerCallback
 
-from fgr_accel.training._hosts import Hooks, Host
+from fgr_accel.training._hosts import Hook, Hooks, Host
 
 
 class _Clock(TrainerCallback):
@@ -15,6 +15,10 @@ class _Clock(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.tell(state.global_step, int((state.epoch or 0) + 1e-9), args.gradient_accumulation_steps)
+
+
+def _without_domain(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args, {key: value for key, value in kwargs.items() if key != "domain"}
 
 
 class TrainerHost(Host):
@@ -41,8 +45,7 @@ class TrainerHost(Host):
         own_loss, own_log = trainer.compute_loss, trainer.log
 
         def compute_loss(model: Any, inputs: Any, return_outputs: bool = False, **options: Any) -> Any:
-            inputs = dict(inputs)
-            domains = inputs.pop("domain", None) if hooks.wants_domains else None
+            inputs, domains = dict(inputs), inputs.get("domain")
             if not model.training:
                 return own_loss(model, inputs, return_outputs=return_outputs, **options)
             if (labels := inputs.get("labels")) is None:
@@ -52,7 +55,12 @@ class TrainerHost(Host):
                     "A multi-label task has no top-label confidence to calibrate. FGR needs one label a row."
                 )
             inputs = (hooks.before(model, (), inputs) or ((), inputs))[1]
-            loss, outputs = own_loss(model, inputs, return_outputs=True, **options)
+            result = own_loss(model, inputs, return_outputs=True, **options)
+            if not isinstance(result, tuple | list):
+                raise ValueError(
+                    "FGR needs the logits. End compute_loss with: return (loss, outputs) if return_outputs else loss"
+                )
+            loss, outputs = result
             # In a tuple, the model's own loss comes first.
             logits = outputs["logits"] if isinstance(outputs, Mapping) else outputs[int(outputs[0].ndim == 0)]
             share = self._share(options.get("num_items_in_batch"))
@@ -70,6 +78,8 @@ class TrainerHost(Host):
             undo = (setattr, trainer, name, vars(trainer)[name]) if name in vars(trainer) else (delattr, trainer, name)
             self.changes.callback(*undo)
             setattr(trainer, name, function)
+        if hooks.wants_domains:  # the column stays in the batch for a subclass's compute_loss, but is not the model's
+            self.changes.enter_context(self.model.register_forward_pre_hook(Hook(_without_domain), with_kwargs=True))
         trainer.add_callback(clock)
         self.changes.callback(trainer.remove_callback, clock)
 

@@ -3,7 +3,7 @@ extends: pacs.yaml
 test_domain: null
 train_domain: photo
 method: ce
-compare: [cpcs, transcal, pseudocal_0.55, pseudocal, pseudocal_0.75, pseudocal_0.85, oracle]
+compare: [cpcs, transcal, pseudocal_0.55, pseudocal, pseudocal_0.8, oracle]
 
 reproduce:
   title: PseudoCal on pairs of PACS domains

@@ -124,6 +124,9 @@ def test_checkpoint_and_commands(digits, tmp_path, capsys):
     save_calibrated(model, calibrator, tmp_path / "saved", preprocessing=PLAIN, evaluation=sides)
     assert torch.equal(load_calibrated(tmp_path / "saved")(images), Calibrated(model, calibrator)(images))
     assert "look unfamiliar" in (tmp_path / "saved" / "README.md").read_text()
+    for other in ({"mean": (0.5,) * 3}, {"input_size": (3, 32, 32)}):
+        with pytest.raises(ValueError, match="preprocessing of the fit"):
+            save_calibrated(model, calibrator, tmp_path / "other", preprocessing=PLAIN | other)
     with pytest.raises(ValueError, match="cannot be folded"):
         save_calibrated(model, calibrator, tmp_path / "folded", preprocessing=PLAIN, fold=True)
 

@@ -13,7 +13,7 @@ from fgr_accel.data._other_wilds import read_civilcomments, read_poverty
 from fgr_accel.data._splits import load_splits
 from fgr_accel.experiments import Config, _importance, _regression, run_experiment
 from fgr_accel.experiments._scoring import summarise
-from fgr_accel.experiments._studies import colored_mnist
+from fgr_accel.experiments._sweeps._studies import colored_mnist
 from fgr_accel.predictions import Predictions
 from tests.helpers import synthetic
 

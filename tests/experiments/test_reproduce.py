@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from fgr_accel.experiments import Config, evaluate_checkpoint, reproduce, run_experiment
 from fgr_accel.experiments._flags import read_settings
-from fgr_accel.experiments._plan import Plan, slurm_shard
-from fgr_accel.experiments._sweep_report import describe
+from fgr_accel.experiments._sweeps._plan import Plan, slurm_shard
+from fgr_accel.experiments._sweeps._report import describe
 from tests.helpers import ENVIRONMENT, ROOT
 
 CONFIGS = ROOT / "recipes" / "configs"

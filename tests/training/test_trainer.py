@@ -4,6 +4,7 @@ from torch.nn import functional as F
 from transformers import ConvNextConfig, ConvNextForImageClassification
 
 from fgr_accel import GradientRectifier
+from fgr_accel.losses import CLOvE
 from fgr_accel.training import PCGrad
 from tests.training import reference as ref
 from tests.training import stacks
@@ -82,6 +83,24 @@ def test_domains_come_from_the_batch(tmp_path):
     trainer = stacks.make_trainer(tmp_path, extra=lambda row: {"domain": row % 2})
     stacks.attach(trainer, num_domains=2)
     with pytest.raises(ValueError, match="remove_unused_columns=False"):
+        trainer.train()
+
+
+def test_a_subclass_keeps_its_domain_column_and_must_return_the_outputs(tmp_path):
+    def compute_loss(model, inputs, return_outputs=False, **_):
+        outputs = model(inputs["pixel_values"])
+        loss = F.cross_entropy(outputs.logits, inputs["labels"]) + CLOvE()(
+            outputs.logits, inputs["labels"], inputs.pop("domain")
+        )
+        return (loss, outputs) if return_outputs and careful else loss
+
+    trainer = stacks.make_trainer(tmp_path, extra=lambda row: {"domain": row % 2}, remove_unused_columns=False)
+    trainer.compute_loss, careful = compute_loss, True
+    rectifier = stacks.attach(trainer, criterion=None, num_domains=2)
+    trainer.train()
+    assert rectifier.state_dict()["step"] == 2
+    careful = False
+    with pytest.raises(ValueError, match="if return_outputs else loss"):
         trainer.train()
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NoReturn, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -34,6 +35,7 @@ class ShiftAwareTemperature(Calibrator, kind="shift_aware"):
 
     preserves_prediction = True
     inverse_temperature: Tensor
+    image_size: Tensor
 
     def __init__(
         self,
@@ -76,6 +78,8 @@ class ShiftAwareTemperature(Calibrator, kind="shift_aware"):
             raise TypeError(
                 "ShiftAwareTemperature is fitted on a model and batches of (images, labels), not on logits."
             )
+        if isinstance(getattr(model, "calibrator", None), Calibrator):
+            raise TypeError("This model has a calibrator already. Fit on the classifier inside it: its .model.")
         layers = self._asked or find_layers(model)
         with evaluating(model):
             self._fit_views(lambda images: observe(model, layers, to_model(images, model)), loader, layers, progress)
@@ -99,7 +103,7 @@ class ShiftAwareTemperature(Calibrator, kind="shift_aware"):
         for index, gaussian in enumerate(views.gaussians):
             values |= {f"{name}_{index}": value for name, value in gaussian._asdict().items()}
         self._buffers.clear()
-        for name, value in (values | {"inverse_temperature": inverse}).items():
+        for name, value in (values | {"inverse_temperature": inverse, "image_size": views.size}).items():
             self.register_buffer(name, value.float().contiguous().clone())
         self.settings["layers"], self.num_classes = layers, views.logits.shape[2]
         return views
@@ -127,6 +131,16 @@ class ShiftAwareTemperature(Calibrator, kind="shift_aware"):
             change, unfamiliarity = _network.apply(weights, torch.cat(signals, dim=1))
             result = (logits * (weights["inverse_temperature"] * (-change).exp())[:, None]).log_softmax(1)
         return keep_top(result, logits.max(1, keepdim=True).indices, logarithms=True), unfamiliarity
+
+    def _check_preprocessing(self, mean: Any, std: Any, size: Any) -> None:
+        """Other preprocessing than in fitting would make every image look unfamiliar."""
+        own = self.settings["mean"], self.settings["std"], self.image_size.int().tolist()
+        given = [0.0] if mean is None else list(mean), [1.0] if std is None else list(std), list(size)
+        if not all(np.allclose(first, second, atol=1e-3) for first, second in zip(own, given, strict=True)):
+            raise ValueError(
+                f"The calibrator was fitted with the mean, std and size {own}, but the checkpoint's preprocessing has "
+                f"{given}. Give the preprocessing of the fit as preprocessing=."
+            )
 
     def _trial(self) -> Tensor:
         pooled = [self.get_buffer(f"centre_{index}")[None] for index in range(2 * len(self.settings["layers"]))]

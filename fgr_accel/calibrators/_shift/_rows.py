@@ -25,6 +25,7 @@ class Views(NamedTuple):
     signals: Tensor
     labels: Tensor  # [N]
     gaussians: list[Gaussian]
+    size: Tensor  # of the images
 
 
 def gather(observer: Observer, loader: Iterable[Any], settings: dict[str, Any], progress: bool) -> Views:
@@ -79,11 +80,11 @@ def gather(observer: Observer, loader: Iterable[Any], settings: dict[str, Any], 
     signals = torch.cat([leads, torch.cat(spectra, dim=1), torch.cat(distances, dim=1)], dim=2)
     if not signals.isfinite().all():
         raise ValueError("The model gives NaN or infinite values on perturbed images. Run it in float32 or bfloat16.")
-    return Views(joined, signals, torch.cat(labels), gaussians)
+    return Views(joined, signals, torch.cat(labels), gaussians, torch.tensor(pixels.shape[2:]))
 
 
 def normalisation(settings: dict[str, Any], images: Tensor) -> tuple[Tensor, Tensor]:
-    channels = images.shape[1] if images.ndim == 4 else 0
+    channels = int(images.shape[1]) if images.ndim == 4 else 0
     if channels not in (1, 3) or not images.is_floating_point():
         raise ValueError(
             "ShiftAwareTemperature takes float batches [N, C, H, W] with 1 or 3 channels, as the model does; got "

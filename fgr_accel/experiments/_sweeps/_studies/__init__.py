@@ -6,6 +6,6 @@ record. `write_miniature` makes the data of a smoke run.
 
 from typing import Any
 
-from fgr_accel.experiments._studies import colored_mnist, cord
+from fgr_accel.experiments._sweeps._studies import colored_mnist, cord
 
 STUDIES: dict[str, Any] = {"colored_mnist": colored_mnist, "cord": cord}

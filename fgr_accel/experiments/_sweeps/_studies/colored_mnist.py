@@ -221,6 +221,9 @@ def figure(record: dict[str, Any]) -> Figure:
                 label=title,
                 **style,
             )
+        weak = [m for pool in pools for m in pool if m["accuracy"] < own["min_accuracy"]]
+        points = ([100 * m[key] for m in weak] for key in ("mean_ece", "test_accuracy"))
+        ax.scatter(*points, marker="x", color="black", s=30, linewidths=0.7, label="Under the accuracy floor")
         ax.set(
             title=name,
             xlabel="Mean ECE over the training domains, %",

@@ -4,10 +4,9 @@ from pathlib import Path
 
 from fgr_accel._files import atomic, write_text
 from fgr_accel.experiments._methods import METHODS
-from fgr_accel.experiments._studies import STUDIES
-from fgr_accel.experiments._sweep_comparison import comparison_tables
-from fgr_accel.experiments._sweep_plot import sweep_figure
-from fgr_accel.experiments._sweep_rows import (
+from fgr_accel.experiments._sweeps._comparison import comparison_tables
+from fgr_accel.experiments._sweeps._plot import sweep_figure
+from fgr_accel.experiments._sweeps._rows import (
     DOMAINS,
     Record,
     Row,
@@ -19,6 +18,7 @@ from fgr_accel.experiments._sweep_rows import (
     shifted,
     shifted_caption,
 )
+from fgr_accel.experiments._sweeps._studies import STUDIES
 from fgr_accel.report._tables import markdown_table
 
 _SHIFTED = {
@@ -49,8 +49,10 @@ def draw(record: Record, path: Path) -> bool:
     study = STUDIES.get(record.get("study", ""))
     if not (record["runs"] if study else any(row.figures(headline(record)) for row in rows_of(record))):
         return False
+    figure = (study.figure if study else sweep_figure)(record)
+    figure.suptitle(f"{record['title']} ({record['scale']} scale)", parse_math=False)
     with atomic(path) as scratch:
-        (study.figure if study else sweep_figure)(record).savefig(scratch, dpi=100)
+        figure.savefig(scratch, dpi=100)
     return True
 
 

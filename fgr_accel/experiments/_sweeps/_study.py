@@ -10,9 +10,9 @@ from tqdm.auto import tqdm
 
 from fgr_accel._files import read_json, write_json
 from fgr_accel.experiments._identity import digest
-from fgr_accel.experiments._plan import Reproduce, Scale
 from fgr_accel.experiments._run import hardware
-from fgr_accel.experiments._studies import STUDIES
+from fgr_accel.experiments._sweeps._plan import Reproduce, Scale
+from fgr_accel.experiments._sweeps._studies import STUDIES
 
 
 class Study:

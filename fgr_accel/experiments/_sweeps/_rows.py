@@ -62,7 +62,10 @@ def rows_of(record: Record) -> list[Row]:
     for run in sorted(record["runs"], key=lambda run: record["config"]["method"].index(run["method"])):
         value = None if averaged else run["variant"]
         shown = " ".join(map(str, value)) if isinstance(value, list) else value
-        title = METHODS[run["method"]].title + ("" if value is None else f", {record['varies']} {shown}")
+        regression = run["method"] == "ce" and "mse" in run["test"][CLEAN]
+        title = ("Squared error" if regression else METHODS[run["method"]].title) + (
+            "" if value is None else f", {record['varies']} {shown}"
+        )
         rows.setdefault(title, Row(run["method"], value, title, {})).seeds.setdefault(run["seed"], []).append(run)
     needed = len(record["variants"]) if averaged else 1
     whole = [row._replace(seeds={s: r for s, r in row.seeds.items() if len(r) == needed}) for row in rows.values()]

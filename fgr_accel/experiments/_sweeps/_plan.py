@@ -21,6 +21,7 @@ _SMOKE = {
     "pretrained": False,
     "image_size": 32,
     "batch_size": 16,
+    "max_images": 32,
     "epochs": 2,
     "seed": [0],
     "severities": [5],
@@ -59,12 +60,13 @@ class Plan:
             settings |= _SMOKE | {"fgr_start": min(settings.get("fgr_start") or 0, 1)}
             settings["gamma"] = Config(**{"gamma": settings.get("gamma", 1)}).gamma[:1]
             if {"shift_aware", "perturbed_temperature"} & set(settings.get("compare", [])):
-                settings["holdout"] = 0.4  # to reach the fewest images that they take
+                settings |= {"holdout": 0.4, "max_images": 100}  # to reach the fewest images that they take
             if settings.get("shifts"):
                 settings["shifts"] = ["gaussian_noise", "jpeg_compression"]
             if settings["data"] == "civilcomments":  # its miniature comes with a model
                 settings |= {"model": f"{settings['data_root']}/civilcomments_v1.0/model", "model_args": {}}
             settings |= section.smoke
+            section.vary = {key: values[:2] for key, values in section.vary.items()}
         if "epochs" in flags:  # a shorter or longer run keeps the schedule's shape
             ratio = Config(epochs=flags["epochs"]).epochs / Config(epochs=settings.get("epochs", 10)).epochs
             settings["milestones"] = [max(int(epoch * ratio), 1) for epoch in settings.get("milestones", [])]

@@ -8,7 +8,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from fgr_accel.experiments._methods import METHODS
-from fgr_accel.experiments._sweep_rows import (
+from fgr_accel.experiments._sweeps._rows import (
     DOMAINS,
     Record,
     Row,
@@ -39,7 +39,6 @@ def sweep_figure(record: Record) -> Figure:
             _by_cells(ax, record, rows, "ece")
         _finish(ax, "ece")
     first.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"{record['title']} ({record['scale']} scale)")
     return figure
 
 
@@ -77,15 +76,16 @@ def _comparison_figure(record: Record, rows: list[Row]) -> Figure:
         _finish(ax, metric, legend=False)
         ax.set_visible(ax.has_data())
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize="small")
-    figure.suptitle(f"{record['title']} ({record['scale']} scale)")
     return figure
 
 
 def _finish(ax: Any, metric: str, legend: bool = True) -> None:
     ax.set(
-        ylabel=f"{metric.upper().replace('WORST_GROUP', 'Worst group')}, %",
+        ylabel=f"{metric.upper()}, %",
         ylim=(min(0, 1.1 * ax.dataLim.ymin), max(ax.get_ylim()[1], 1.1 * ax.dataLim.ymax)),
     )
+    if metric == "worst_group":
+        ax.set_ylabel("Worst group's accuracy or r, × 100")
     ax.grid(axis="y", alpha=0.3)
     ax.spines[["top", "right"]].set_visible(False)
     if legend:
@@ -100,7 +100,7 @@ def _by_cells(ax: Any, record: Record, rows: list[Row], metric: str) -> None:
             str(s): lambda cell, s=s: shifted(cell) and cell.endswith(f"/{s}") for s in record["config"]["severities"]
         }
     else:
-        label, line = "Test images", "none"
+        label, line = "Test set", "none"
         cells |= domain_cells(record)
     colours = matplotlib.color_sequences["Dark2" if len(rows) <= 8 else "tab20"]
     for index, row in enumerate(rows):

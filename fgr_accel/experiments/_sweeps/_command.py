@@ -21,11 +21,11 @@ from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._experiment import begin, prepare
 from fgr_accel.experiments._folder import versions
 from fgr_accel.experiments._identity import digest
-from fgr_accel.experiments._plan import Plan, Reproduce, slurm_shard
 from fgr_accel.experiments._run import run
-from fgr_accel.experiments._studies import STUDIES
-from fgr_accel.experiments._study import Study
-from fgr_accel.experiments._sweep_report import write_report
+from fgr_accel.experiments._sweeps._plan import Plan, Reproduce, slurm_shard
+from fgr_accel.experiments._sweeps._report import write_report
+from fgr_accel.experiments._sweeps._studies import STUDIES
+from fgr_accel.experiments._sweeps._study import Study
 
 _PATHS = ("data_root", "frost", "corrupted", "checkpoint", "data", "model")
 _NOT_FLAGS = {"output", "push_to_hub", "public"}

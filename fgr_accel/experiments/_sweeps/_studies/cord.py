@@ -16,7 +16,7 @@ from fgr_accel.calibrators import CORD
 from fgr_accel.calibrators._methods import METHODS
 from fgr_accel.calibrators._validation import apply_to, fit_on, full_scores
 from fgr_accel.experiments._comparisons import title
-from fgr_accel.experiments._sweep_rows import difference
+from fgr_accel.experiments._sweeps._rows import difference
 from fgr_accel.predictions import Predictions
 from fgr_accel.report._tables import markdown_table
 
@@ -57,7 +57,7 @@ def _files(settings: Settings) -> dict[str, Path]:
     suffixes = (".npz", ".safetensors", ".parquet", ".csv")
     files = [path] if path.is_file() else sorted(f for f in path.glob(settings.files) if f.suffix.lower() in suffixes)
     if not files:
-        raise ValueError(f"There is no predictions file {settings.files} in {path}. Give a file or a folder as --data.")
+        raise ValueError(f"{path} is no predictions file and has none named {settings.files}. Give another --data.")
     return {file.name: file for file in files}
 
 
@@ -71,8 +71,12 @@ def jobs(settings: Settings) -> list[dict[str, Any]]:
 
 def run(settings: Settings, job: dict[str, Any]) -> dict[str, Any]:
     rows = Predictions.load(_files(settings)[job["file"]])
+    if len(rows) * min(settings.shares) < 40:
+        raise ValueError(
+            f"{job['file']} has {len(rows)} rows, too few for a calibration set of 20 at the smallest share."
+        )
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(job["seed"]))
-    fitting, held = rows[order[: max(int(job["share"] * (len(rows) // 2)), 2)]], rows[order[len(rows) // 2 :]]
+    fitting, held = rows[order[: int(job["share"] * (len(rows) // 2))]], rows[order[len(rows) // 2 :]]
     with warnings.catch_warnings(action="ignore"):  # small sets lack classes, which is part of what is measured
         repaired: Any = fit_on(CORD(METHODS[job["calibrator"]]()), fitting)
     result = {key: value for key, value in job.items() if key != "data"}
@@ -112,7 +116,15 @@ def describe(record: dict[str, Any]) -> list[str]:
         (f"{share:.0%} of the calibration rows", [run for run in runs if run["share"] == share])
         for share in config["shares"]
     ]
-    header = ["Mean over the rest, for", "TPCR %", "Base ECE %", "Δ accuracy %", "Δ ECE %", "Δ NLL", "Δ Brier"]
+    header = [
+        "Calibrator, file or size (means over the other two)",
+        "TPCR %",
+        "Base ECE %",
+        "Δ accuracy %",
+        "Δ ECE %",
+        "Δ NLL",
+        "Δ Brier",
+    ]
     return [
         f"Each file is split into halves {len(config['seed'])} times. Δ is CORD minus its base on the held-out half, "
         "with a 95% t-interval over the splits. They overlap, so the intervals show only how much the split matters.",

@@ -2,7 +2,7 @@
 
 import statistics
 
-from fgr_accel.experiments._sweep_rows import (
+from fgr_accel.experiments._sweeps._rows import (
     DIGITS,
     Cells,
     Record,
@@ -28,9 +28,12 @@ def _unlike(cell: str) -> bool:
 def comparison_tables(record: Record, rows: list[Row]) -> list[str]:
     lines, names, domains = compared(record, rows), record["config"]["compare"], domain_cells(record)
     if "pearson" in record["runs"][0]["test"]["clean"]:
-        shown = {"Pearson r × 100": "pearson", "Lower of urban and rural": "worst_group", "Squared error": "mse"}
+        shown = {"Pearson r × 100": "pearson", "The lower of urban and rural": "worst_group", "Squared error": "mse"}
         table = [[line.title, *map(line.cell, shown.values())] for line in lines]
-        return [f"{shifted_caption(record)}:", markdown_table(["Method", *shown], table)]
+        return [
+            f"{shifted_caption(record)}; the squared error is no percentage.",
+            markdown_table(["Method", *shown], table),
+        ]
     columns: dict[str, tuple[str, Cells]] = {
         "Accuracy": ("accuracy", shifted),
         "ECE": ("ece", shifted),
