@@ -18,6 +18,7 @@ class Projection(NamedTuple):
     conflict: Tensor
     cosine: Tensor  # the lowest, of several constraints
     coefficients: Tensor  # [M]: the multiple of each constraint's gradient that was added
+    usable: Tensor  # [M]
     scale: Tensor | None = None  # what the main gradient was multiplied by before that
 
 
@@ -68,7 +69,7 @@ def projection(products: Tensor) -> Projection:
         lengths = torch.where(usable, sizes.rsqrt(), 0)
         angles = torch.where(usable[:, None] & usable, products[1:, 1:] * lengths[:, None] * lengths, 0)
         coefficients = _non_negative_minimum(angles, torch.where(usable, overlaps * lengths, 0)) * lengths
-    return Projection(opposed.any(), cosines.min() * usable.any(), coefficients)
+    return Projection(opposed.any(), cosines.min() * usable.any(), coefficients, usable)
 
 
 def _non_negative_minimum(matrix: Tensor, vector: Tensor) -> Tensor:

@@ -147,9 +147,9 @@ class GradientRectifier:
         """Figures for a tracker, over the rectified steps since the last reset. This waits for the device.
 
         `steps` counts optimizer steps, `conflict_rate` is the share that were projected, and `cosine` is the mean
-        cosine of the two gradients before that (the lowest, of several constraints).
-        `soft_ece` (`constraint` for a loss of your own) is the mean over
-        batches. `filtered_rows` counts this process's rows. Where nothing was measured, a figure is 0.
+        cosine of the two gradients before that (the lowest, of several constraints). `soft_ece` (`constraint` for a
+        loss of your own) is the mean over batches. `filtered_rows` counts this process's rows. Where nothing was
+        measured, a figure is 0.
         """
         if self._last_word.alive and self._started():
             warnings.warn(_NEVER_FIRED, stacklevel=2)

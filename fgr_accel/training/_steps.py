@@ -94,7 +94,7 @@ class Steps:
     def _undo(self) -> None:
         if self._correction is None:
             return
-        owners, (_, _, coefficients, scale), constraints = self._correction
+        owners, (*_, coefficients, _, scale), constraints = self._correction
         gradients = [local(owner.grad) for owner in owners if owner.grad is not None]
         with torch.no_grad():
             # `.grad.data.zero_()` also ends a step, and shows in the values alone. A shard may be empty.
@@ -139,5 +139,8 @@ class Steps:
             stacks = sum_over_processes(parameters, [self._constraint.get(p) for p in parameters], self.count)
         owners, constraints = fill_gradients(parameters, stacks, self.count)
         done = combine_(self.rule, [local(owner.grad) for owner in owners], constraints, total_over_shards(owners))
+        if self.reuse and not self.kept:  # what is left of one that overflowed must not serve later steps
+            for stack in constraints:
+                stack.mul_(done.usable.to(stack.device).view(-1, *[1] * (stack.ndim - 1)))
         self._correction = owners, done, constraints
         self.latest = torch.stack([torch.ones_like(done.cosine), done.conflict, done.cosine]).float()

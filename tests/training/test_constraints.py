@@ -94,6 +94,17 @@ def test_a_kept_constraint_serves_until_the_next_refresh_and_a_resumed_epoch_is_
     assert all(torch.equal(a[2], b[2]) for a, b in zip(run(model, criterion, 1), run(twin, resumed, 1), strict=True))
 
 
+def test_a_constraint_that_overflowed_is_not_kept():
+    model, twin, images = ref.make_model(), ref.make_model(), ref.make_images()
+    criterion, target = GradientRectifier(model, scope="all", refresh=2), ref.conflicting_targets(twin(images))
+    with model.cls_token.register_hook(lambda gradient: gradient * torch.inf):
+        criterion(model(images), target).backward()
+    model.zero_grad()
+    criterion(model(images), target).backward()
+    F.cross_entropy(twin(images), target).backward()
+    assert torch.equal(ref.flat_gradient(model.parameters()), ref.flat_gradient(twin.parameters()))
+
+
 @pytest.mark.parametrize(
     ("options", "domains", "message"),
     [

@@ -41,7 +41,7 @@ class Settings(pydantic.BaseModel, extra="forbid"):
     data_root: str | None = None
     seed: list[int]
     environments: dict[str, Environments]
-    models: pydantic.PositiveInt  # of each algorithm
+    models: dict[str, pydantic.PositiveInt]  # of each algorithm, by environments
     train_share: float  # of the images in the training domains; the rest are for validation
     steps: pydantic.PositiveInt
     hidden: pydantic.PositiveInt
@@ -50,6 +50,12 @@ class Settings(pydantic.BaseModel, extra="forbid"):
     l2: Rates
     weight: dict[Literal["irmv1", "clove"], Rates]
     warmup: Rates  # the share of the steps before the penalty has its full weight
+
+    @pydantic.model_validator(mode="after")
+    def _counted(self) -> "Settings":
+        if not set(self.environments) <= set(self.models):
+            raise ValueError(f"models needs a number for each of {list(self.environments)}")
+        return self
 
 
 def write_miniature(root: Path) -> None:
@@ -68,11 +74,14 @@ def jobs(settings: Settings) -> list[dict[str, Any]]:
     images, digits = _mnist(locate(settings.data, settings.data_root))
     common = settings.model_dump(exclude={"data", "data_root", "seed", "environments", "models"})
     common["data"] = [int(images.sum()), int((digits * torch.arange(len(digits))).sum())]
-    grid = itertools.product(settings.environments.items(), settings.seed, range(settings.models), _TITLES)
+    grid = itertools.product(
+        settings.environments.items(), settings.seed, range(max(settings.models.values())), _TITLES
+    )
     return [
         common
         | {"name": name, "train": own.train, "test": own.test, "seed": seed, "index": index, "algorithm": algorithm}
         for (name, own), seed, index, algorithm in grid
+        if index < settings.models[name]
     ]
 
 
@@ -149,7 +158,7 @@ def _choose(pool: list[dict[str, Any]], key: str, floor: float) -> dict[str, Any
 
 def _pools(record: dict[str, Any], name: str) -> list[list[dict[str, Any]]]:
     pools = [[m for m in record["runs"] if (m["name"], m["seed"]) == (name, seed)] for seed in record["config"]["seed"]]
-    return [pool for pool in pools if len(pool) == 3 * record["config"]["models"]]
+    return [pool for pool in pools if len(pool) == 3 * record["config"]["models"][name]]
 
 
 def describe(record: dict[str, Any]) -> list[str]:
