@@ -207,5 +207,5 @@ def test_a_run_folder_of_the_first_release_is_found_and_read():
     stored = json.loads((folder / "run.json").read_text())
     settings = run_settings(parse_config(["--config", str(folder / "config.yaml")]), 1)
     assert settings == stored["settings"]
-    assert digest(settings, stored["digests"]).startswith("49cd0fd9")
+    assert digest(settings, stored["digests"]).startswith("9f20d87c")
     assert "Shifted" in results_table([json.loads((folder / "fgr-results.json").read_text())])

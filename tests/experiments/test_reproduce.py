@@ -13,6 +13,7 @@ from fgr_accel.experiments import Config, evaluate_checkpoint, reproduce, run_ex
 from fgr_accel.experiments._flags import read_settings
 from fgr_accel.experiments._sweeps._plan import Plan, slurm_shard
 from fgr_accel.experiments._sweeps._report import describe
+from fgr_accel.experiments._sweeps._study import Study
 from tests.helpers import ENVIRONMENT, ROOT
 
 CONFIGS = ROOT / "recipes" / "configs"
@@ -40,6 +41,12 @@ def output(tmp_path_factory):
 def test_every_config_runs_at_smoke_scale_and_is_valid_at_the_others(name, output):
     record = smoke(name, output)
     assert len(record["runs"]) == record["planned"]
+    assert Image.open(output / f"{name}-smoke" / "results.png").width > 500
+    assert str(output) not in json.dumps(record)
+    if "study" in record:
+        assert "| Choice" in describe(record) or "| Vector" in describe(record)
+        assert all(Study(read_settings(CONFIGS / f"{name}.yaml"), scale, {}) for scale in ("paper", "small"))
+        return
     assert all(set(record["config"]["compare"]) - {"temperature"} == set(run["post_hoc"]) for run in record["runs"])
     assert {run["corruptions"] for run in record["runs"]} <= {None, "official"}
     table = (output / f"{name}-smoke" / "results.md").read_text()
@@ -48,8 +55,6 @@ def test_every_config_runs_at_smoke_scale_and_is_valid_at_the_others(name, outpu
         for method, paper in record["published"].items()
         if method in record["config"]["method"]
     )
-    assert Image.open(output / f"{name}-smoke" / "results.png").width > 500
-    assert str(output) not in json.dumps(record)
     for scale in ("paper", "small"):
         config = Plan.of(read_settings(CONFIGS / f"{name}.yaml"), scale, {}).variants[0]
         if not config.model.startswith("transformers:"):
