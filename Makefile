@@ -16,7 +16,7 @@ test: .venv/installed
 gpu: .venv/installed
 	$(BIN)/pytest tests/test_gpu.py
 	@if $(BIN)/python -c "import torch; exit(not torch.cuda.is_available())"; then \
-		$(BIN)/pip install --quiet "torchjd[quadprog_projector]" && $(BIN)/python benchmarks/step_overhead.py --batch 128 --rounds 64; \
+		$(BIN)/pip install --quiet "torchjd[quadprog-projector]" && $(BIN)/python benchmarks/step_overhead.py --batch 128 --rounds 64; \
 	else echo "The GPU benchmarks are skipped: there is no GPU."; fi
 
 results: .venv/installed
