@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test gpu results
+.PHONY: demo test test-slow gpu results
 
 demo: .venv/installed
 	$(BIN)/fgr-accel demo
@@ -11,7 +11,10 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/installed
+	$(BIN)/pytest -m slow
 
 gpu: .venv/installed
 	$(BIN)/pytest tests/test_gpu.py

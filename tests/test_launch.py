@@ -86,6 +86,7 @@ def test_a_run_cut_off_at_any_write_resumes_to_the_same_weights(tmp_path, monkey
         assert torch.equal(torch.cat([value.flatten() for value in load_file(latest).values()]), expected), moment
 
 
+@pytest.mark.slow
 def test_two_processes_killed_in_a_save_resume_to_the_same_weights(tmp_path):
     script = tmp_path / "run.py"
     script.write_text(

@@ -123,6 +123,7 @@ def test_shards_part_the_jobs_and_keep_common_epochs_together(monkeypatch):
         slurm_shard()
 
 
+@pytest.mark.slow
 def test_workers_split_a_sweep(tmp_path, monkeypatch):
     flags = ["--method", "ce", "--test-domain", "photo", "--seed", "0", "1", "2"]
     assert "Only 1 of 3" in describe(smoke("pacs", tmp_path, *flags, "--shard", "2", "3"))

@@ -23,7 +23,10 @@ with torch.no_grad():
 """
 
 
-@pytest.mark.parametrize(("name", "count"), [("timm/resnet18.a1_in1k", 96), ("google/vit-base-patch16-224", 32)])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("timm/resnet18.a1_in1k", 96), pytest.param("google/vit-base-patch16-224", 32, marks=pytest.mark.slow)],
+)
 def test_calibrated_saved_and_loaded_with_identical_output(shared, tmp_path, name, count):
     data, out = str(shared / "imagenet-sample"), tmp_path / "out"
     assert (
