@@ -28,14 +28,10 @@ def read_camelyon17(folder: Path) -> Parts:
     table = read_table(folder / "metadata.csv", columns)
     slide = "patient_" + table.patient.str.zfill(3) + "_node_" + table.node
     files = "patches/" + slide + "/patch_" + slide + "_x_" + table.x_coord + "_y_" + table.y_coord + ".png"
-    roles = camelyon17_roles(table.center.astype(int), table.split == "0")
+    centre = table.center.astype(int)  # two hospitals are held out, whatever the table's own split says
+    roles = np.select([centre == 1, centre == 2, table.split == "0"], ["validation", "test", "train"], IN_DOMAIN)
     hospitals = pd.get_dummies(table.center).to_numpy()
     return _parts(folder, files, table.tumor.astype(int), roles, table.center, hospitals), ["normal", "tumor"]
-
-
-def camelyon17_roles(centre: Any, training: Any) -> Any:
-    """Two hospitals are held out, whatever the table's own split says."""
-    return np.select([centre == 1, centre == 2, training], ["validation", "test", "train"], IN_DOMAIN)
 
 
 def read_iwildcam(folder: Path) -> Parts:

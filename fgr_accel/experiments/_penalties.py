@@ -27,15 +27,13 @@ class Penalty:
     ) -> None:
         settings = {**METHODS[name].settings, **given.get(name, {})}
         self.weight = settings.pop("weight")
-        self.loss: nn.Module = (
-            CLOvE(**settings)
-            if name == "clove"
-            else DeepCORAL()
-            if name == "coral"
-            else IRMv1(unbiased=True, regression=regression)
-        )
         self.features: Tensor | None = None
-        if name == "coral":
+        if name == "clove":
+            self.loss: nn.Module = CLOvE(**settings)
+        elif name == "irmv1":
+            self.loss = IRMv1(unbiased=True, regression=regression)
+        else:
+            self.loss = DeepCORAL()
             hooks.enter_context(find_head(model)[0].register_forward_pre_hook(self._keep))
 
     def _keep(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:

@@ -10,8 +10,6 @@ from torch.nn import functional as F
 from fgr_accel._dct import jpeg_round_trip
 from fgr_accel.calibrators._shift._signals import dct_matrix, frequencies
 
-VIEWS = 10
-
 
 class Perturbations:
     """Draws are made on the CPU, so they are the same on any device."""
