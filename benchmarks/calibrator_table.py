@@ -17,9 +17,9 @@ from peers import from_probmetrics, from_scikit_learn
 
 from fgr_accel import metrics
 from fgr_accel.calibrators import CORD
-from fgr_accel.calibrators._methods import METHODS
+from fgr_accel.calibrators._registry import METHODS
 from fgr_accel.predictions import Predictions
-from fgr_accel.report._tables import markdown_table
+from fgr_accel.report._markdown import markdown_table
 
 PEERS = dict.fromkeys(["temperature", "matrix", "isotonic"], from_scikit_learn)
 PEERS |= dict.fromkeys(["ensemble_temperature", "vector", "structured_vector", "structured_matrix"], from_probmetrics)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fgr_accel.metrics import ece, interval
 from fgr_accel.predictions import Predictions
-from fgr_accel.report._tables import markdown_table
+from fgr_accel.report._markdown import markdown_table
 
 TRIALS, RESAMPLES = 200, 200
 rng, table = np.random.default_rng(0), []

@@ -14,7 +14,7 @@ from torch_uncertainty.metrics.classification import ClasswiseCalibrationError
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from fgr_accel import metrics
-from fgr_accel.report._tables import markdown_table
+from fgr_accel.report._markdown import markdown_table
 
 logits, labels = over_confident()
 probs = logits.softmax(1)

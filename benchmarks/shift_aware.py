@@ -16,7 +16,7 @@ import torch
 from fgr_accel import Calibrated
 from fgr_accel.calibrators import ShiftAwareTemperature
 from fgr_accel.calibrators._shift._layers import find_layers, observe
-from fgr_accel.report._tables import markdown_table
+from fgr_accel.report._markdown import markdown_table
 
 
 def fitted(model):

@@ -19,7 +19,7 @@ from torchjd.aggregation import DualProj
 
 from fgr_accel import DCTLowPass, GradientRectifier
 from fgr_accel.losses import SoftECE
-from fgr_accel.report._tables import markdown_table
+from fgr_accel.report._markdown import markdown_table
 from fgr_accel.training import _rectifier
 
 MEAN, STD = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD

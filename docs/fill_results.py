@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from fgr_accel._files import read_json, write_text
-from fgr_accel.experiments._sweeps._report import describe, draw
+from fgr_accel._core.files import read_json, write_text
+from fgr_accel._papers import describe, draw
 
 DOCS = Path(__file__).parent
 BLOCK = re.compile(r"(<!-- from results/(\w+)\.json -->\n).*?(<!-- end -->)", re.DOTALL)

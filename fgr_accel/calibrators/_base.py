@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._files import StrPath, check_stamp, read_tensors, write_tensors
-from fgr_accel._models import weights_digest
+from fgr_accel._core.arrays import Scores, Values
+from fgr_accel._core.files import StrPath, check_stamp, read_tensors, write_tensors
+from fgr_accel._core.models import weights_digest
 from fgr_accel.calibrators._tensors import as_logits, keep_top, row_blocks, two_columns
-from fgr_accel.predictions._arrays import Scores, Values
-from fgr_accel.predictions._predictions import domain_array
+from fgr_accel.predictions import domain_array
 
 FILE_NAME = "calibrator.safetensors"
 _KINDS: dict[str, type["Calibrator"]] = {}

@@ -5,9 +5,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from fgr_accel._core.arrays import Scores, Values
 from fgr_accel.calibrators._base import Calibrator, Rows
 from fgr_accel.calibrators._tensors import just_above, keep_top, row_blocks
-from fgr_accel.predictions._arrays import Scores, Values
 
 _MARGIN = 1e-12
 _ZERO_MIX = 1e-10

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fgr_accel._core.arrays import Array, Scores
 from fgr_accel.calibrators._base import Calibrator, Rows
 from fgr_accel.calibrators._temperature import fit_inverse_temperature
 from fgr_accel.calibrators._tensors import normalise_mapped
-from fgr_accel.metrics._classwise import class_columns
-from fgr_accel.predictions._arrays import Array, Scores
+from fgr_accel.metrics import class_columns
 
 
 class Isotonic(Calibrator, kind="isotonic"):

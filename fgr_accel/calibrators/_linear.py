@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fgr_accel.calibrators import _regression
+from fgr_accel.calibrators import _logistic
 from fgr_accel.calibrators._base import Calibrator, Rows
 from fgr_accel.calibrators._temperature import fit_inverse_temperature
 from fgr_accel.calibrators._tensors import fold_numbers, row_blocks
@@ -30,7 +30,7 @@ class _Linear(Calibrator):
     def _log_proba(self, logits: Tensor) -> Tensor:
         # A full matrix sums terms that nearly cancel, which float32 would blur.
         features = self._features(logits if self.diagonal else logits.double())
-        return _regression.scores(features, self.coefficients.to(features)).log_softmax(1)
+        return _logistic.scores(features, self.coefficients.to(features)).log_softmax(1)
 
     def _table(self, logits: Tensor, diagonal: float, others: float, bias: float) -> Tensor:
         """One number for each coefficient."""
@@ -46,7 +46,7 @@ class _Linear(Calibrator):
         """Where the data leave the minimum at infinity, every coefficient is held near temperature scaling."""
         start = self._table(features, scale, 0, 0)
         bounded = bool(ridge.all()) or _has_every_class_and_an_error(features, labels)
-        solution = _regression.solve(features, labels, start, ridge) if bounded else None
+        solution = _logistic.solve(features, labels, start, ridge) if bounded else None
         if solution is None or solution.separated:
             warnings.warn(
                 f"The calibration rows are separable or lack a class, so {type(self).__name__} has no finite best "
@@ -54,10 +54,10 @@ class _Linear(Calibrator):
                 stacklevel=2,
             )
             ridge = torch.maximum(ridge, _structured_ridge(self, features))
-            solution = _regression.solve(features, labels, start, ridge)
+            solution = _logistic.solve(features, labels, start, ridge)
         if not solution.converged:
             warnings.warn(
-                f"{type(self).__name__} did not converge in {_regression.MAX_ITERATIONS} iterations, which suggests "
+                f"{type(self).__name__} did not converge in {_logistic.MAX_ITERATIONS} iterations, which suggests "
                 "too few rows for its coefficients. Use a structured method.",
                 stacklevel=2,
             )
@@ -156,7 +156,7 @@ class Dirichlet(_Linear, kind="dirichlet"):
             for held in (folds == fold for fold in range(3)):
                 with warnings.catch_warnings(action="ignore"):
                     coefficients = self._solve(features[~held], labels[~held], scale, strength * unit)
-                loss += float(F.cross_entropy(_regression.scores(features[held], coefficients), labels[held]))
+                loss += float(F.cross_entropy(_logistic.scores(features[held], coefficients), labels[held]))
             if loss > lowest + 0.01:  # weaker penalties only overfit more, and are the slowest to solve
                 break
             if loss < lowest:

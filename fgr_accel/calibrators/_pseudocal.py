@@ -7,12 +7,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._models import evaluating, logits_of
+from fgr_accel._core.arrays import Scores
+from fgr_accel._core.models import evaluating, logits_of
 from fgr_accel.calibrators._base import Rows
 from fgr_accel.calibrators._temperature import Scaled, fit_inverse_temperature
 from fgr_accel.calibrators._tensors import as_logits
-from fgr_accel.predictions._arrays import Scores
-from fgr_accel.predictions._collect import split_batch, to_model
+from fgr_accel.predictions import split_batch, to_model
 
 
 class PseudoCal(Scaled, kind="pseudocal"):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fgr_accel.predictions._arrays import BLOCK_ENTRIES
+from fgr_accel._core.arrays import BLOCK_ENTRIES
 
 
 def row_blocks(matrix: Tensor, factor: int = 1) -> Iterator[slice]:

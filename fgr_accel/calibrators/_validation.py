@@ -4,11 +4,11 @@ import copy
 
 import torch
 
+from fgr_accel._core.arrays import IGNORE
 from fgr_accel.calibrators._base import Calibrator
 from fgr_accel.calibrators._tensors import as_logits, fold_numbers
-from fgr_accel.metrics._table import scores_of
+from fgr_accel.metrics import scores_of
 from fgr_accel.predictions import Predictions
-from fgr_accel.predictions._arrays import IGNORE
 
 
 def fit_on(calibrator: Calibrator, predictions: Predictions) -> Calibrator:

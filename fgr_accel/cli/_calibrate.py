@@ -7,11 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from fgr_accel import metrics
-from fgr_accel.calibrators import CORD, Calibrator, PseudoCal, ShiftAwareTemperature, cross_validate
-from fgr_accel.calibrators._base import FILE_NAME
-from fgr_accel.calibrators._methods import FOLDABLE, METHODS, worth_trying
-from fgr_accel.calibrators._validation import fit_on, full_scores
-from fgr_accel.hub._results import Evaluation, results_table
+from fgr_accel.calibrators import (
+    CORD,
+    FILE_NAME,
+    FOLDABLE,
+    METHODS,
+    Calibrator,
+    PseudoCal,
+    ShiftAwareTemperature,
+    cross_validate,
+    fit_on,
+    full_scores,
+    worth_trying,
+)
+from fgr_accel.hub import Evaluation, results_table
 from fgr_accel.predictions import Predictions
 
 _ON_IMAGES = ("pseudocal", "shift_aware")
@@ -79,8 +88,7 @@ def _is_calibrator(path: Path) -> bool:
 
 def _run_on_checkpoint(arguments: Namespace) -> None:
     from fgr_accel.cli._checkpoint import Job
-    from fgr_accel.hub._pairing import pair
-    from fgr_accel.hub._save import write_checkpoint
+    from fgr_accel.hub import pair, write_checkpoint
 
     out = Path(arguments.out or "calibrated")
     job = Job(arguments, out)
@@ -117,8 +125,7 @@ def _run_on_checkpoint(arguments: Namespace) -> None:
 
 def _fit(predictions: Predictions, arguments: Namespace, data: str) -> tuple[Calibrator, Evaluation]:
     """The calibrator, fitted on all rows, and how it does on rows that it did not see."""
-    from fgr_accel.report._summary import describe_changes
-    from fgr_accel.report._tables import markdown_table
+    from fgr_accel.report import describe_changes, markdown_table
 
     names = worth_trying(*full_scores(predictions)[0].shape) if arguments.method == "auto" else [arguments.method]
     tried, best = [], None

@@ -10,18 +10,26 @@ import numpy as np
 import torch
 from timm.utils import natural_key
 
-from fgr_accel._models import weights_digest
-from fgr_accel.calibrators._base import FILE_NAME
+from fgr_accel._core.image_files import image_files
+from fgr_accel._core.models import weights_digest
+from fgr_accel._datasets import Images, data_name, load_labelled, match_classes, unlabelled_images
+from fgr_accel.calibrators import FILE_NAME
 from fgr_accel.cli._predict import best_device
-from fgr_accel.data._classes import match_classes
-from fgr_accel.data._files import image_files
-from fgr_accel.data._folders import unlabelled_images
-from fgr_accel.data._images import Images
-from fgr_accel.data._tables import data_name, load_labelled
-from fgr_accel.hub import _hosts
-from fgr_accel.hub._pairing import refuse_folded
-from fgr_accel.hub._remote import locate
-from fgr_accel.hub._timm_file import TrainedModel, load_timm_file
+from fgr_accel.hub import (
+    CONFIG,
+    PROCESSOR,
+    WEIGHTS,
+    TrainedModel,
+    Transform,
+    class_names,
+    default_preprocessing,
+    load_model,
+    load_timm_file,
+    locate,
+    normalisation,
+    output_count,
+    refuse_folded,
+)
 from fgr_accel.predictions import Predictions, collect
 
 
@@ -49,14 +57,14 @@ class Job:
             raise ValueError(f"For a checkpoint, --out is a folder; got {out}.")
         self._load_model(arguments)
         in_place = self.folder is not None and out.resolve() == self.folder.resolve()
-        taken = any((out / name).exists() for name in (_hosts.CONFIG, _hosts.WEIGHTS))
+        taken = any((out / name).exists() for name in (CONFIG, WEIGHTS))
         if taken and not in_place and not (out / FILE_NAME).exists():
             raise ValueError(f"{out} holds another model or config, which would be replaced. Give another --out.")
         images = self._load_images(arguments)
         # Shuffled, because PseudoCal pairs images within a batch.
         images = images.subset(np.random.default_rng(0).permutation(len(images))[: arguments.max_images])
         self.rows, self.progress = len(images), sys.stderr.isatty()
-        inputs = _Inputs(images, _hosts.Transform(self.preprocessing))
+        inputs = _Inputs(images, Transform(self.preprocessing))
         self.loader = torch.utils.data.DataLoader(
             inputs, arguments.batch_size, num_workers=4 * torch.cuda.is_available()
         )
@@ -65,23 +73,23 @@ class Job:
         return collect(self.model, self.loader, progress=self.progress)
 
     def normalisation(self) -> tuple[Any, Any]:
-        return _hosts.normalisation(self.model, self.preprocessing)
+        return normalisation(self.model, self.preprocessing)
 
     def _load_model(self, arguments: Namespace) -> None:
         self.folder: Path | None = None
         if Path(arguments.source).is_file():
             trained = load_timm_file(Path(arguments.source), arguments.model, not arguments.no_ema)
         else:
-            self.folder = locate(arguments.source, (_hosts.CONFIG, _hosts.WEIGHTS), arguments.revision, None)
-            model = _hosts.load_model(self.folder)
-            trained = TrainedModel(model, _hosts.default_preprocessing(model))
+            self.folder = locate(arguments.source, (CONFIG, WEIGHTS), arguments.revision, None)
+            model = load_model(self.folder)
+            trained = TrainedModel(model, default_preprocessing(model))
         if trained.preprocessing is None:
-            raise ValueError(f"{arguments.source} has no {_hosts.PROCESSOR}. Save the image processor into it.")
+            raise ValueError(f"{arguments.source} has no {PROCESSOR}. Save the image processor into it.")
         if trained.class_map and not arguments.labels:
             raise ValueError(f"The model was trained with the class map {trained.class_map}. Give that as --labels.")
         refuse_folded(trained.model, weights_digest(trained.model))
         self.model, self.preprocessing = trained.model.to(best_device()), trained.preprocessing
-        self.outputs, self.labels = max(_hosts.output_count(self.model) or 0, 2), _hosts.class_names(self.model)
+        self.outputs, self.labels = max(output_count(self.model) or 0, 2), class_names(self.model)
         if arguments.labels:
             lines = Path(arguments.labels).read_text(encoding="utf-8-sig").splitlines()
             self.labels = [line.strip() for line in lines if line.strip()]

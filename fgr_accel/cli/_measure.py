@@ -5,7 +5,7 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from fgr_accel._files import stamp
+from fgr_accel._core.files import stamp
 from fgr_accel.predictions import Predictions
 
 FILE_HELP = "safetensors, .npz, Parquet or CSV, with logits or probs, labels and, optionally, domains"
@@ -21,29 +21,39 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from fgr_accel.report import _summary as words
-    from fgr_accel.report._tables import markdown_table
+    from fgr_accel.report import (
+        METRICS,
+        compare,
+        describe_changes,
+        difference_table,
+        domain_table,
+        markdown_table,
+        show,
+        show_range,
+        summarise,
+        verdict,
+    )
 
     predictions, comparison = Predictions.load(arguments.predictions), None
     if arguments.against is not None:
-        comparison = words.compare(predictions, Predictions.load(arguments.against), arguments.bins)
-    summary = words.summarise(predictions, arguments.bins)
+        comparison = compare(predictions, Predictions.load(arguments.against), arguments.bins)
+    summary = summarise(predictions, arguments.bins)
     if arguments.json:
         print(
             json.dumps(_finite(summary | ({"against": comparison} if comparison else {}) | stamp("metrics")), indent=1)
         )
         return
     rows = [
-        [shown.title, words.show(name, summary[name]), words.show_range(name, summary["intervals"].get(name))]
-        for name, shown in words.METRICS.items()
+        [shown.title, show(name, summary[name]), show_range(name, summary["intervals"].get(name))]
+        for name, shown in METRICS.items()
         if name in summary
     ]
-    parts = [markdown_table(["Metric", "Value", "95% interval"], rows), words.verdict(summary)]
+    parts = [markdown_table(["Metric", "Value", "95% interval"], rows), verdict(summary)]
     if "domains" in summary:
-        parts.append(markdown_table(*words.domain_table(summary)))
+        parts.append(markdown_table(*domain_table(summary)))
     if comparison is not None:
-        table = markdown_table(*words.difference_table(comparison))
-        parts += [f"{arguments.predictions} minus {arguments.against}:", table, words.describe_changes(comparison)]
+        table = markdown_table(*difference_table(comparison))
+        parts += [f"{arguments.predictions} minus {arguments.against}:", table, describe_changes(comparison)]
     print(*parts, sep="\n\n")
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from PIL import Image
 
+from fgr_accel._core.image_files import image_files
 from fgr_accel.calibrators import ShiftAwareTemperature
-from fgr_accel.data._files import image_files
 from fgr_accel.hub import load_calibrated
-from fgr_accel.predictions._collect import to_model
+from fgr_accel.predictions import to_model
 
 _BATCH = 32
 
@@ -31,7 +31,7 @@ def best_device() -> str:
 
 
 def run(arguments: Namespace) -> None:
-    from fgr_accel.report._tables import printable
+    from fgr_accel.report import printable
 
     if arguments.top < 1:
         raise ValueError("--top must be at least 1.")

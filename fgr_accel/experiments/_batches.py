@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, StackDataset
 
+from fgr_accel._datasets import AugMixViews
 from fgr_accel.data import DomainBatchSampler
-from fgr_accel.data._pipeline import AugMixViews
 from fgr_accel.experiments._methods import METHODS
 from fgr_accel.experiments._setup import Setup
 

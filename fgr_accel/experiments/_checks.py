@@ -7,12 +7,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from fgr_accel._files import read_json
-from fgr_accel._models import evaluating
+from fgr_accel._core.files import read_json
+from fgr_accel._core.models import evaluating
+from fgr_accel._datasets import Images, normalise, plain
 from fgr_accel.data import DomainBatchSampler
-from fgr_accel.data._folders import plain
-from fgr_accel.data._images import Images
-from fgr_accel.data._pipeline import normalise
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._methods import METHODS
 from fgr_accel.experiments._model import checkpoint_folder

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from fgr_accel._core.image_files import image_files
+from fgr_accel._datasets import BENCHMARKS
 from fgr_accel.data import CORRUPTIONS, EXTRA_CORRUPTIONS
-from fgr_accel.data._catalogue import BENCHMARKS
-from fgr_accel.data._files import image_files
-from fgr_accel.experiments._comparisons import title
 from fgr_accel.experiments._methods import METHODS, check_settings, root
+from fgr_accel.experiments._post_hoc_names import title
 
 
 def _listed(value: Any) -> Any:

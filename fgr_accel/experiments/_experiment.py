@@ -7,7 +7,7 @@ from typing import Any
 from accelerate import Accelerator
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, filter_trackers, get_available_trackers
 
-from fgr_accel._files import atomic, write_json
+from fgr_accel._core.files import atomic, write_json
 from fgr_accel.experiments._checks import check_domains
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._features import Features
@@ -16,9 +16,8 @@ from fgr_accel.experiments._model import build_model
 from fgr_accel.experiments._results import reliability_figure, results_table
 from fgr_accel.experiments._run import run
 from fgr_accel.experiments._setup import set_up
-from fgr_accel.experiments._setup_other import OtherSetup, set_up_other
-from fgr_accel.hub import push_to_hub
-from fgr_accel.hub._remote import check_push
+from fgr_accel.experiments._setup_text_regression import OtherSetup, set_up_other
+from fgr_accel.hub import check_push, push_to_hub
 
 
 def run_experiment(config: Config) -> Path:

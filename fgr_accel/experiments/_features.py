@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 from tqdm.auto import tqdm
 
-from fgr_accel._files import check_stamp, read_tensors, write_tensors
-from fgr_accel._models import find_head, weights_digest
-from fgr_accel.calibrators._shift._layers import observe
-from fgr_accel.data._pipeline import Pixels, normalise
+from fgr_accel._core.files import check_stamp, read_tensors, write_tensors
+from fgr_accel._core.models import find_head, weights_digest
+from fgr_accel._datasets import Pixels, normalise
+from fgr_accel.calibrators import observe
 from fgr_accel.experiments._identity import digest
 from fgr_accel.training import DCTLowPass
 

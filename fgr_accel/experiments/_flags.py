@@ -10,7 +10,7 @@ from typing import Any, get_origin
 import pydantic
 import yaml
 
-from fgr_accel._files import check_stamp, stamp
+from fgr_accel._core.files import check_stamp, stamp
 from fgr_accel.experiments._config import Config
 
 

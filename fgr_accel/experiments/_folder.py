@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from fgr_accel._files import read_json, stamp, write_json, write_text
-from fgr_accel.data._tables import data_name
+from fgr_accel._core.files import read_json, stamp, write_json, write_text
+from fgr_accel._datasets import data_name
 from fgr_accel.experiments._identity import default, digest, run_settings, training_name
 from fgr_accel.experiments._methods import METHODS, root
 from fgr_accel.experiments._setup import Setup

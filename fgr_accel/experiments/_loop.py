@@ -14,7 +14,7 @@ from accelerate.utils import broadcast_object_list, set_seed
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from fgr_accel._models import find_head, logits_of, unwrap
+from fgr_accel._core.models import find_head, logits_of, unwrap
 from fgr_accel.experiments import _regression, _state
 from fgr_accel.experiments._batches import Order, training_loader
 from fgr_accel.experiments._config import Config

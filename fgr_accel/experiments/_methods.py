@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fgr_accel import losses
-from fgr_accel.training import CAGrad, PCGrad, WeightedSum
-from fgr_accel.training._rules import Rule
+from fgr_accel.training import CAGrad, PCGrad, Rule, WeightedSum
 
 
 class Method(NamedTuple):

@@ -9,9 +9,9 @@ import timm.data
 from torch import nn
 
 import fgr_accel.networks  # noqa: F401
-from fgr_accel._models import find_head
+from fgr_accel._core.models import find_head
 from fgr_accel.experiments._config import Config
-from fgr_accel.hub import _hosts
+from fgr_accel.hub import CONFIG, PROCESSOR, WEIGHTS, default_preprocessing, is_transformers, load_model
 
 TRANSFORMERS = "transformers:"
 
@@ -19,8 +19,8 @@ TRANSFORMERS = "transformers:"
 def build_model(config: Config, classes: int) -> nn.Module:
     """A fresh model, drawn from the global generator. A checkpoint keeps its own head."""
     folder = checkpoint_folder(config)
-    if folder is not None and "model_type" in json.loads((folder / _hosts.CONFIG).read_bytes()):
-        model = _hosts.load_model(folder)
+    if folder is not None and "model_type" in json.loads((folder / CONFIG).read_bytes()):
+        model = load_model(folder)
     elif config.model.startswith(TRANSFORMERS) and config.checkpoint is None:
         model = _from_transformers(config, classes)
     else:
@@ -37,8 +37,8 @@ def checkpoint_folder(config: Config) -> Path | None:
     if config.checkpoint is None:
         return None
     path = Path(config.checkpoint).expanduser()
-    folders = (path, path / "checkpoint", *([path.parent] if path.name == _hosts.WEIGHTS else []))
-    folder = next((folder for folder in folders if (folder / _hosts.CONFIG).is_file()), None)
+    folders = (path, path / "checkpoint", *([path.parent] if path.name == WEIGHTS else []))
+    folder = next((folder for folder in folders if (folder / CONFIG).is_file()), None)
     if folder is None and not path.is_file():
         raise ValueError(
             f"The checkpoint {path} is neither a file of weights nor a folder with a config.json. A run has one in "
@@ -68,8 +68,7 @@ def _from_timm(config: Config, classes: int, folder: Path | None) -> nn.Module:
 
 
 def _from_transformers(config: Config, classes: int) -> nn.Module:
-    from transformers import AutoConfig
-    from transformers import AutoModelForImageClassification as Auto
+    from transformers import AutoConfig, AutoModelForImageClassification as Auto
 
     name = config.model.removeprefix(TRANSFORMERS)
     try:
@@ -102,11 +101,11 @@ def describe_preprocessing(model: Any, config: Config) -> dict[str, Any]:
         asked["crop_pct"] = config.crop_pct
     if config.mean is not None:
         asked |= {"mean": config.mean, "std": config.std}
-    if not _hosts.is_transformers(model):
+    if not is_transformers(model):
         return timm.data.resolve_data_config(asked, model=model)
-    processor = _hosts.default_preprocessing(model)
+    processor = default_preprocessing(model)
     if processor is None:
-        raise ValueError(f"{model.name_or_path} has no {_hosts.PROCESSOR}. Save the image processor into it.")
+        raise ValueError(f"{model.name_or_path} has no {PROCESSOR}. Save the image processor into it.")
     size, crop = dict(processor.size), dict(processor.crop_size or {}) if processor.do_center_crop else {}
     resized = size.get("shortest_edge") or size["height"]
     side = crop.get("height") or resized
@@ -123,7 +122,7 @@ def describe_preprocessing(model: Any, config: Config) -> dict[str, Any]:
 
 def stored_preprocessing(model: Any, data_config: dict[str, Any]) -> Any:
     """`data_config` in the form that the model's own library saves."""
-    if not _hosts.is_transformers(model):
+    if not is_transformers(model):
         return data_config
     from transformers import BitImageProcessor
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fgr_accel._models import find_head
+from fgr_accel._core.models import find_head
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._methods import METHODS
 from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1

@@ -7,17 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._models import evaluating, find_head
-from fgr_accel.calibrators import CORD, PseudoCal, ShiftAwareTemperature, TemperatureScaling
-from fgr_accel.calibrators._methods import METHODS
-from fgr_accel.calibrators._shift._layers import find_layers, observe
-from fgr_accel.calibrators._shift._rows import Observer, Views
-from fgr_accel.calibrators._validation import fit_on
+from fgr_accel._core.models import evaluating, find_head
+from fgr_accel._datasets import Pixels, normalise
+from fgr_accel.calibrators import (
+    CORD,
+    METHODS,
+    Observer,
+    PseudoCal,
+    ShiftAwareTemperature,
+    TemperatureScaling,
+    Views,
+    find_layers,
+    fit_on,
+    observe,
+)
 from fgr_accel.data import corrupt
-from fgr_accel.data._pipeline import Pixels, normalise
 from fgr_accel.experiments import _importance
-from fgr_accel.experiments._comparisons import blend_share
 from fgr_accel.experiments._features import Frozen
+from fgr_accel.experiments._post_hoc_names import blend_share
 from fgr_accel.experiments._scoring import Cell, Map, Reader, predict
 from fgr_accel.experiments._setup import Setup, Shift
 

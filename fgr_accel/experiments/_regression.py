@@ -9,10 +9,10 @@ from accelerate.data_loader import prepare_data_loader
 from scipy.optimize import isotonic_regression
 from torch import nn
 
-from fgr_accel._models import evaluating
-from fgr_accel.calibrators._isotonic import hardest_mixture
+from fgr_accel._core.arrays import Array
+from fgr_accel._core.models import evaluating
+from fgr_accel.calibrators import hardest_mixture
 from fgr_accel.experiments._setup import Setup
-from fgr_accel.predictions._arrays import Array
 
 
 def predict(accelerator: Any, model: nn.Module, setup: Setup, images: Any) -> Array:

@@ -8,12 +8,11 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from fgr_accel.data import CORRUPTIONS, EXTRA_CORRUPTIONS
-from fgr_accel.experiments._comparisons import title
 from fgr_accel.experiments._methods import METHODS
+from fgr_accel.experiments._post_hoc_names import title
 from fgr_accel.experiments._setup import CLEAN, UNSEEN
 from fgr_accel.predictions import Predictions
-from fgr_accel.report import plot_reliability
-from fgr_accel.report._tables import markdown_table
+from fgr_accel.report import markdown_table, plot_reliability
 
 _COLUMNS = {
     "Accuracy": ("test", "accuracy"),

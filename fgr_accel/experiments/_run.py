@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._files import write_json
-from fgr_accel._models import find_head
+from fgr_accel._core.files import write_json
+from fgr_accel._core.models import find_head
+from fgr_accel._datasets import data_name
 from fgr_accel.calibrators import Calibrator
-from fgr_accel.data._tables import data_name
 from fgr_accel.experiments import _regression, _state
 from fgr_accel.experiments._folder import RunFolder
 from fgr_accel.experiments._loop import train

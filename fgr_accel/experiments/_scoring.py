@@ -11,10 +11,9 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from fgr_accel import metrics
-from fgr_accel.calibrators import ShiftAwareTemperature
-from fgr_accel.calibrators._shift._rows import Observer
+from fgr_accel._datasets import Pixels, normalise
+from fgr_accel.calibrators import Observer, ShiftAwareTemperature
 from fgr_accel.data import corrupt
-from fgr_accel.data._pipeline import Pixels, normalise
 from fgr_accel.experiments._setup import CLEAN, Setup, Shift
 from fgr_accel.predictions import Predictions, collect
 

@@ -13,23 +13,28 @@ import timm.optim
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._models import weights_digest
-from fgr_accel.calibrators._shift._layers import find_layers
-from fgr_accel.calibrators._shift._rows import FEWEST
-from fgr_accel.data._catalogue import BENCHMARKS, find_folder, locate
-from fgr_accel.data._classes import match_classes
-from fgr_accel.data._corrupted import Corrupted
-from fgr_accel.data._images import Images
-from fgr_accel.data._pipeline import Pixels, normalise
-from fgr_accel.data._splits import Splits, load_splits
-from fgr_accel.data._tables import DIGITS
+from fgr_accel._core.arrays import Array
+from fgr_accel._core.models import weights_digest
+from fgr_accel._datasets import (
+    BENCHMARKS,
+    DIGITS,
+    Corrupted,
+    Images,
+    Pixels,
+    Splits,
+    find_folder,
+    load_splits,
+    locate,
+    match_classes,
+    normalise,
+)
+from fgr_accel.calibrators import FEWEST, find_layers
 from fgr_accel.experiments._checks import check_second_stage, try_model
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._features import Features
 from fgr_accel.experiments._methods import Objective, objective
 from fgr_accel.experiments._model import build_model, describe_preprocessing
-from fgr_accel.hub._hosts import class_names, output_count
-from fgr_accel.predictions._arrays import Array
+from fgr_accel.hub import class_names, output_count
 
 CLEAN, UNSEEN = "clean", "unseen"
 Shift = tuple[str, int]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fgr_accel._files import atomic, read_json, read_tensors, write_json, write_tensors
+from fgr_accel._core.files import atomic, read_json, read_tensors, write_json, write_tensors
 
 Log = list[dict[str, Any]]
 _LOG, _BEST = "log.json", "best.safetensors"

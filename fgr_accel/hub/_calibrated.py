@@ -8,11 +8,10 @@ from typing import Any
 from PIL import Image
 from torch import Tensor, nn
 
-from fgr_accel._files import StrPath
-from fgr_accel._models import logits_of, unwrap
-from fgr_accel.calibrators import ShiftAwareTemperature
-from fgr_accel.calibrators._base import FILE_NAME, Calibrator, load_calibrator
-from fgr_accel.hub import _hosts
+from fgr_accel._core.files import StrPath
+from fgr_accel._core.models import logits_of, unwrap
+from fgr_accel.calibrators import FILE_NAME, Calibrator, ShiftAwareTemperature, load_calibrator
+from fgr_accel.hub import _model_libraries
 from fgr_accel.hub._pairing import pair
 from fgr_accel.hub._remote import locate, push_to_hub
 from fgr_accel.hub._save import write_checkpoint
@@ -40,7 +39,7 @@ class Calibrated(nn.Module):
         if (weight := next(model.parameters(), None)) is not None:
             calibrator.to(weight.device)
         self._labels, self._preprocessing = None if labels is None else list(labels), preprocessing
-        self._transform: _hosts.Transform | None = None
+        self._transform: _model_libraries.Transform | None = None
         self._source: Path | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -60,17 +59,20 @@ class Calibrated(nn.Module):
     @property
     def labels(self) -> list[str]:
         """The class names in the order of the outputs; their numbers if the model has none."""
-        names, count = self._labels or _hosts.class_names(unwrap(self.model)), self.calibrator.num_classes or 0
+        names, count = (
+            self._labels or _model_libraries.class_names(unwrap(self.model)),
+            self.calibrator.num_classes or 0,
+        )
         return names if names and len(names) == count else [str(index) for index in range(count)]
 
     @property
     def transform(self) -> Callable[[Image.Image], Tensor]:
         """The checkpoint's preprocessing: a PIL image of any mode to a tensor [C, H, W]."""
         if self._transform is None:
-            self._preprocessing = self._preprocessing or _hosts.default_preprocessing(unwrap(self.model))
+            self._preprocessing = self._preprocessing or _model_libraries.default_preprocessing(unwrap(self.model))
             if self._preprocessing is None:
                 raise ValueError("This model's preprocessing is not known. Give it as preprocessing= when saving.")
-            self._transform = _hosts.Transform(self._preprocessing)
+            self._transform = _model_libraries.Transform(self._preprocessing)
         return self._transform
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, fold: bool = False, token: str | None = None) -> str:
@@ -91,8 +93,8 @@ def load_calibrated(source: StrPath, *, revision: str | None = None, token: str 
     Args:
         revision: a branch, tag or commit of the Hub repository.
     """
-    folder = locate(source, (FILE_NAME, _hosts.CONFIG, _hosts.WEIGHTS), revision, token)
+    folder = locate(source, (FILE_NAME, _model_libraries.CONFIG, _model_libraries.WEIGHTS), revision, token)
     calibrator = load_calibrator(folder / FILE_NAME)
-    calibrated = Calibrated(_hosts.load_model(folder), calibrator).eval()
+    calibrated = Calibrated(_model_libraries.load_model(folder), calibrator).eval()
     calibrated._source = folder
     return calibrated

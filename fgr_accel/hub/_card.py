@@ -10,7 +10,7 @@ from huggingface_hub import EvalResult
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from huggingface_hub.repocard_data import eval_results_to_model_index
 
-from fgr_accel.hub._results import SHOWN, results_table
+from fgr_accel.hub._card_metrics import SHOWN, results_table
 
 _START, _END = "<!-- fgr-accel: this section is rewritten at every save -->", "<!-- fgr-accel: end -->"
 _SECTION = re.compile(f"{re.escape(_START)}.*?{re.escape(_END)}", re.DOTALL)

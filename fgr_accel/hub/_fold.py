@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._models import evaluating, find_head, logits_of, weights_digest
-from fgr_accel.calibrators._base import Calibrator, Folded
-from fgr_accel.hub._hosts import mark_folded
+from fgr_accel._core.models import evaluating, find_head, logits_of, weights_digest
+from fgr_accel.calibrators import Calibrator, Folded
+from fgr_accel.hub._model_libraries import mark_folded
 
 
 def fold_into(model: Any, calibrator: Calibrator, probe: Tensor) -> Folded:

@@ -4,9 +4,9 @@ import warnings
 
 from torch import nn
 
-from fgr_accel._models import unwrap, weights_digest
-from fgr_accel.calibrators._base import Calibrator, Folded
-from fgr_accel.hub._hosts import folded_weights, output_count
+from fgr_accel._core.models import unwrap, weights_digest
+from fgr_accel.calibrators import Calibrator, Folded
+from fgr_accel.hub._model_libraries import folded_weights, output_count
 
 
 def pair(model: nn.Module, calibrator: Calibrator) -> str:

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from fgr_accel._files import StrPath
-from fgr_accel.calibrators._base import FILE_NAME, load_calibrator
-from fgr_accel.hub._hosts import CONFIG, PROCESSOR, WEIGHTS
-from fgr_accel.hub._results import DIAGRAM, RESULTS
+from fgr_accel._core.files import StrPath
+from fgr_accel.calibrators import FILE_NAME, load_calibrator
+from fgr_accel.hub._card_metrics import DIAGRAM, RESULTS
+from fgr_accel.hub._model_libraries import CONFIG, PROCESSOR, WEIGHTS
 from fgr_accel.hub._save import CARD
 
 _OPTIONAL = (PROCESSOR, RESULTS, DIAGRAM, CARD)

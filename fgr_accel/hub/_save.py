@@ -10,15 +10,13 @@ import torch
 from PIL import Image
 from torch import nn
 
-from fgr_accel._files import StrPath, atomic_files, write_json
-from fgr_accel._models import logits_of, unwrap
-from fgr_accel.calibrators import ShiftAwareTemperature
-from fgr_accel.calibrators._base import FILE_NAME, Calibrator, Folded
-from fgr_accel.calibrators._validation import apply_to
-from fgr_accel.hub import _hosts
+from fgr_accel._core.files import StrPath, atomic_files, write_json
+from fgr_accel._core.models import logits_of, unwrap
+from fgr_accel.calibrators import FILE_NAME, Calibrator, Folded, ShiftAwareTemperature, apply_to
+from fgr_accel.hub import _model_libraries
+from fgr_accel.hub._card_metrics import DIAGRAM, RESULTS, Evaluation, stored_results, subject
 from fgr_accel.hub._fold import fold_into
 from fgr_accel.hub._pairing import pair
-from fgr_accel.hub._results import DIAGRAM, RESULTS, Evaluation, stored_results, subject
 from fgr_accel.predictions import Predictions
 
 CARD = "README.md"
@@ -75,7 +73,7 @@ def write_checkpoint(
     """`digest` is from `pair`. `source` is a folder that the model came from, whose card and results carry over."""
     from fgr_accel.hub._card import merge_cards, new_card
 
-    _hosts.require_host(unwrap(model))
+    _model_libraries.require_host(unwrap(model))
     if folder.is_file():
         raise ValueError(f"{folder} is a file. A checkpoint is a folder.")
     twin: Any = copy.deepcopy(unwrap(model)).cpu()
@@ -84,19 +82,23 @@ def write_checkpoint(
         raise ValueError("labels must be a list of names in the order of the model's outputs.")
     if labels is not None and len(labels) != calibrator.num_classes:
         raise ValueError(f"There are {len(labels)} class names for {calibrator.num_classes} classes.")
-    labels = _hosts.class_names(twin) if labels is None else [str(name) for name in labels]
+    labels = _model_libraries.class_names(twin) if labels is None else [str(name) for name in labels]
     if preprocessing is None:
-        preprocessing = _hosts.default_preprocessing(twin)
+        preprocessing = _model_libraries.default_preprocessing(twin)
     elif not (
-        hasattr(preprocessing, "save_pretrained") if _hosts.is_transformers(twin) else isinstance(preprocessing, dict)
+        hasattr(preprocessing, "save_pretrained")
+        if _model_libraries.is_transformers(twin)
+        else isinstance(preprocessing, dict)
     ):
         raise ValueError("preprocessing is a data config (a dict) for timm, and an image processor for transformers.")
 
     about = subject(calibrator, digest)
     earlier = next((place for place in (folder, source) if stored_results(place, about)), None)
     results = stored_results(earlier, about) or {
-        "library": "transformers" if _hosts.is_transformers(twin) else "timm",
-        "architecture": type(twin).__name__ if _hosts.is_transformers(twin) else twin.pretrained_cfg["architecture"],
+        "library": "transformers" if _model_libraries.is_transformers(twin) else "timm",
+        "architecture": type(twin).__name__
+        if _model_libraries.is_transformers(twin)
+        else twin.pretrained_cfg["architecture"],
         "classes": calibrator.num_classes,
         "method": _method(calibrator),
         "preserves": calibrator.preserves_prediction,
@@ -105,7 +107,7 @@ def write_checkpoint(
     }
     probe, folding = _probe(twin, preprocessing), fold and not isinstance(calibrator, Folded)
     if isinstance(calibrator, ShiftAwareTemperature) and preprocessing is not None:
-        calibrator._check_preprocessing(*_hosts.normalisation(twin, preprocessing), probe.shape[2:])
+        calibrator._check_preprocessing(*_model_libraries.normalisation(twin, preprocessing), probe.shape[2:])
     if folding:
         calibrator = fold_into(twin, calibrator, probe)
         about = subject(calibrator, str(calibrator._weights))
@@ -116,11 +118,13 @@ def write_checkpoint(
     }
 
     with atomic_files(folder) as scratch:
-        _hosts.save_model(twin, scratch, labels, preprocessing)
+        _model_libraries.save_model(twin, scratch, labels, preprocessing)
         _check_reload(twin, scratch, probe)
-        shutil.copymode(scratch / _hosts.CONFIG, scratch / _hosts.WEIGHTS)  # safetensors lets only the owner read
-        if folding and (folder / _hosts.WEIGHTS).is_file() and not _hosts.is_folded(folder):
-            shutil.copyfile(folder / _hosts.WEIGHTS, scratch / _UNFOLDED)
+        shutil.copymode(
+            scratch / _model_libraries.CONFIG, scratch / _model_libraries.WEIGHTS
+        )  # safetensors lets only the owner read
+        if folding and (folder / _model_libraries.WEIGHTS).is_file() and not _model_libraries.is_folded(folder):
+            shutil.copyfile(folder / _model_libraries.WEIGHTS, scratch / _UNFOLDED)
         calibrator.save(scratch / FILE_NAME)
         if evaluation is not None:
             results["evaluation"] = evaluation.figures()
@@ -139,7 +143,9 @@ def _check_reload(model: Any, folder: Path, probe: torch.Tensor) -> None:
     """A host rebuilds a model from its config, which knows nothing of layers that were swapped by hand."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         try:
-            outputs = [logits_of(side.float().eval()(probe.float())) for side in (model, _hosts.load_model(folder))]
+            outputs = [
+                logits_of(side.float().eval()(probe.float())) for side in (model, _model_libraries.load_model(folder))
+            ]
         except ValueError:
             outputs = None
     if outputs is None or not (outputs[0] - outputs[1]).abs().max() <= 1e-3 * outputs[0].abs().max():
@@ -166,7 +172,7 @@ def _probe(model: Any, preprocessing: Any) -> torch.Tensor:
             raise ValueError("input_size must be (channels, height, width).")
         shape = resolve_model_data_config(model, preprocessing)["input_size"]
     elif preprocessing is not None:
-        shape = _hosts.Transform(preprocessing)(Image.new("RGB", (64, 64))).shape
+        shape = _model_libraries.Transform(preprocessing)(Image.new("RGB", (64, 64))).shape
     else:
         shape = (model.config.num_channels, *[getattr(model.config, "image_size", 224)] * 2)
     return torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).to(next(model.parameters()).dtype)

@@ -6,11 +6,8 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-import timm.data
 import torch
 from safetensors import SafetensorError
-
-import fgr_accel.networks  # noqa: F401
 
 
 @dataclasses.dataclass
@@ -22,6 +19,10 @@ class TrainedModel:
 
 def load_timm_file(path: Path, architecture: str | None, ema: bool) -> TrainedModel:
     """A checkpoint of timm's train.py, built and preprocessed by the arguments that it stores, or bare weights."""
+    import timm.data
+
+    import fgr_accel.networks  # noqa: F401
+
     try:
         if path.suffix == ".safetensors":
             stored = timm.models.load_state_dict(str(path))

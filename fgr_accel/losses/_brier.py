@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fgr_accel.losses._rows import RowLoss
+from fgr_accel.losses._row_mean import RowLoss
 
 
 class BrierLoss(RowLoss):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fgr_accel.losses._brier import squared_error
-from fgr_accel.losses._rows import RowLoss
+from fgr_accel.losses._row_mean import RowLoss
 
 
 class _Weighted(RowLoss):

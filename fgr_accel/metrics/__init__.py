@@ -5,16 +5,26 @@ score of class 1. Tensors, arrays and lists are accepted, in any float precision
 −100 are left out, and ties for the top class go to the lowest index. Results are fractions, not percentages.
 """
 
-from fgr_accel.metrics._classwise import ace, classwise_ece
-from fgr_accel.metrics._hosts import compute_metrics, module_path
-from fgr_accel.metrics._intervals import Interval, ece_floor, interval, paired_interval
+from fgr_accel.metrics._bins import Bins as Bins, check_bins as check_bins, width_edges as width_edges
+from fgr_accel.metrics._classwise import ace, class_columns as class_columns, classwise_ece
+from fgr_accel.metrics._integrations import compute_metrics, module_path
+from fgr_accel.metrics._intervals import (
+    Interval,
+    ece_floor,
+    interval,
+    paired_interval,
+    proportion_interval as proportion_interval,
+    table_difference as table_difference,
+    table_interval as table_interval,
+)
 from fgr_accel.metrics._kernel import mmce, smooth_ece
-from fgr_accel.metrics._measure import measure, measure_domains
+from fgr_accel.metrics._measure import by_domain as by_domain, measure, measure_domains
 from fgr_accel.metrics._proper import brier, nll
 from fgr_accel.metrics._selective import aurc, error_auroc
 from fgr_accel.metrics._streaming import Accumulator
+from fgr_accel.metrics._table import Table as Table, scores_of as scores_of
 from fgr_accel.metrics._top_label import accuracy, adaptive_ece, debiased_ece, ece, overconfidence
-from fgr_accel.metrics._tpcr import prediction_changes, tpcr
+from fgr_accel.metrics._tpcr import count_changes as count_changes, prediction_changes, tpcr
 
 __all__ = [
     "Accumulator",

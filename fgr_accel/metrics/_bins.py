@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgr_accel.predictions._arrays import Array
+from fgr_accel._core.arrays import Array
 
 MAX_BINS = 10_000
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from fgr_accel._core.arrays import Array, Scores, Values, as_array, pick
 from fgr_accel.metrics._bins import mass_ranks, width_edges
-from fgr_accel.predictions._arrays import Array, Scores, Values, as_array, pick
 
 
 def classwise_ece(probs: Values, labels: Values, bins: int = 15, from_logits: bool = False) -> float:

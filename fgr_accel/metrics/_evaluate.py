@@ -12,7 +12,7 @@ import datasets
 import evaluate
 import numpy as np
 
-from fgr_accel.predictions._arrays import Array
+from fgr_accel._core.arrays import Array
 
 SCORES = datasets.List(datasets.Value("float64"))
 LABEL = datasets.Value("int64")

@@ -5,12 +5,12 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
+from fgr_accel._core.arrays import Array, Values
 from fgr_accel.metrics._bins import mass_edges, width_edges
-from fgr_accel.metrics._rows import top_label
 from fgr_accel.metrics._selective import aurc, error_auroc
 from fgr_accel.metrics._table import Table
+from fgr_accel.metrics._top_label_inputs import top_label
 from fgr_accel.predictions import Predictions
-from fgr_accel.predictions._arrays import Array, Values
 
 Metric = Literal["accuracy", "ece", "adaptive_ece", "overconfidence", "nll", "brier", "aurc", "error_auroc"]
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fgr_accel.metrics._rows import top_label
-from fgr_accel.predictions._arrays import Values
+from fgr_accel._core.arrays import Values
+from fgr_accel.metrics._top_label_inputs import top_label
 
 _CELLS = 1 << 14
 _NARROWEST = 1e-3

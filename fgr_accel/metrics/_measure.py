@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from fgr_accel._core.arrays import IGNORE
 from fgr_accel.metrics._classwise import ace, classwise_error
 from fgr_accel.metrics._kernel import mmce, smooth_ece
 from fgr_accel.metrics._selective import aurc, error_auroc
 from fgr_accel.metrics._table import Table, scores_of
 from fgr_accel.metrics._top_label import accuracy, adaptive_ece, debiased_ece, ece, overconfidence
 from fgr_accel.predictions import Predictions
-from fgr_accel.predictions._arrays import IGNORE
 
 MAX_DOMAINS = 1000
 _HIGHER_IS_BETTER = ("accuracy", "error_auroc")

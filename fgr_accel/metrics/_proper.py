@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fgr_accel.predictions._arrays import Array, Scores, Values, pick, softmax
+from fgr_accel._core.arrays import Array, Scores, Values, pick, softmax
 
 
 def nll(probs: Values, labels: Values, *, from_logits: bool = False) -> float:

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from fgr_accel.metrics._rows import TopLabel, top_label
-from fgr_accel.predictions._arrays import Array, Values
+from fgr_accel._core.arrays import Array, Values
+from fgr_accel.metrics._top_label_inputs import TopLabel, top_label
 
 
 def aurc(

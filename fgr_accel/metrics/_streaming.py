@@ -5,13 +5,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from fgr_accel._core.arrays import IGNORE, Array, Scores, Values, as_tensor
 from fgr_accel.metrics._bins import Bins, width_edges
 from fgr_accel.metrics._classwise import classwise_error
 from fgr_accel.metrics._measure import measure
-from fgr_accel.metrics._rows import TopLabel, top_label_or_empty
 from fgr_accel.metrics._table import Table
+from fgr_accel.metrics._top_label_inputs import TopLabel, top_label_or_empty
 from fgr_accel.predictions import Predictions
-from fgr_accel.predictions._arrays import IGNORE, Array, Scores, Values, as_tensor
 
 
 class Accumulator:

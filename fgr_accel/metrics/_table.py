@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from fgr_accel._core.arrays import IGNORE, Array, Scores, pick, softmax
 from fgr_accel.metrics._bins import width_edges
 from fgr_accel.metrics._classwise import add_class_gaps
 from fgr_accel.metrics._proper import row_brier, row_nll
 from fgr_accel.predictions import Predictions
-from fgr_accel.predictions._arrays import IGNORE, Array, Scores, pick, softmax
 
 
 @dataclass

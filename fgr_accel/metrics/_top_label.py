@@ -4,9 +4,9 @@ from typing import Literal
 
 import numpy as np
 
+from fgr_accel._core.arrays import Values
 from fgr_accel.metrics._bins import Bins, mass_edges, width_edges
-from fgr_accel.metrics._rows import top_label
-from fgr_accel.predictions._arrays import Values
+from fgr_accel.metrics._top_label_inputs import top_label
 
 Norm = Literal["l1", "l2", "max"]
 

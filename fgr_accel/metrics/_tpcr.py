@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fgr_accel.predictions._arrays import Array, Scores, Values
+from fgr_accel._core.arrays import Array, Scores, Values
 
 
 def tpcr(before: Values, after: Values, *, from_logits: bool = False) -> float:

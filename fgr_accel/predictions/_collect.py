@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._models import evaluating, logits_of
+from fgr_accel._core.models import evaluating, logits_of
 from fgr_accel.predictions._predictions import Predictions
 
 _IMAGES = ("pixel_values", "image", "images", "img", "input", "x")

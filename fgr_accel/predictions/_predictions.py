@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgr_accel._files import StrPath, write_tensors
-from fgr_accel.predictions._arrays import Array, Scores, Values, class_indices, fractions
+from fgr_accel._core.arrays import Array, Scores, Values, class_indices, fractions
+from fgr_accel._core.files import StrPath, write_tensors
 from fgr_accel.predictions._readers import read_fields
 
 

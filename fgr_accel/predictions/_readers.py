@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fgr_accel._files import StrPath, check_stamp, read_tensors
+from fgr_accel._core.files import StrPath, check_stamp, read_tensors
 from fgr_accel.predictions._columns import choose_columns
 from fgr_accel.predictions._csv import read_csv
 

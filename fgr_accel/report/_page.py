@@ -12,9 +12,9 @@ import matplotlib
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fgr_accel._files import StrPath, write_text
+from fgr_accel._core.arrays import IGNORE
+from fgr_accel._core.files import StrPath, write_text
 from fgr_accel.predictions import Predictions
-from fgr_accel.predictions._arrays import IGNORE
 from fgr_accel.report import _plots, _summary
 
 _MOST_MODELS = 10  # as many as have a colour of their own

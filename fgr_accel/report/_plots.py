@@ -8,10 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fgr_accel.metrics import measure_domains
-from fgr_accel.metrics._bins import Bins, width_edges
-from fgr_accel.metrics._intervals import proportion_interval
-from fgr_accel.metrics._table import Table
+from fgr_accel.metrics import Bins, Table, measure_domains, proportion_interval, width_edges
 from fgr_accel.predictions import Predictions
 from fgr_accel.report._summary import METRICS
 

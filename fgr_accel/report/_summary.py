@@ -3,11 +3,16 @@
 import math
 from typing import Any, NamedTuple
 
-from fgr_accel.metrics import ece_floor, measure, measure_domains
-from fgr_accel.metrics._intervals import table_difference, table_interval
-from fgr_accel.metrics._measure import by_domain
-from fgr_accel.metrics._table import Table
-from fgr_accel.metrics._tpcr import count_changes
+from fgr_accel.metrics import (
+    Table,
+    by_domain,
+    count_changes,
+    ece_floor,
+    measure,
+    measure_domains,
+    table_difference,
+    table_interval,
+)
 from fgr_accel.predictions import Predictions
 
 

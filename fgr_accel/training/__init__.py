@@ -3,6 +3,6 @@
 from fgr_accel.training._lowpass import DCTLowPass
 from fgr_accel.training._rectifier import GradientRectifier
 from fgr_accel.training._rectify import rectify
-from fgr_accel.training._rules import CAGrad, PCGrad, WeightedSum
+from fgr_accel.training._rules import CAGrad, PCGrad, Rule as Rule, WeightedSum
 
 __all__ = ["CAGrad", "DCTLowPass", "GradientRectifier", "PCGrad", "WeightedSum", "rectify"]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import nn
 
-from fgr_accel._models import unwrap
+from fgr_accel._core.models import unwrap
 
 _attached: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from fgr_accel._dct import jpeg_round_trip
+from fgr_accel._core.dct import jpeg_round_trip
 
 Picture = TypeVar("Picture", Tensor, Image.Image)
 

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._models import images_of, logits_of
-from fgr_accel.losses import SoftECE
-from fgr_accel.losses._inputs import check_target
+from fgr_accel._core.models import images_of, logits_of
+from fgr_accel.losses import SoftECE, check_target
 from fgr_accel.training import _graph
 from fgr_accel.training._constraint import Constraints, Loss
 from fgr_accel.training._distributed import defers_reduction, process_count

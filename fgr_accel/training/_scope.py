@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._models import find_head
+from fgr_accel._core.models import find_head
 from fgr_accel.training import _graph
 from fgr_accel.training._distributed import refuse_unsupported, sharded_parameters
 from fgr_accel.training._projection import stack_gradients, wide

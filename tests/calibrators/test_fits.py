@@ -9,8 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 from torch.nn import functional as F
 
-from fgr_accel import calibrators as c
-from fgr_accel import metrics
+from fgr_accel import calibrators as c, metrics
 from fgr_accel.predictions import Predictions
 from tests.helpers import synthetic
 

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import save_file
 
 from fgr_accel import metrics
-from fgr_accel._files import read_tensors
+from fgr_accel._core.files import read_tensors
 from fgr_accel.calibrators import CORD, Dirichlet, TemperatureScaling, VectorScaling, cross_validate, load_calibrator
-from fgr_accel.calibrators._methods import METHODS
+from fgr_accel.calibrators._registry import METHODS
 from fgr_accel.predictions import Predictions
 from tests.helpers import ROOT, synthetic
 
@@ -101,7 +101,7 @@ def test_other_refusals():
 
 
 def test_a_solver_that_runs_out_says_so(monkeypatch):
-    monkeypatch.setattr("fgr_accel.calibrators._regression.MAX_ITERATIONS", 1)
+    monkeypatch.setattr("fgr_accel.calibrators._logistic.MAX_ITERATIONS", 1)
     with pytest.warns(UserWarning, match="did not converge"):
         fitted("matrix")
     with pytest.warns(UserWarning, match="stopped at its limit"):

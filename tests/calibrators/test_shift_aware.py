@@ -10,13 +10,13 @@ from PIL import Image
 from torch import nn
 
 from fgr_accel import Calibrated, load_calibrated, metrics, save_calibrated
+from fgr_accel._datasets._pipeline import Pixels
+from fgr_accel._datasets._splits import load_splits
 from fgr_accel.calibrators import CORD, ShiftAwareTemperature, TemperatureScaling, cross_validate, load_calibrator
 from fgr_accel.calibrators._shift._layers import find_layers, observe
 from fgr_accel.calibrators._shift._signals import Gaussian, spectrum
 from fgr_accel.cli import main
 from fgr_accel.data import corrupt
-from fgr_accel.data._pipeline import Pixels
-from fgr_accel.data._splits import load_splits
 from fgr_accel.predictions import Predictions, collect
 from tests.helpers import ROOT
 
@@ -169,7 +169,7 @@ def test_layers_are_found_in_timm_and_transformers_models():
 
 
 def test_any_module_with_named_layers_one_logit_grey_images_and_many_rows(monkeypatch):
-    monkeypatch.setattr("fgr_accel.calibrators._shift._rows._FOR_GAUSSIANS", 100)
+    monkeypatch.setattr("fgr_accel.calibrators._shift._observations._FOR_GAUSSIANS", 100)
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(4 * 6 * 7, 1))
     images, labels = torch.rand(400, 1, 8, 9) * 2 - 1, torch.arange(400) % 2
     labels[:20] = -100

@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 
 from fgr_accel import load_calibrated, save_calibrated
+from fgr_accel._datasets._classes import match_classes
 from fgr_accel.calibrators import TemperatureScaling, load_calibrator
 from fgr_accel.cli import main
-from fgr_accel.data._classes import match_classes
 from fgr_accel.predictions import Predictions
 from tests.helpers import synthetic
 from tests.hub.models import NAMES, SMALL_RESNET, fitted, make

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from fgr_accel.data._catalogue import BENCHMARKS, locate
-from fgr_accel.data._corrupted import Corrupted
-from fgr_accel.data._miniatures import write_miniature
-from fgr_accel.data._splits import load_splits
+from fgr_accel._datasets._catalogue import BENCHMARKS, locate
+from fgr_accel._datasets._corrupted import Corrupted
+from fgr_accel._datasets._miniatures import write_miniature
+from fgr_accel._datasets._splits import load_splits
 
 
 @pytest.fixture

@@ -7,13 +7,13 @@ from safetensors.torch import load_file
 from scipy import optimize
 from sklearn.isotonic import IsotonicRegression
 
+from fgr_accel._datasets._civilcomments_poverty import read_civilcomments, read_poverty
+from fgr_accel._datasets._miniatures import write_miniature
+from fgr_accel._datasets._splits import load_splits
+from fgr_accel._papers._studies import colored_mnist
 from fgr_accel.calibrators import TemperatureScaling
-from fgr_accel.data._miniatures import write_miniature
-from fgr_accel.data._other_wilds import read_civilcomments, read_poverty
-from fgr_accel.data._splits import load_splits
 from fgr_accel.experiments import Config, _importance, _regression, run_experiment
 from fgr_accel.experiments._scoring import summarise
-from fgr_accel.experiments._sweeps._studies import colored_mnist
 from fgr_accel.predictions import Predictions
 from tests.helpers import synthetic
 

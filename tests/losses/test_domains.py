@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from fgr_accel._datasets._colored_mnist import colour, two_bit
 from fgr_accel.data import DomainBatchSampler
-from fgr_accel.data._colored_mnist import colour, two_bit
 from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1
 from tests.helpers import python
 

@@ -20,7 +20,7 @@ PROBS = LOGITS.softmax(1)
 def test_forms_agree(metric, monkeypatch):
     expected = metric(PROBS, LABELS)
     assert type(expected) is float
-    monkeypatch.setattr("fgr_accel.predictions._arrays.BLOCK_ENTRIES", 64)
+    monkeypatch.setattr("fgr_accel._core.arrays.BLOCK_ENTRIES", 64)
     frozen = PROBS.numpy().astype(">f8")[::-1]
     frozen.flags.writeable = False
     padded = torch.cat([torch.full((7, 5), math.nan), LOGITS]), torch.cat([torch.full((7,), -100), LABELS])

@@ -77,7 +77,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     Predictions(probs=PROBS, labels=LABELS, domains=DOMAINS).save(tmp_path / "p.safetensors")
-    monkeypatch.setattr("fgr_accel._files.save_file", interrupted)
+    monkeypatch.setattr("fgr_accel._core.files.save_file", interrupted)
     with pytest.raises(KeyboardInterrupt):
         Predictions(logits=LOGITS, labels=LABELS).save(tmp_path / "p.safetensors")
     (only,) = tmp_path.iterdir()

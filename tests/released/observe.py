@@ -9,12 +9,12 @@ import runpy
 from pathlib import Path
 from unittest import mock
 
+from fgr_accel._papers._plan import Plan
+from fgr_accel._papers._study_jobs import Study
 from fgr_accel.cli import main
 from fgr_accel.experiments import Config, reproduce, run_experiment
 from fgr_accel.experiments._flags import read_settings
 from fgr_accel.experiments._identity import digest, run_settings, training_name
-from fgr_accel.experiments._sweeps._plan import Plan
-from fgr_accel.experiments._sweeps._study import Study
 from tests.helpers import ROOT
 
 CONFIGS = ROOT / "recipes" / "configs"

@@ -11,7 +11,7 @@ from sklearn.datasets import load_sample_images
 from torchvision.transforms import v2
 
 from fgr_accel import DCTLowPass
-from fgr_accel._dct import quantisation_tables
+from fgr_accel._core.dct import quantisation_tables
 
 PHOTOS = [Image.fromarray(photo).crop((200, 100, 430, 293)) for photo in load_sample_images().images]
 to_tensor = v2.functional.pil_to_tensor

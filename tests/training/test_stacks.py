@@ -10,8 +10,7 @@ from torch import nn
 from fgr_accel import DCTLowPass, GradientRectifier
 from fgr_accel.losses import SoftECE
 from tests.helpers import python
-from tests.training import reference as ref
-from tests.training import stacks
+from tests.training import reference as ref, stacks
 
 HOSTS = [stacks.with_timm, stacks.with_accelerate, stacks.with_trainer]
 by_hand = functools.cache(stacks.by_hand)

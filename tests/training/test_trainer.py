@@ -6,8 +6,7 @@ from transformers import ConvNextConfig, ConvNextForImageClassification
 from fgr_accel import GradientRectifier
 from fgr_accel.losses import CLOvE
 from fgr_accel.training import PCGrad
-from tests.training import reference as ref
-from tests.training import stacks
+from tests.training import reference as ref, stacks
 
 
 def summed(outputs, labels, num_items_in_batch):

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._models import evaluating, images_of, weights_digest
+from fgr_accel._core.models import evaluating, images_of, weights_digest
 from fgr_accel.calibrators._base import Calibrator
 from fgr_accel.calibrators._shift import _network
 from fgr_accel.calibrators._shift._layers import find_layers, observe
-from fgr_accel.calibrators._shift._rows import FEWEST, Observer, Views, gather, normalisation
+from fgr_accel.calibrators._shift._observations import FEWEST, Observer, Views, gather, normalisation
 from fgr_accel.calibrators._shift._signals import Gaussian, margins, spectrum
 from fgr_accel.calibrators._temperature import TemperatureScaling
 from fgr_accel.calibrators._tensors import as_logits, keep_top, two_columns
-from fgr_accel.predictions._collect import to_model
+from fgr_accel.predictions import to_model
 
 
 class ShiftAwareTemperature(Calibrator, kind="shift_aware"):

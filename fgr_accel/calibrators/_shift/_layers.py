@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._models import logits_of, unwrap
+from fgr_accel._core.models import logits_of, unwrap
 
 _MOST = 5
 

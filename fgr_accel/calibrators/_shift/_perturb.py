@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fgr_accel._dct import jpeg_round_trip
+from fgr_accel._core.dct import jpeg_round_trip
 from fgr_accel.calibrators._shift._signals import dct_matrix, frequencies
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fgr_accel._files import StrPath
+from fgr_accel._core.files import StrPath
 from fgr_accel.data._corruptions import _blur, _pixels, _weather
 from fgr_accel.data._corruptions._strengths import SETS, STRENGTHS
 from fgr_accel.data._corruptions._tools import Random, luma

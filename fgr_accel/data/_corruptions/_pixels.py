@@ -5,9 +5,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fgr_accel._dct import jpeg_round_trip
+from fgr_accel._core.arrays import Array
+from fgr_accel._core.dct import jpeg_round_trip
 from fgr_accel.data._corruptions._tools import Random, along_both_axes, colour
-from fgr_accel.predictions._arrays import Array
 
 
 def gaussian_noise(images: Tensor, random: Random, spread: float) -> Tensor:

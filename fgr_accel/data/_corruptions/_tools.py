@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fgr_accel.predictions._arrays import Array
+from fgr_accel._core.arrays import Array
 
 
 class Random:

@@ -5,9 +5,10 @@ from typing import Any
 import datasets
 import evaluate
 
+from fgr_accel._core.arrays import Array, Scores, as_array
+
 # `evaluate` takes the first metric class that it finds here, so the base class stays inside its module.
 from fgr_accel.metrics import _evaluate, ace
-from fgr_accel.predictions._arrays import Array, Scores, as_array
 
 _INPUTS = """
 Args:

@@ -5,9 +5,10 @@ from typing import Any
 import datasets
 import evaluate
 
+from fgr_accel._core.arrays import Array
+
 # `evaluate` takes the first metric class that it finds here, so the base class stays inside its module.
-from fgr_accel.metrics import _evaluate, _rows, ece
-from fgr_accel.predictions._arrays import Array
+from fgr_accel.metrics import _evaluate, _top_label_inputs, ece
 
 _INPUTS = """
 Args:
@@ -31,7 +32,7 @@ class ECE(_evaluate.ReducingMetric):
         )
 
     def _reduce(self, first: Any, second: Any, from_logits: bool) -> tuple[Array, Array]:
-        rows = _rows.top_label_or_empty(first, second, from_logits, None, None)
+        rows = _top_label_inputs.top_label_or_empty(first, second, from_logits, None, None)
         return rows.confidence[:, None], rows.correct.astype("int64")
 
     def _score(self, first: Array, second: Array, bins: int, norm: Any) -> float:

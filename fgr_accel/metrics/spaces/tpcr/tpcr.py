@@ -5,9 +5,10 @@ from typing import Any
 import datasets
 import evaluate
 
+from fgr_accel._core.arrays import Array
+
 # `evaluate` takes the first metric class that it finds here, so the base class stays inside its module.
 from fgr_accel.metrics import _evaluate, _tpcr
-from fgr_accel.predictions._arrays import Array
 
 _INPUTS = """
 Args:

@@ -1,0 +1,1 @@
+"""What several packages share. Any package may import these modules directly, and none is public."""

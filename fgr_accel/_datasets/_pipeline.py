@@ -1,0 +1,91 @@
+"""From decoded images to batches: resizing, augmentation and normalisation."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import timm.data
+import torch
+from PIL import Image
+from timm.data import auto_augment
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.transforms.functional import pil_to_tensor, to_pil_image
+from tqdm.auto import tqdm
+
+from fgr_accel._datasets._images import Images
+
+Augment = Literal["none", "crop", "crop_flip", "resized_crop"]
+_CACHE_BYTES = 2 << 30
+
+
+class Pixels(torch.utils.data.Dataset[tuple[Tensor, int]]):
+    """uint8 images [3, H, W] and their labels. A set that fits in 2 GiB is decoded once, when first used.
+
+    Without augmentation this is timm's evaluation transform for `data_config`, short of normalisation.
+    "crop" shifts that image by up to an eighth of its side, over black; "crop_flip" mirrors half as well.
+    """
+
+    def __init__(self, images: Images, data_config: Mapping[str, Any], augment: Augment = "none") -> None:
+        self.images, self.augment = images, augment
+        self.transform: Callable[[Any], Tensor] = timm.data.create_transform(
+            **data_config, is_training=augment == "resized_crop", scale=(0.35, 1), color_jitter=None, normalize=False
+        )
+        self.shape, self.whole = tuple(data_config["input_size"]), data_config.get("crop_pct") == 1
+        self.in_memory = augment != "resized_crop" and bool(len(images) * np.prod(self.shape) <= _CACHE_BYTES)
+
+    @functools.cached_property
+    def cache(self) -> Tensor:
+        table = self.images.table
+        if isinstance(table, np.ndarray) and self.whole and table.shape[1:3] == self.shape[1:]:
+            return torch.from_numpy(table[self.images.rows]).permute(0, 3, 1, 2).contiguous()
+        cache = torch.empty(len(self.images), *self.shape, dtype=torch.uint8)
+        for index in tqdm(range(len(self.images)), desc="Decoding", leave=False, disable=None):
+            cache[index] = self.transform(self.images.open(index))
+        return cache
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image = self.cache[index] if self.in_memory else self.transform(self.images.open(index))
+        if self.augment in ("crop", "crop_flip"):
+            height, width = image.shape[1:]
+            margin = min(height, width) // 8
+            top, left, flip = torch.rand(3).tolist()
+            top, left = int(top * (2 * margin + 1)), int(left * (2 * margin + 1))
+            image = F.pad(image, (margin,) * 4)[:, top : top + height, left : left + width]
+            if self.augment == "crop_flip" and flip < 0.5:
+                image = image.flip(2)
+        return image, int(self.images.labels[index])
+
+
+class AugMixViews(torch.utils.data.Dataset[tuple[Tensor, int]]):
+    """Each image with two AugMix views of it (arXiv 1912.02781), as [3, 3, H, W]."""
+
+    in_memory = False  # the views are worth loader processes
+
+    def __init__(self, pixels: Pixels) -> None:
+        # timm's default list adds contrast and brightness, which the paper leaves out because they are test shifts.
+        names = ["AutoContrast", "Equalize", "PosterizeIncreasing", "SolarizeIncreasing", "Rotate"]
+        names += ["ShearX", "ShearY", "TranslateXRel", "TranslateYRel"]
+        settings = {"magnitude_std": math.inf, "translate_pct": 1 / 3, "img_mean": (0, 0, 0)}
+        operations = auto_augment.augmix_ops(3, settings | {"interpolation": Image.Resampling.BILINEAR}, names)
+        self.pixels, self.mix = pixels, auto_augment.AugMixAugment(operations)
+        pixels[0]  # decode before the loader processes are forked
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image, label = self.pixels[index]
+        picture = to_pil_image(image)
+        return torch.stack([image, pil_to_tensor(self.mix(picture)), pil_to_tensor(self.mix(picture))]), label
+
+
+def normalise(pixels: Tensor, data_config: Mapping[str, Any]) -> Tensor:
+    mean, std = (torch.tensor(data_config[key]).to(pixels.device, non_blocking=True) for key in ("mean", "std"))
+    images = (pixels / 255 - mean[:, None, None]) / std[:, None, None]
+    return images.contiguous(memory_format=torch.channels_last)

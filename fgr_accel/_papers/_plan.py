@@ -1,0 +1,122 @@
+"""An experiment's file, as the runs that it asks for at one scale, and their split over several workers."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pydantic
+
+from fgr_accel.experiments import FGR_KEYS, METHODS, Config, root
+
+Scale = Literal["paper", "small", "smoke"]
+Job = tuple[int, str, int]  # variant, method, seed
+_Figure = Literal["accuracy", "ece", "ece_after_temperature", "classwise_ece", "ace", "mean_ece", "irm"]
+
+_SMOKE = {
+    "model": "cifar_wide_resnet26_10",
+    "model_args": {"layers": [1], "channels": [8], "stem_width": 8},
+    "pretrained": False,
+    "image_size": 32,
+    "batch_size": 16,
+    "max_images": 32,
+    "epochs": 2,
+    "seed": [0],
+    "severities": [5],
+    "workers": 0,
+    "save_checkpoint": False,
+}
+
+
+class Reproduce(pydantic.BaseModel):
+    """The `reproduce` section of a config file. The keys beside that section are the paper's scale."""
+
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    title: str
+    vary: dict[str, list[Any]] = pydantic.Field({}, max_length=1)  # domains are averaged; any other is a scan
+    study: Literal["colored_mnist", "cord"] | None = None  # one with settings of its own, in place of a recipe's
+    small: dict[str, Any] = {}
+    smoke: dict[str, Any] = {}
+    published: dict[str, dict[_Figure, float]] = {}  # by method, the shifted figures in percent
+    published_for: str = ""
+
+
+@dataclass
+class Plan:
+    section: Reproduce
+    key: str | None  # the setting that varies
+    variants: list[Config]
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any], scale: Scale, flags: Mapping[str, Any]) -> "Plan":
+        settings = dict(stored)
+        section = Reproduce.model_validate(settings.pop("reproduce"))
+        if scale == "small":
+            settings |= section.small
+        elif scale == "smoke":
+            settings |= _SMOKE | {"fgr_start": min(settings.get("fgr_start") or 0, 1)}
+            settings["gamma"] = Config(**{"gamma": settings.get("gamma", 1)}).gamma[:1]
+            if {"shift_aware", "perturbed_temperature"} & set(settings.get("compare", [])):
+                settings |= {"holdout": 0.4, "max_images": 100}  # to reach the fewest images that they take
+            if settings.get("shifts"):
+                settings["shifts"] = ["gaussian_noise", "jpeg_compression"]
+            if settings["data"] == "civilcomments":  # its miniature comes with a model
+                settings |= {"model": f"{settings['data_root']}/civilcomments_v1.0/model", "model_args": {}}
+            settings |= section.smoke
+            section.vary = {key: values[:2] for key, values in section.vary.items()}
+        if "epochs" in flags:  # a shorter or longer run keeps the schedule's shape
+            ratio = Config(epochs=flags["epochs"]).epochs / Config(epochs=settings.get("epochs", 10)).epochs
+            settings["milestones"] = [max(int(epoch * ratio), 1) for epoch in settings.get("milestones", [])]
+            if settings.get("fgr_start"):
+                settings["fgr_start"] = int(settings["fgr_start"] * ratio)
+        if "model" in flags:
+            settings.pop("model_args", None)
+        if {"data", "test_domain", "train_domain"} & set(flags):
+            section.published = {}  # they are for other images
+        settings |= flags
+        key = next(iter(section.vary), None)
+        if key is None:
+            return cls(section, None, [Config.model_validate(settings)])
+        values = section.vary[key] if key not in flags else flags[key] if isinstance(flags[key], list) else [flags[key]]
+        return cls(section, key, [Config.model_validate(settings | {key: value}) for value in values])
+
+    def jobs(self) -> list[Job]:
+        """A scan runs the methods that its setting has no bearing on only once."""
+        return [
+            (index, method, seed)
+            for index, config in enumerate(self.variants)
+            for seed in dict.fromkeys(config.seed)
+            for method in dict.fromkeys(config.method)
+            if not index or self.depends(method)
+        ]
+
+    def depends(self, method: str) -> bool:
+        if self.key == "gamma":
+            return root(method) == "dual_focal"
+        return self.key is not None and (self.key not in FGR_KEYS or METHODS[method].base is not None)
+
+    def groups(self) -> list[list[Job]]:
+        """Jobs that have epochs in common go together. The largest groups come first."""
+        groups: dict[Job, list[Job]] = {}
+        for index, method, seed in self.jobs():
+            family = root(method) if self.variants[index].fgr_start != 0 else method
+            groups.setdefault((0 if self.key in FGR_KEYS else index, family, seed), []).append((index, method, seed))
+        return sorted(groups.values(), key=len, reverse=True)
+
+    def share(self, index: int, count: int) -> list[Job]:
+        """The jobs of worker `index` of `count`. It depends on the plan alone, and not on what is finished."""
+        workers: list[list[Job]] = [[] for _ in range(min(count, len(self.jobs())))]
+        for group in self.groups():
+            min(workers, key=len).extend(group)
+        return [job for job in self.jobs() if index < len(workers) and job in workers[index]]
+
+
+def slurm_shard() -> tuple[int, int]:
+    """This task's place in its Slurm array; the only one outside an array."""
+    if "SLURM_ARRAY_TASK_ID" not in os.environ:
+        return 0, 1
+    own, first, last, count = (int(os.environ[f"SLURM_ARRAY_TASK_{key}"]) for key in ("ID", "MIN", "MAX", "COUNT"))
+    if last - first + 1 != count:
+        raise ValueError("The Slurm array has gaps. Use a plain range such as --array=0-7, or give --shard I N.")
+    return own - first, count

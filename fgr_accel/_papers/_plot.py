@@ -1,0 +1,132 @@
+"""A sweep's plot: clean and shifted ECE for each method, and ECE by severity or along a scan."""
+
+import math
+import statistics
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from fgr_accel._papers._gather import (
+    DOMAINS,
+    Record,
+    Row,
+    clean,
+    compared,
+    domain_cells,
+    headline,
+    rows_of,
+    shifted,
+)
+from fgr_accel.experiments import METHODS
+
+
+def sweep_figure(record: Record) -> Figure:
+    rows = rows_of(record)
+    if record["config"].get("compare"):
+        return _comparison_figure(record, rows)
+    scan = [row for row in rows if row.value is not None]
+    severities = record["config"]["severities"] if record["config"]["shifts"] else []
+    domains = record["variants"] if record["varies"] in DOMAINS else []
+    second = bool(scan) or len(severities) > 1 or len(domains) > 1
+    figure = Figure(figsize=(11 if second else 6.5, max(3.8, 1.6 + 0.3 * len(rows))), layout="constrained")
+    first, *others = figure.subplots(1, 1 + second, squeeze=False)[0]
+    _by_method(first, record, rows)
+    for ax in others:
+        if scan:
+            _along_scan(ax, rows, record["varies"])
+        else:
+            _by_cells(ax, record, rows, "ece")
+        _finish(ax, "ece")
+    first.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _by_method(ax: Any, record: Record, rows: list[Row]) -> None:
+    kinds = [("Clean", "ece", clean, "o"), ("Shifted", "ece", shifted, "s")]
+    kinds.append(("Shifted, after T", "ece_after_temperature", shifted, "^"))
+    for offset, (label, metric, cells, marker) in enumerate(kinds):
+        means, spreads = zip(*(_summary(row, metric, cells) for row in rows), strict=True)
+        places = [place + (offset - 1) * 0.18 for place in range(len(rows))]
+        ax.errorbar(means, places, xerr=spreads, fmt=marker, markersize=5, label=label)
+    papers = {place: record["published"].get(row.method, {}).get("ece") for place, row in enumerate(rows)}
+    papers = {place: value for place, value in papers.items() if value is not None}
+    if papers:
+        ax.plot(list(papers.values()), list(papers), "kx", label="Shifted, in the paper")
+    ax.set_yticks(range(len(rows)), [row.title for row in rows])
+    ax.set(xlabel="ECE, %", xlim=(0, 1.08 * ax.dataLim.xmax), ylim=(len(rows) - 0.5, -0.5))
+    ax.grid(axis="x", alpha=0.3)
+    ax.legend(frameon=False, fontsize="small", ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
+
+
+def _comparison_figure(record: Record, rows: list[Row]) -> Figure:
+    """A panel for each training method. A study of CORD is about changed predictions, and any other about ECE."""
+    cord = any(name.startswith("cord_") for name in record["config"]["compare"])
+    metric = "tpcr" if cord else headline(record)
+    across = min(len(rows), 3)
+    figure = Figure(figsize=(2.5 + max(4.5 * across, 7), 4.2 * -(-len(rows) // across)), layout="constrained")
+    axes = figure.subplots(-(-len(rows) // across), across, squeeze=False, sharey=True).ravel()
+    for ax, row in zip(axes, rows, strict=False):
+        lines = compared(record, [row])
+        if cord:
+            lines = [line for line in lines if any(line.figures("tpcr").values())] + lines[-1:]
+        _by_cells(ax, record, list({line.title: line for line in lines}.values()), metric)
+        ax.set_title(row.title)
+    for ax in axes:
+        _finish(ax, metric, legend=False)
+        ax.set_visible(ax.has_data())
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize="small")
+    return figure
+
+
+def _finish(ax: Any, metric: str, legend: bool = True) -> None:
+    ax.set(
+        ylabel=f"{metric.upper()}, %",
+        ylim=(min(0, 1.1 * ax.dataLim.ymin), max(ax.get_ylim()[1], 1.1 * ax.dataLim.ymax)),
+    )
+    if metric == "worst_group":
+        ax.set_ylabel("Worst group's accuracy or r, × 100")
+    ax.grid(axis="y", alpha=0.3)
+    ax.spines[["top", "right"]].set_visible(False)
+    if legend:
+        ax.legend(frameon=False, fontsize="small")
+
+
+def _by_cells(ax: Any, record: Record, rows: list[Row], metric: str) -> None:
+    cells: dict[str, Any] = {"clean": clean}
+    if record["config"]["shifts"]:
+        label, line = "Severity", "-"
+        cells |= {
+            str(s): lambda cell, s=s: shifted(cell) and cell.endswith(f"/{s}") for s in record["config"]["severities"]
+        }
+    else:
+        label, line = "Test set", "none"
+        cells |= domain_cells(record)
+    colours = matplotlib.color_sequences["Dark2" if len(rows) <= 8 else "tab20"]
+    for index, row in enumerate(rows):
+        means, spreads = zip(*(_summary(row, metric, own) for own in cells.values()), strict=True)
+        places = [place + (index / len(rows) - 0.5) * 0.4 * (line == "none") for place in range(len(cells))]
+        style = {"marker": "o", "markersize": 4, "linestyle": line, "color": colours[index % len(colours)]}
+        ax.errorbar(places, means, spreads, label=row.title, **style)
+    slanted = {"rotation": 60, "ha": "right", "fontsize": "small"} if len(cells) > 6 else {}
+    ax.set_xticks(range(len(cells)), list(cells), **slanted)
+    ax.set_xlabel(label)
+
+
+def _along_scan(ax: Any, rows: list[Row], key: str) -> None:
+    for method in dict.fromkeys(row.method for row in rows):
+        own = [row for row in rows if row.method == method]
+        if own[0].value is None:
+            for label, cells, style in (("clean", clean, ":"), ("shifted", shifted, "--")):
+                ax.axhline(_summary(own[0], "ece", cells)[0], color="grey", ls=style, label=f"{own[0].title}, {label}")
+            continue
+        for label, cells in (("clean", clean), ("shifted", shifted)):
+            means, spreads = zip(*(_summary(row, "ece", cells) for row in own), strict=True)
+            values = [str(row.value).strip("[]") for row in own]
+            ax.errorbar(values, means, spreads, marker="o", markersize=4, label=f"{METHODS[method].title}, {label}")
+    ax.set_xlabel(key)
+
+
+def _summary(row: Row, metric: str, cells: Any) -> tuple[float, float]:
+    values = list(row.figures(metric, cells).values())
+    return statistics.fmean(values or [math.nan]), statistics.stdev(values) if len(values) > 1 else 0
