@@ -1,14 +1,17 @@
-"""The FGR paper's networks for small images, as timm models. Importing this module registers them.
+"""Networks for small images, as timm models. Importing this module registers them.
 
-They have a 3×3 stem of stride 1 and no max-pool, so they differ from timm's models of the same depth.
+The FGR paper's have a 3×3 stem of stride 1 and no max-pool, so they differ from timm's models of the same depth.
+`cifar_fast` is a small network that reaches 90% on CIFAR-10 in a few epochs.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from timm.models import DenseNet, build_model_with_cfg, generate_default_cfgs, register_model
 from timm.models.resnet import BasicBlock, Bottleneck, downsample_conv
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 _PREPROCESSING = {
     "input_size": (3, 32, 32),
@@ -21,7 +24,7 @@ _PREPROCESSING = {
 default_cfgs = generate_default_cfgs(
     {
         f"cifar_{name}": _PREPROCESSING | {"classifier": "classifier" if name == "densenet121" else "fc"}
-        for name in ("resnet50", "resnet110", "densenet121", "wide_resnet26_10")
+        for name in ("resnet50", "resnet110", "densenet121", "wide_resnet26_10", "fast")
     }
 )
 
@@ -89,6 +92,74 @@ class CifarDenseNet(DenseNet):
             info["reduction"] = 2 ** max(stage - 1, 0)
 
 
+class PatchWhitening(nn.Module):
+    """Fixed 2×2 filters whose outputs on photographs are nearly uncorrelated and of unit variance, in both signs.
+
+    The principal components of such patches are close to Haar wavelets of the brightness and of two colour
+    differences, so the filters are written down and need no pass over the data.
+    """
+
+    filters: Tensor
+    # The standard deviation of each component on normalised CIFAR-10 training images. The rows are the brightness
+    # and the two colour differences; the columns are the mean and the horizontal, vertical and diagonal differences.
+    _DEVIATIONS = ((3.97, 0.72, 0.78, 0.29), (1.15, 0.15, 0.16, 0.05), (0.53, 0.081, 0.085, 0.03))
+    _COLOURS = {1: ((1.0,),), 3: ((1.0, 1.0, 1.0), (1.0, 0.0, -1.0), (1.0, -2.0, 1.0))}  # noqa: RUF012
+
+    def __init__(self, in_chans: int) -> None:
+        super().__init__()
+        if in_chans not in self._COLOURS:
+            raise ValueError(f"cifar_fast takes greyscale or RGB images, so in_chans must be 1 or 3; got {in_chans}.")
+        colours = F.normalize(torch.tensor(self._COLOURS[in_chans]))
+        haar = F.normalize(torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+        variances = torch.tensor(self._DEVIATIONS[:in_chans]).view(-1, 1) ** 2
+        filters = torch.kron(colours, torch.kron(haar, haar)) / (variances + 5e-4).sqrt()
+        self.register_buffer("filters", torch.cat([filters, -filters]).view(-1, in_chans, 2, 2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(F.conv2d(x, self.filters))
+
+
+class CifarFast(nn.Module):
+    """A whitening stem and three blocks of two convolutions, after Keller Jordan's airbench (arXiv 2404.00498)."""
+
+    def __init__(
+        self, channels: Sequence[int] = (64, 128, 128), num_classes: int = 10, in_chans: int = 3, drop_rate: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.stem = PatchWhitening(in_chans)
+        self.stages = nn.Sequential()
+        self.feature_info = []
+        width = len(self.stem.filters)
+        for stage, out in enumerate(channels):
+            first, second = (nn.Conv2d(inputs, out, 3, padding=1, bias=False) for inputs in (width, out))
+            for convolution in (first, second):  # each starts by passing its input on
+                nn.init.dirac_(convolution.weight[: convolution.in_channels])
+            layers = [first, nn.MaxPool2d(2), nn.BatchNorm2d(out), nn.GELU(), second, nn.BatchNorm2d(out), nn.GELU()]
+            self.stages.append(nn.Sequential(*layers))
+            self.feature_info.append({"num_chs": out, "reduction": 2 ** (stage + 1), "module": f"stages.{stage}"})
+            width = out
+        self.drop = nn.Dropout(drop_rate)
+        self.num_features = self.head_hidden_size = width
+        self.reset_classifier(num_classes)
+
+    def get_classifier(self) -> nn.Module:
+        return self.fc
+
+    def reset_classifier(self, num_classes: int) -> None:
+        self.num_classes = num_classes
+        self.fc = nn.Linear(self.head_hidden_size, num_classes) if num_classes else nn.Identity()
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        return self.stages(self.stem(x))
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        x = self.drop(x.amax((2, 3)))
+        return x if pre_logits else self.fc(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(x))
+
+
 def _resnet(name: str, pretrained: bool, options: dict[str, Any], **shape: Any) -> nn.Module:
     features = {"flatten_sequential": True, "out_indices": tuple(range(len((shape | options)["layers"])))}
     return build_model_with_cfg(CifarResNet, name, pretrained, feature_cfg=features, **shape | options)
@@ -118,3 +189,9 @@ def cifar_wide_resnet26_10(pretrained: bool = False, **options: Any) -> nn.Modul
 def cifar_densenet121(pretrained: bool = False, **options: Any) -> nn.Module:
     features = {"flatten_sequential": True}
     return build_model_with_cfg(CifarDenseNet, "cifar_densenet121", pretrained, feature_cfg=features, **options)
+
+
+@register_model
+def cifar_fast(pretrained: bool = False, **options: Any) -> nn.Module:
+    features = {"flatten_sequential": True, "out_indices": (0, 1, 2)}
+    return build_model_with_cfg(CifarFast, "cifar_fast", pretrained, feature_cfg=features, **options)

@@ -17,6 +17,10 @@ def process_count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def process_index() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "_local_tensor")
 

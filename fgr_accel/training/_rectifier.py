@@ -3,7 +3,7 @@
 import logging
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,12 @@ from fgr_accel._core.models import images_of, logits_of
 from fgr_accel.losses import SoftECE, check_target
 from fgr_accel.training import _graph
 from fgr_accel.training._constraint import Constraints, Loss
-from fgr_accel.training._distributed import defers_reduction, process_count
+from fgr_accel.training._distributed import defers_reduction, process_index
 from fgr_accel.training._hosts import Hook, Hooks, Host
-from fgr_accel.training._lowpass import DCTLowPass
 from fgr_accel.training._rules import Rule, check_rule
 from fgr_accel.training._scope import Scope, ScopeLike
 from fgr_accel.training._steps import Snapshot, Steps
+from fgr_accel.training._views import as_view
 
 _NEVER_FIRED = (
     "GradientRectifier is attached but has never fired, so no gradient was rectified. If the model trained: keep it "
@@ -69,10 +69,10 @@ class GradientRectifier:
     def __init__(
         self,
         model: Any,
-        lowpass: DCTLowPass | None = None,
+        lowpass: Callable[[Tensor], Tensor] | None = None,
         *,
         criterion: Loss | None = None,
-        rho: float = 0.05,
+        rho: float | None = None,
         scope: ScopeLike = "head",
         constraint: Loss | Sequence[Loss] | None = None,
         num_domains: int | None = None,
@@ -82,12 +82,11 @@ class GradientRectifier:
         start_epoch: int = 0,
         seed: int = 0,
     ) -> None:
+        view = as_view(lowpass)
+        if rho is None:
+            rho = 0.0 if view is None else view._default_rho
         if not 0 <= rho <= 1:
             raise ValueError(f"rho is the share of rows to filter and must lie in [0, 1], got {rho!r}.")
-        if lowpass is not None and not isinstance(lowpass, DCTLowPass):
-            raise TypeError(f"lowpass must be a DCTLowPass, got {type(lowpass).__name__}. Pass a loss as criterion=.")
-        if lowpass is not None and lowpass.p != 1:
-            raise ValueError(f"The rectifier chooses the rows itself: leave the filter's p at 1, set rho={lowpass.p}.")
         if isinstance(criterion, type):
             raise TypeError("A loss must be an instance or a function, not a class. Add parentheses: SoftECE().")
         if min(start_step, start_epoch, seed) < 0:
@@ -101,7 +100,7 @@ class GradientRectifier:
             raise ValueError("A timm task's batches have no domains. Leave out num_domains, or attach to the model.")
         self._scope = Scope(host.model, scope)
         self._steps = Steps(self._scope, rule, self._constraints.count, reuse=refresh > 1)
-        self._lowpass, self._rho = lowpass, rho
+        self._view, self._rho = view, rho
         self._refresh, self._epoch_start = refresh, 0
         self._ignore_index = getattr(criterion, "ignore_index", -100)
         self._start_step, self._start_epoch = start_step, start_epoch
@@ -228,29 +227,27 @@ class GradientRectifier:
             self._checked.add("batch")
         clean = torch.ones(len(images), dtype=torch.bool, device="cpu") if self._started() else None
         self._batch = _Batch(clean, defers_reduction(module.get_trainable_module() if self._host.is_task else module))
-        if self._batch.clean is None or self._lowpass is None:
+        if self._batch.clean is None or self._view is None:
             return None
 
-        rows, quality = self._lowpass._choose(self._draw(len(images)), self._rho)
+        images, rows = self._view._change_share(images, self._draw(len(images), self._view._numbers_per_row), self._rho)
         self._batch.clean[rows] = False
         self._filtered_rows += len(rows)
-        images = self._lowpass._filter_rows(images, rows, quality)
         return ((images, *args[1:]), kwargs) if name is None else (args, {**kwargs, name: images})
 
     def _check_first_batch(self, images: Tensor) -> None:
         self._scope.check()
-        if self._lowpass is not None:
-            self._lowpass._check_shape(images)
-            self._lowpass._check_range(images)
+        if self._view is not None:
+            self._view._check_first_batch(images)
         if self._start_epoch and self._epoch is None:
             warnings.warn("start_epoch is set: call set_epoch(n) before each epoch or FGR never starts.", stacklevel=2)
 
-    def _draw(self, count: int) -> Tensor:
+    def _draw(self, count: int, width: int) -> Tensor:
         """This process's part of one stream for the global batch, so that the rows do not depend on the split."""
         stream = np.random.PCG64([self._seed, self._draws])
-        stream.advance(2 * count * torch.distributed.get_rank() if process_count() > 1 else 0)
+        stream.advance(width * count * process_index())
         self._draws += 1
-        return torch.from_numpy(np.random.Generator(stream).random((count, 2)))
+        return torch.from_numpy(np.random.Generator(stream).random((count, width)))
 
     def _after_forward(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         batch, self._batch = self._batch, None
