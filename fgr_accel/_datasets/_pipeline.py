@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 
 from fgr_accel._datasets._images import Images
 
-Augment = Literal["none", "crop", "crop_flip", "resized_crop"]
+Augment = Literal["none", "crop", "crop_flip", "alternating_flip", "resized_crop"]
 _CACHE_BYTES = 2 << 30
 
 
@@ -26,10 +26,12 @@ class Pixels(torch.utils.data.Dataset[tuple[Tensor, int]]):
 
     Without augmentation this is timm's evaluation transform for `data_config`, short of normalisation.
     "crop" shifts that image by up to an eighth of its side, over black; "crop_flip" mirrors half as well.
+    "alternating_flip" shifts it by up to a sixteenth, over its reflection, and mirrors it in every other `epoch`. That
+    suits short trainings, in which random flips would show some images one way only (arXiv 2404.00498).
     """
 
     def __init__(self, images: Images, data_config: Mapping[str, Any], augment: Augment = "none") -> None:
-        self.images, self.augment = images, augment
+        self.images, self.augment, self.epoch = images, augment, 0
         self.transform: Callable[[Any], Tensor] = timm.data.create_transform(
             **data_config, is_training=augment == "resized_crop", scale=(0.35, 1), color_jitter=None, normalize=False
         )
@@ -58,6 +60,13 @@ class Pixels(torch.utils.data.Dataset[tuple[Tensor, int]]):
             top, left = int(top * (2 * margin + 1)), int(left * (2 * margin + 1))
             image = F.pad(image, (margin,) * 4)[:, top : top + height, left : left + width]
             if self.augment == "crop_flip" and flip < 0.5:
+                image = image.flip(2)
+        elif self.augment == "alternating_flip":
+            height, width = image.shape[1:]
+            margin = min(height, width) // 16
+            top, left = torch.randint(2 * margin + 1, (2,)).tolist()
+            image = F.pad(image, (margin,) * 4, mode="reflect")[:, top : top + height, left : left + width]
+            if (index + self.epoch) % 2:
                 image = image.flip(2)
         return image, int(self.images.labels[index])
 

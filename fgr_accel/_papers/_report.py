@@ -80,7 +80,7 @@ def describe(record: Record) -> str:
         f"{', besides the pass that caches the features' * config['cache_features']}. Figures are percentages, "
         + ("of one seed." if seeds == "1" else f"as the mean ± standard deviation over {seeds} seeds.")
     )
-    early = [run for run in runs if METHODS[run["method"]].base and _epoch(run) <= config["fgr_start"]]
+    early = [run for run in runs if METHODS[run["method"]].base and _epoch(run) <= _start(run, config)]
     if early:
         names = ", ".join(dict.fromkeys(METHODS[run["method"]].title for run in early))
         parts.append(
@@ -139,6 +139,12 @@ def _shifted_tables(record: Record, rows: list[Row]) -> list[str]:
 
 def _duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} hours" if seconds > 7200 else f"{seconds / 60:.1f} minutes"
+
+
+def _start(run: Record, config: Record) -> int:
+    if METHODS[run["method"]].perturbs:
+        return config["method_args"].get(run["method"], {}).get("start", 0)
+    return config["fgr_start"]
 
 
 def _epoch(run: Record) -> int:

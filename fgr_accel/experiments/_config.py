@@ -49,9 +49,10 @@ class Config(pydantic.BaseModel):
     )
     mean: Several[float] | None = _option(None, "three values for normalising; default: the model's own")
     std: Several[PositiveFloat] | None = _option(None, "three values, given with mean")
-    augment: Literal["none", "crop", "crop_flip", "resized_crop"] | None = _option(
+    augment: Literal["none", "crop", "crop_flip", "alternating_flip", "resized_crop"] | None = _option(
         None,
-        "none, crop, crop_flip or resized_crop; default: crop for digits, crop_flip up to 64 px, else resized_crop",
+        "none, crop, crop_flip, alternating_flip or resized_crop; default: crop for digits, crop_flip up to 64 px, "
+        "else resized_crop",
     )
 
     model: str = _option("resnet10t", "any timm model, or transformers:HUB_ID")
@@ -82,6 +83,7 @@ class Config(pydantic.BaseModel):
     batch_size: int = _option(64, "for each process", ge=2)
     accumulation: PositiveInt = _option(1, "batches for each optimizer step")
     optimizer: str = _option("adamw", "any timm optimizer; momentum is SGD, and sgd is SGD with Nesterov")
+    optimizer_args: dict[str, Any] = _option({}, "for timm's create_optimizer_v2, such as '{momentum: 0.6}'")
     lr: PositiveFloat | None = _option(None, "default: 3e-4 to fine-tune a whole trained model, else 1e-3")
     head_lr_scale: PositiveFloat = _option(10.0, "a new head's rate, as a multiple of the pretrained layers'")
     weight_decay: NonNegativeFloat = _option(5e-4, "on weights, not on biases and norms")
@@ -117,6 +119,13 @@ class Config(pydantic.BaseModel):
     trackers: Several[str] = _option([], "Accelerate trackers, such as tensorboard or wandb")
     push_to_hub: str | None = _option(None, "a Hub repository, owner/name, for the calibrated checkpoint")
     public: bool = _option(False, "make that repository public if it is new")
+
+    def settings_of(self, method: str) -> dict[str, Any]:
+        return {**METHODS[method].settings, **self.method_args.get(method, {})}
+
+    def start_of(self, method: str) -> int:
+        """The first epoch in which the method differs from its base."""
+        return self.settings_of(method)["start"] if METHODS[method].perturbs else self.fgr_start or 0
 
     def penalties(self) -> set[str]:
         own = (METHODS[name].penalty for method in self.method for name in (method, root(method)))
@@ -155,6 +164,11 @@ class Config(pydantic.BaseModel):
         if self.push_to_hub and len(self.method) * len(self.seed) > 1:
             raise ValueError("push_to_hub takes one method and one seed; push others with `fgr-accel push`")
         check_settings(self.method_args)
+        for name in self.method:
+            if METHODS[name].perturbs and not 0 <= self.start_of(name) < self.epochs:
+                raise ValueError(f"{name}.start must be an epoch from 0 to {self.epochs - 1}")
+            if METHODS[name].perturbs and self.cache_features:
+                raise ValueError(f"{name} makes new images in every step, so turn cache_features off")
         if self.push_to_hub and not self.save_checkpoint:
             raise ValueError("push_to_hub needs save_checkpoint")
         if (self.mean is not None or self.std is not None) and not len(self.mean or ()) == len(self.std or ()) == 3:

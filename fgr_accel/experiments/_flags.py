@@ -58,7 +58,9 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[
         parser.error(f"{unknown[0]} has no use here; see --help" if key in Config.model_fields else _unknown(key))
     flags = {key.removeprefix("config."): value for key, value in vars(known).items() if key.startswith("config.")}
     with explained(parser):
-        return known, flags | {key: yaml.safe_load(flags[key]) for key in ("model_args", "method_args") if key in flags}
+        return known, flags | {
+            key: yaml.safe_load(flags[key]) for key in ("model_args", "method_args", "optimizer_args") if key in flags
+        }
 
 
 def read_settings(path: Path, seen: Sequence[Path] = ()) -> dict[str, Any]:

@@ -50,6 +50,8 @@ class RunFolder:
     def common_start(self, method: str, gamma: float | None, seed: int) -> Path | None:
         """Where the epochs before FGR are kept, if another method may want them."""
         config = self.setup.config
+        if METHODS[method].perturbs:  # its start is its own
+            return None
         alone = self.store is None and sum(root(other) == root(method) for other in config.method) == 1
         if alone or not config.fgr_start or all(other.base != root(method) for other in METHODS.values()):
             return None

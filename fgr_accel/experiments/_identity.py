@@ -43,6 +43,8 @@ def training_name(
     """A name for one training, which changes with all that bears on it and with nothing else."""
     unused = _SCORING | {"gamma", "method_args"} | (set() if METHODS[method].base else FGR_KEYS)
     unused |= set() if METHODS[method].filtered else {"rho", "quality"}
+    if METHODS[method].perturbs:
+        unused |= {"rho", "quality", "fgr_start"}
     own = {key: value for key, value in settings.items() if key not in unused}
     inputs: list[Any] = [digests.get(key) for key in ("data", "weights")]
     given, entry = settings.get("method_args", {}), METHODS[method]

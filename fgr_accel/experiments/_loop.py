@@ -24,7 +24,7 @@ from fgr_accel.experiments._methods import METHODS, Objective
 from fgr_accel.experiments._penalties import Penalty, penalty_at
 from fgr_accel.experiments._scoring import predict, summarise
 from fgr_accel.experiments._setup import Setup
-from fgr_accel.training import DCTLowPass, GradientRectifier
+from fgr_accel.training import DCTLowPass, GradientRectifier, RandomPerturbation
 
 _LARGE_GAP = 0.1
 
@@ -40,20 +40,20 @@ def train(
     model: Any = setup.new_model()
     objective, rectifier = setup.objective(method, gamma), None
     if METHODS[method].rectified:
-        make = DCTLowPass if setup.features is None else FilteredView
-        lowpass = make(config.quality, setup.data_config["mean"], setup.data_config["std"])
+        view, rho = _view_and_share(setup, method)
         objective.loss = rectifier = GradientRectifier(
             model,
-            lowpass if METHODS[method].filters else None,
+            view,
             criterion=objective.loss,
             rule=objective.rule,
-            rho=config.rho,
+            rho=rho,
             scope=config.scope,
             refresh=config.refresh,
-            start_epoch=config.fgr_start or 0,
+            start_epoch=config.start_of(method),
             seed=seed,
         )
-    optimizer = timm.optim.create_optimizer_v2(_parameter_groups(model, config), config.optimizer, config.lr)
+    groups = _parameter_groups(model, config)
+    optimizer = timm.optim.create_optimizer_v2(groups, config.optimizer, config.lr, **config.optimizer_args)
     order = Order(setup, accelerator.num_processes)
     model, optimizer, loader = accelerator.prepare(model, optimizer, training_loader(setup, method, order))
 
@@ -76,6 +76,7 @@ def train(
             # All randomness derives from the seed and the epoch, so no generator's state need be stored.
             kind = penalty_at(config, method, epoch)
             order.seed, order.epoch, order.by_domain = seed, epoch, kind is not None
+            setup.train.epoch = epoch
             set_seed(int(np.random.SeedSequence([seed, epoch, accelerator.process_index]).generate_state(1)[0]))
             if rectifier is not None:
                 rectifier.set_epoch(epoch)
@@ -83,7 +84,7 @@ def train(
                 penalty = None if kind is None else Penalty(kind, config.method_args, model, setup.regression, hooks)
                 loss = _train_epoch(accelerator, setup, model, objective, penalty, optimizer, loader, epoch)
             entry = {"epoch": epoch + 1, "loss": loss, **_validate(accelerator, model, setup)}
-            if rectifier is not None and epoch >= (config.fgr_start or 0):
+            if rectifier is not None and epoch >= config.start_of(method):
                 entry |= rectifier.stats(reset=True)
             log.append({**entry, "seconds": time.perf_counter() - began})
             _report(accelerator, name, log, config, gamma)
@@ -92,6 +93,17 @@ def train(
         accelerator.unwrap_model(model).load_state_dict(_state.best_weights(folder, log))
     # Every process must take the same decisions from the log.
     return model, broadcast_object_list([log])[0]
+
+
+def _view_and_share(setup: Setup, method: str) -> tuple[nn.Module | None, float]:
+    config, mean, std = setup.config, setup.data_config["mean"], setup.data_config["std"]
+    if METHODS[method].perturbs:
+        settings = config.settings_of(method)
+        return RandomPerturbation(mean, std, settings["kinds"]), settings["rho"]
+    if not METHODS[method].filters:
+        return None, config.rho
+    make = DCTLowPass if setup.features is None else FilteredView
+    return make(config.quality, mean, std), config.rho
 
 
 def _lock(folder: Path) -> filelock.BaseFileLock:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fgr_accel import losses
-from fgr_accel.training import CAGrad, PCGrad, Rule, WeightedSum
+from fgr_accel.training import CAGrad, PCGrad, RandomPerturbation, Rule, WeightedSum
 
 
 class Method(NamedTuple):
@@ -19,6 +19,7 @@ class Method(NamedTuple):
     filtered: bool = True
     settings: Mapping[str, Any] = {}  # what `method_args` may change
     penalty: str | None = None  # over the domains. With a base, it is what starts, and else the rectifier is
+    perturbs: bool = False  # its view is RandomPerturbation, and its share of rows and start are among its settings
 
     @property
     def rectified(self) -> bool:
@@ -26,9 +27,10 @@ class Method(NamedTuple):
 
     @property
     def filters(self) -> bool:
-        return self.rectified and self.filtered
+        return self.rectified and self.filtered and not self.perturbs
 
 
+_WIDE = {"rho": RandomPerturbation._default_rho, "start": 0, "kinds": list(RandomPerturbation.KINDS)}
 METHODS = {
     "ce": Method("Cross-entropy"),
     "label_smoothing": Method("Label smoothing", settings={"smoothing": 0.05}),
@@ -43,6 +45,8 @@ METHODS = {
     "bsce_gra": Method("BSCE-GRA", settings={"gamma": 4.0}),
     "fgr": Method("FGR", "dual_focal"),
     "fgr_ce": Method("FGR on cross-entropy", "ce"),
+    "fgr_wide": Method("FGR with wide views", "ce", settings=_WIDE, perturbs=True),
+    "views_only": Method("Wide views only", "ce", settings=_WIDE, perturbs=True),
     "filter_only": Method("Filter only", "dual_focal"),
     "projection_only": Method("Projection only", "dual_focal", filtered=False),
     "weighted_sum": Method("Weighted sum", "dual_focal", settings={"weight": 1.0}),
@@ -75,6 +79,8 @@ def objective(method: str, gamma: float | None, given: Mapping[str, Any], counts
         rules: dict[str, Any] = {"weighted_sum": WeightedSum, "pcgrad": PCGrad, "cagrad": CAGrad}
         rule = WeightedSum(0) if method == "filter_only" else rules[method](**settings) if method in rules else None
         return Objective(losses.DualFocalLoss(gamma or 0), rule=rule)
+    if method == "views_only":
+        return Objective(nn.CrossEntropyLoss(), rule=WeightedSum(0))
     match root(method):
         case "label_smoothing":
             return Objective(timm.loss.LabelSmoothingCrossEntropy(**settings))
@@ -123,3 +129,7 @@ def check_settings(given: Mapping[str, Mapping[str, Any]]) -> None:
                     raise ValueError(f"{method}.{key} must be a number such as {known[key]}, got {value!r}")
             elif type(value) is not type(known[key]):
                 raise ValueError(f"{method}.{key} must be a value such as {known[key]!r}, got {value!r}")
+            if key == "rho" and value > 1:
+                raise ValueError(f"{method}.rho is a share of the rows and must lie in [0, 1], got {value!r}")
+            if key == "kinds":
+                RandomPerturbation(kinds=value)

@@ -1,0 +1,27 @@
+# Cross-entropy beside the two lines with RandomPerturbation, on a network that a CPU trains to 90% in half an hour.
+data: cifar10
+model: cifar_fast
+method: [ce, fgr_wide]
+gamma: 5  # the paper's, for --method fgr
+epochs: 8
+batch_size: 250
+optimizer: nmuon
+optimizer_args: {momentum: 0.6}
+lr: 0.02
+weight_decay: 0.05
+warmup_epochs: 0.2
+clip_norm: 0
+augment: alternating_flip
+shifts: all
+shift_images: 2000
+compare: [shift_aware]
+save_shifted: false
+workers: 0
+
+reproduce:
+  title: Wide views on CIFAR-10
+  small:
+    seed: [0, 1, 2]
+  smoke:
+    model: cifar_fast
+    model_args: {channels: [8, 8, 8]}
