@@ -31,6 +31,8 @@ def as_tensor(values: Values, name: str) -> Tensor:
         raise ValueError(f"The rows of {name} differ in length. Give one score for each class in every row.") from None
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must be numbers, got {array.dtype} values. Use class indices, not names.")
+    if array.dtype.itemsize > 8:  # torch has no extended precision
+        array = array.astype(np.float64)
     if not array.dtype.isnative or min(array.strides, default=0) < 0:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # read-only is fine: nothing here writes
@@ -38,10 +40,12 @@ def as_tensor(values: Values, name: str) -> Tensor:
 
 
 def as_array(tensor: Tensor) -> Array:
+    """The tensor as a NumPy array on the CPU. Half precision becomes float32."""
     return (tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor).cpu().numpy()
 
 
 def vector(values: Values, name: str, rows: int | None = None) -> Array:
+    """One value for each row, [N], from [N] or [N, 1]. `name` is what an error calls them."""
     array = as_array(as_tensor(values, name))
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
@@ -70,6 +74,7 @@ def class_indices(values: Values, name: str, rows: int | None, classes: int | No
 
 
 def fractions(values: Values, name: str, rows: int | None = None) -> Array:
+    """Numbers in [0, 1], as float64 [N]."""
     array = vector(values, name, rows).astype(np.float64)
     _refuse(
         ~((array >= 0) & (array <= 1 + _ROUNDING)), array, name, "must lie in [0, 1], not be NaN, logits or percent"
@@ -93,12 +98,25 @@ def score_matrix(values: Values, from_logits: bool) -> Tensor:
         matrix = matrix.cpu().double()
     if matrix.shape[1:] in ((), (1,)):
         column = matrix.reshape(-1).cpu().double()
-        matrix = torch.stack([torch.zeros_like(column) if from_logits else 1 - column, column], dim=1)
+        matrix = two_columns(column) if from_logits else torch.stack([1 - column, column], dim=1)
     return matrix
 
 
+def two_columns(logits: Tensor) -> Tensor:
+    """A single logit z, given as [N] or [N, 1], stands for the logits (0, z). Wider logits are returned as they are."""
+    if logits.ndim == 1 or logits.shape[-1] == 1:
+        return torch.stack([torch.zeros_like(logits), logits], dim=-1).reshape(-1, 2)
+    return logits
+
+
+def are_probabilities(matrix: Array) -> bool:
+    """Whether every row of `matrix` [N, K] lies in [0, 1] and sums to 1, up to rounding."""
+    in_range = matrix.min() >= -_ROUNDING and matrix.max() <= 1 + _ROUNDING
+    return bool(in_range and np.abs(matrix.sum(1, dtype=np.float64) - 1).max() <= _SUM_TOLERANCE)
+
+
 class Scores:
-    """Logits or probabilities and, optionally, their labels. Rows labelled `IGNORE` are as good as absent."""
+    """Logits or probabilities and, optionally, their labels. Rows labelled `IGNORE` are left out."""
 
     def __init__(self, values: Values, labels: Values | None, from_logits: bool, doubt: bool = True) -> None:
         self.doubt_logits = doubt and from_logits
@@ -162,7 +180,7 @@ class Scores:
             row, values = start + first if self.kept is None else self.kept[start + first], block[first]
             with np.errstate(invalid="ignore"):
                 low, high, total = values.min(), values.max(), values.sum()
-            cure = "If they are logits, pass from_logits=True or, in a file, name them logits (columns logit_0, ...)."
+            cure = "If they are logits, pass from_logits=True or, for a file, --scores logits."
             if low >= 0 and abs(total - 1) < 0.2:
                 cure = "If they were rounded, save more digits, or divide each row by its sum."
             raise ValueError(problem.format(row=row, low=low, high=high, sum=total, cure=cure))
@@ -175,7 +193,7 @@ class Scores:
         ):
             warnings.warn(
                 "These were given as logits, but every row is positive and sums to 1. If they are probabilities, pass "
-                "from_logits=False or, in a file, name them probs (columns prob_0, ...).",
+                "from_logits=False or, for a file, --scores probs.",
                 stacklevel=1,
             )
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fgr_accel._core.arrays import BLOCK_ENTRIES
+from fgr_accel._core.arrays import BLOCK_ENTRIES, two_columns as two_columns
 
 
 def row_blocks(matrix: Tensor, factor: int = 1) -> Iterator[slice]:
@@ -23,13 +23,6 @@ def as_logits(scores: Tensor, from_logits: bool) -> Tensor:
     logits, top = scores.clamp_min(torch.finfo(scores.dtype).tiny).log(), scores.argmax(1, keepdim=True)
     tied = logits.argmax(1) != top[:, 0]  # the logarithm can round a narrow lead away
     logits[tied] = keep_top(logits[tied], top[tied], logarithms=True)
-    return logits
-
-
-def two_columns(logits: Tensor) -> Tensor:
-    """A single logit z stands for (0, z)."""
-    if logits.ndim == 1 or logits.shape[-1] == 1:
-        return torch.stack([torch.zeros_like(logits), logits], dim=-1).reshape(-1, 2)
     return logits
 
 

@@ -21,39 +21,34 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from fgr_accel.metrics import Table
     from fgr_accel.report import (
-        METRICS,
         compare,
         describe_changes,
         difference_table,
         domain_table,
         markdown_table,
-        show,
-        show_range,
+        metric_table,
         summarise,
         verdict,
     )
 
     predictions, comparison = Predictions.load(arguments.predictions), None
+    table = Table.of(predictions, arguments.bins)
     if arguments.against is not None:
-        comparison = compare(predictions, Predictions.load(arguments.against), arguments.bins)
-    summary = summarise(predictions, arguments.bins)
+        comparison = compare(table, Table.of(Predictions.load(arguments.against), arguments.bins))
+    summary = summarise(predictions, table)
     if arguments.json:
         print(
             json.dumps(_finite(summary | ({"against": comparison} if comparison else {}) | stamp("metrics")), indent=1)
         )
         return
-    rows = [
-        [shown.title, show(name, summary[name]), show_range(name, summary["intervals"].get(name))]
-        for name, shown in METRICS.items()
-        if name in summary
-    ]
-    parts = [markdown_table(["Metric", "Value", "95% interval"], rows), verdict(summary)]
+    parts = [markdown_table(*metric_table(summary)), verdict(summary)]
     if "domains" in summary:
         parts.append(markdown_table(*domain_table(summary)))
     if comparison is not None:
-        table = markdown_table(*difference_table(comparison))
-        parts += [f"{arguments.predictions} minus {arguments.against}:", table, describe_changes(comparison)]
+        differences = markdown_table(*difference_table(comparison))
+        parts += [f"{arguments.predictions} minus {arguments.against}:", differences, describe_changes(comparison)]
     print(*parts, sep="\n\n")
 
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from fgr_accel._core.files import read_json
 from fgr_accel.calibrators import Calibrator
-from fgr_accel.metrics import Table, count_changes, measure, measure_domains
+from fgr_accel.metrics import METRICS, Table, count_changes, measure, measure_domains, metrics_shown_in
 from fgr_accel.predictions import Predictions
 
 RESULTS, DIAGRAM = "calibration.json", "reliability.png"
-SHOWN = ("accuracy", "ece", "overconfidence", "nll", "brier")
+SHOWN = tuple(info.name for info in metrics_shown_in("card"))
 
 
 class Evaluation(NamedTuple):
@@ -66,7 +66,7 @@ class Evaluation(NamedTuple):
 
 
 def results_table(figures: dict[str, Any]) -> str:
-    from fgr_accel.report import METRICS, markdown_table, show
+    from fgr_accel.report import markdown_table, show
 
     rows = [
         [

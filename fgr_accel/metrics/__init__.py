@@ -7,20 +7,35 @@ score of class 1. Tensors, arrays and lists are accepted, in any float precision
 
 from fgr_accel.metrics._bins import Bins as Bins, check_bins as check_bins, width_edges as width_edges
 from fgr_accel.metrics._classwise import ace, class_columns as class_columns, classwise_ece
+from fgr_accel.metrics._info import MetricInfo as MetricInfo
 from fgr_accel.metrics._integrations import compute_metrics, module_path
 from fgr_accel.metrics._intervals import (
     Interval,
     ece_floor,
     interval,
     paired_interval,
-    proportion_interval as proportion_interval,
+    require_pairing as require_pairing,
     table_difference as table_difference,
     table_interval as table_interval,
 )
 from fgr_accel.metrics._kernel import mmce, smooth_ece
-from fgr_accel.metrics._measure import by_domain as by_domain, measure, measure_domains
+from fgr_accel.metrics._measure import (
+    by_domain as by_domain,
+    measure,
+    measure_domains,
+    measure_table as measure_table,
+    over_domains as over_domains,
+)
 from fgr_accel.metrics._proper import brier, nll
+from fgr_accel.metrics._registry import (
+    METRICS as METRICS,
+    list_metrics,
+    metric_info as metric_info,
+    metrics_shown_in as metrics_shown_in,
+    recorded_metrics as recorded_metrics,
+)
 from fgr_accel.metrics._selective import aurc, error_auroc
+from fgr_accel.metrics._statistics import proportion_interval as proportion_interval
 from fgr_accel.metrics._streaming import Accumulator
 from fgr_accel.metrics._table import Table as Table, scores_of as scores_of
 from fgr_accel.metrics._top_label import accuracy, adaptive_ece, debiased_ece, ece, overconfidence
@@ -41,6 +56,7 @@ __all__ = [
     "ece_floor",
     "error_auroc",
     "interval",
+    "list_metrics",
     "measure",
     "measure_domains",
     "mmce",

@@ -15,6 +15,20 @@ def classwise_ece(probs: Values, labels: Values, bins: int = 15, from_logits: bo
     Bins have equal width. Every row counts for every class, with no threshold, and so does a class that never
     occurs. The value shrinks roughly as 1/K, so do not compare it across data sets. The focal-loss authors' code
     takes K from the largest label and puts a probability of exactly 0 in no bin.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        bins: the number of bins.
+        from_logits: whether `probs` holds logits.
+
+    Returns:
+        A fraction from 0 to 1. Lower is better.
+
+    Example:
+        >>> from fgr_accel.metrics import classwise_ece
+        >>> classwise_ece([[0.5, 0.25, 0.25]] * 4, [0, 0, 1, 2])  # each class occurs as often as predicted
+        0.0
     """
     scores = Scores(probs, labels, from_logits).require_rows()
     edges, gaps = width_edges(bins), np.zeros((scores.classes, bins))
@@ -45,12 +59,25 @@ def ace(probs: Values, labels: Values, bins: int = 15, from_logits: bool = False
     """Adaptive calibration error (Nixon et al., arXiv 1904.01685): `classwise_ece` over bins of equal mass.
 
     Each class has its own edges, its sorted probabilities at ranks ⌈m N / M⌉. Tied probabilities share a bin, and
-    bins are weighted by their rows. The FGR paper's ACE figures behave like this quantity; its code has none.
+    bins are weighted by their rows. The FGR paper's ACE values behave like this quantity; its code has none.
 
     The name means other things elsewhere: in torch-uncertainty it is `adaptive_ece`, and in netcal it is the
     unweighted mean of the top-label gaps over equal-width bins.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        bins: the number of bins.
+        from_logits: whether `probs` holds logits.
+
+    Returns:
+        A fraction from 0 to 1. Lower is better.
     """
-    scores = Scores(probs, labels, from_logits).require_rows()
+    return ace_of(Scores(probs, labels, from_logits).require_rows(), bins)
+
+
+def ace_of(scores: Scores, bins: int) -> float:
+    """`ace`, for scores whose labels are already checked."""
     ranks, total = mass_ranks(len(scores), bins), 0.0
     order = np.argsort(scores.labels, kind="stable")
     starts = np.searchsorted(scores.labels, np.arange(scores.classes + 1), sorter=order)

@@ -8,13 +8,27 @@ from fgr_accel.predictions import Predictions
 
 
 def compute_metrics(prediction: Any) -> dict[str, float]:
-    """`measure` for a transformers classifier: `Trainer(..., compute_metrics=compute_metrics)`."""
+    """`measure` for a transformers classifier: `Trainer(..., compute_metrics=compute_metrics)`.
+
+    Args:
+        prediction: the Trainer's `EvalPrediction`: logits [N, K], or a tuple that starts with them, and labels [N].
+
+    Returns:
+        The result of `measure`. The Trainer puts `eval_` before each key.
+    """
     outputs, labels = prediction[0], prediction[1]
     return measure(Predictions(logits=outputs[0] if isinstance(outputs, tuple) else outputs, labels=labels))
 
 
 def module_path(name: Literal["ece", "ace", "tpcr"]) -> str:
-    """Where an `evaluate` module lies in this package: `evaluate.load(module_path("ece"))` needs no network."""
+    """Where an `evaluate` module lies in this package: `evaluate.load(module_path("ece"))` needs no network.
+
+    Args:
+        name: "ece", "ace" or "tpcr".
+
+    Returns:
+        The path of the module's Python file.
+    """
     if name not in ("ece", "ace", "tpcr"):
         raise ValueError(f'The evaluate modules are "ece", "ace" and "tpcr", not {name!r}.')
     return str(Path(__file__).parent / "spaces" / name / f"{name}.py")

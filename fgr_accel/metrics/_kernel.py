@@ -22,6 +22,16 @@ def smooth_ece(
     Correctness − confidence is smoothed over [0, 1] with a Gaussian of width σ, reflected at both ends, and its
     absolute value is integrated. The result is that integral at the σ which equals it, or at σ = 0.001 if it is
     smaller still. relplot treats the ends differently, and reads higher when confidences pile up near 1.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        from_logits: whether `probs` holds logits.
+        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
+        correct: whether each prediction was right, [N].
+
+    Returns:
+        A fraction from 0 to 1. Lower is better.
     """
     from scipy import fft, optimize
 
@@ -56,6 +66,16 @@ def mmce(
 
     The root of the mean over all pairs of rows of r_i r_j exp(−|c_i − c_j| / 0.4), where c is the confidence and
     r is correctness − c. It is exact, and takes a sort where netcal builds the N × N matrix.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        from_logits: whether `probs` holds logits.
+        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
+        correct: whether each prediction was right, [N].
+
+    Returns:
+        A fraction from 0 to 1. Lower is better.
     """
     rows = top_label(probs, labels, from_logits, confidence, correct)
     order = np.argsort(rows.confidence)

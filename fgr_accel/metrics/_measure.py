@@ -2,67 +2,83 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fgr_accel._core.arrays import IGNORE
-from fgr_accel.metrics._classwise import ace, classwise_error
-from fgr_accel.metrics._kernel import mmce, smooth_ece
-from fgr_accel.metrics._selective import aurc, error_auroc
-from fgr_accel.metrics._table import Table, scores_of
-from fgr_accel.metrics._top_label import accuracy, adaptive_ece, debiased_ece, ece, overconfidence
+from fgr_accel.metrics._registry import METRICS, metric_info
+from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
 
 MAX_DOMAINS = 1000
-_HIGHER_IS_BETTER = ("accuracy", "error_auroc")
 
 
-def measure(predictions: Predictions, bins: int = 15) -> dict[str, float]:
-    """Every metric under its function's name, with `ece_l2`, `mce` (the max-norm ECE) and the count of `rows`.
+def measure(predictions: Predictions, bins: int = 15, *, names: Sequence[str] | None = None) -> dict[str, float]:
+    """Compute all metrics at once.
 
-    `classwise_ece`, `ace`, `nll` and `brier` are absent if the predictions hold the top class's score alone.
+    Args:
+        predictions: the scores and labels.
+        bins: the number of bins of the binned metrics.
+        names: compute only these of `list_metrics()`.
+
+    Returns:
+        The count of `rows`, and each metric under its function's name. `ece_l2` and `mce` are `ece` with the L2 and
+        the max norm. `classwise_ece`, `ace`, `nll` and `brier` are absent if the predictions hold the top class's
+        score alone.
+
+    Example:
+        >>> from fgr_accel.metrics import measure
+        >>> from fgr_accel.predictions import Predictions
+        >>> predictions = Predictions(probs=[[0.25, 0.75]] * 4, labels=[1, 1, 0, 0])
+        >>> measure(predictions, names=["accuracy", "ece"])
+        {'rows': 4, 'accuracy': 0.5, 'ece': 0.25}
     """
-    table = Table.of(predictions, bins)
-    top = table.top
-    figures = {
-        "rows": len(table.label),
-        "accuracy": accuracy(**top),
-        "ece": ece(bins=bins, **top),
-        "ece_l2": ece(bins=bins, norm="l2", **top),
-        "mce": ece(bins=bins, norm="max", **top),
-        "adaptive_ece": adaptive_ece(bins=bins, **top),
-        "debiased_ece": debiased_ece(bins=bins, **top),
-        "smooth_ece": smooth_ece(**top),
-        "mmce": mmce(**top),
-        "overconfidence": overconfidence(**top),
-        "aurc": aurc(**top),
-        "error_auroc": error_auroc(**top),
-    }
-    if table.class_gaps is None or table.nll is None or table.brier is None:
-        return figures
-    matrix, from_logits = scores_of(predictions)
-    return figures | {
-        "classwise_ece": classwise_error(table.class_gaps, len(table.label)),
-        "ace": ace(matrix, predictions.labels, bins, from_logits),
-        "nll": float(table.nll.mean()),
-        "brier": float(table.brier.mean()),
-    }
+    return measure_table(Table.of(predictions, bins), names)
 
 
-def measure_domains(predictions: Predictions, bins: int = 15) -> dict[str, Any]:
-    """`measure` for each of up to 1,000 domains: {"domains": {name: figures}, "mean": figures, "worst": figures}.
+def measure_table(table: Table, names: Sequence[str] | None = None) -> dict[str, float]:
+    """`measure`, for a table that is already built."""
+    if names is None:
+        names = [name for name, info in METRICS.items() if info.applies_to(table)]
+    elif isinstance(names, str):
+        names = [names]
+    return {"rows": len(table)} | {name: metric_info(name).compute(table) for name in names}
+
+
+def measure_domains(predictions: Predictions, bins: int = 15, *, names: Sequence[str] | None = None) -> dict[str, Any]:
+    """Compute the metrics of each domain, and their mean and worst values.
 
     The mean is unweighted, as the FGR paper's is over corruptions. Errors of opposite sign cancel in a pool, so it
-    is not the pooled figure. Each metric has its own worst domain; for `overconfidence`, the farthest from 0.
+    is not the pooled value. Each metric has its own worst domain; for `overconfidence`, the farthest from 0.
+
+    Args:
+        predictions: scores and labels with up to 1,000 domains.
+        bins: the number of bins of the binned metrics.
+        names: compute only these of `list_metrics()`.
+
+    Returns:
+        `{"domains": {name: metrics}, "mean": metrics, "worst": metrics}`, with the metrics as `measure` gives them.
+
+    Example:
+        >>> from fgr_accel.metrics import measure_domains
+        >>> from fgr_accel.predictions import Predictions
+        >>> domains = ["clean", "clean", "fog", "fog"]
+        >>> predictions = Predictions(probs=[[0.25, 0.75]] * 4, labels=[1, 1, 1, 0], domains=domains)
+        >>> result = measure_domains(predictions)
+        >>> result["mean"]["accuracy"], result["worst"]["accuracy"]
+        (0.75, 0.5)
     """
-    domains = {name: measure(part, bins) for name, part in by_domain(predictions)}
+    return over_domains({name: measure(part, bins, names=names) for name, part in by_domain(predictions)})
+
+
+def over_domains(domains: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """The result of `measure_domains`, from each domain's metrics."""
     mean, worst = {}, {}
-    for metric in [name for name in next(iter(domains.values())) if name != "rows"]:
-        values = [figures[metric] for figures in domains.values() if not math.isnan(figures[metric])] or [math.nan]
-        mean[metric] = float(np.mean(values))
-        worst[metric] = min(values) if metric in _HIGHER_IS_BETTER else max(values, key=abs)
+    for name in [name for name in next(iter(domains.values())) if name in METRICS]:
+        values = [metrics[name] for metrics in domains.values() if not math.isnan(metrics[name])] or [math.nan]
+        mean[name], worst[name] = float(np.mean(values)), METRICS[name].worst(values)
     return {"domains": domains, "mean": mean, "worst": worst}
 
 

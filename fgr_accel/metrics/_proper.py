@@ -10,6 +10,19 @@ def nll(probs: Values, labels: Values, *, from_logits: bool = False) -> float:
 
     It is infinite if a label has probability 0, where scikit-learn clips to the machine epsilon. From logits it
     uses log-softmax and stays finite.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        from_logits: whether `probs` holds logits.
+
+    Returns:
+        The mean in nats, 0 or more. Lower is better.
+
+    Example:
+        >>> from fgr_accel.metrics import nll
+        >>> round(nll([[0.5, 0.5]], [0]), 4)
+        0.6931
     """
     scores = Scores(probs, labels, from_logits).require_rows()
     total = 0.0
@@ -22,6 +35,19 @@ def brier(probs: Values, labels: Values, *, from_logits: bool = False) -> float:
     """Brier score: the mean of Σ_k (p_k − [label = k])², in [0, 2].
 
     It is not divided by K. For two classes, scikit-learn's default is half of it.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        from_logits: whether `probs` holds logits.
+
+    Returns:
+        A number from 0 to 2. Lower is better.
+
+    Example:
+        >>> from fgr_accel.metrics import brier
+        >>> brier([[0.75, 0.25]], [0])
+        0.125
     """
     scores = Scores(probs, labels, from_logits).require_rows()
     total = sum(row_brier(block, scores.labels[rows]).sum() for rows, block, _ in scores.probabilities())

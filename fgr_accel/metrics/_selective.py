@@ -20,6 +20,16 @@ def aurc(
 
     Lower is better. Tied rows count as the average over their orders. torch-uncertainty integrates the same curve
     by the trapezoid rule and takes ties as they come.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        from_logits: whether `probs` holds logits.
+        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
+        correct: whether each prediction was right, [N].
+
+    Returns:
+        A fraction from 0 to 1.
     """
     count, errors = _ties(top_label(probs, labels, from_logits, confidence, correct))
     expected = np.repeat(errors / count, count).cumsum()
@@ -37,6 +47,16 @@ def error_auroc(
     """The chance that a right answer is more confident than a wrong one, a tie counting half. Higher is better.
 
     It equals scikit-learn's `roc_auc_score(correct, confidence)`, and is NaN if all answers are right or all wrong.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        from_logits: whether `probs` holds logits.
+        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
+        correct: whether each prediction was right, [N].
+
+    Returns:
+        A fraction from 0 to 1, where 0.5 means that confidence tells nothing about errors.
     """
     count, errors = _ties(top_label(probs, labels, from_logits, confidence, correct))
     right = count - errors

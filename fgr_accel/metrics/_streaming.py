@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from fgr_accel._core.arrays import IGNORE, Array, Scores, Values, as_tensor
-from fgr_accel.metrics._bins import Bins, width_edges
-from fgr_accel.metrics._classwise import classwise_error
+from fgr_accel.metrics._bins import check_bins
 from fgr_accel.metrics._measure import measure
+from fgr_accel.metrics._registry import METRICS
 from fgr_accel.metrics._table import Table
-from fgr_accel.metrics._top_label_inputs import TopLabel, top_label_or_empty
+from fgr_accel.metrics._top_label_inputs import top_label_or_empty
 from fgr_accel.predictions import Predictions
 
 
@@ -21,16 +21,26 @@ class Accumulator:
     `classwise_ece`, `nll` and `brier`: exactly as the functions would on all rows at once.
 
     Args:
+        bins: the number of bins.
         from_logits: whether `update` is given logits.
         keep_scores: keep every row as well, so that `compute` gives all of `measure`, equal-mass metrics included.
-        accelerator: the `Accelerator` that prepared the loader. Call `update` within the loop, on each process's
-            own batch: rows that pad the last batch are dropped. Every process must then call `compute`.
+        accelerator: the `Accelerator` that prepared the loader. Call `update` within the loop, on each process's own
+            batch: rows that pad the last batch are dropped. Every process must then call `compute`.
+
+    Example:
+        >>> from fgr_accel.metrics import Accumulator
+        >>> accumulator = Accumulator()
+        >>> accumulator.update([[0.25, 0.75]] * 2, [1, 1])
+        >>> accumulator.update([[0.25, 0.75]] * 2, [0, 0])
+        >>> result = accumulator.compute()
+        >>> result["rows"], result["ece"]
+        (4, 0.25)
     """
 
     def __init__(
         self, bins: int = 15, *, from_logits: bool = False, keep_scores: bool = False, accelerator: Any = None
     ) -> None:
-        self._edges = width_edges(bins)
+        check_bins(bins)
         self._bins, self._from_logits, self._keep_scores = bins, from_logits, keep_scores
         self._accelerator = accelerator
         self.reset()
@@ -48,7 +58,14 @@ class Accumulator:
         confidence: Values | None = None,
         correct: Values | None = None,
     ) -> None:
-        """Add a batch: scores and labels, or confidence and correctness."""
+        """Add a batch. Tensors on a GPU are copied to the CPU, which waits for the device.
+
+        Args:
+            probs: probabilities [N, K], or logits if the accumulator was made with `from_logits=True`.
+            labels: class indices [N]. Rows labelled −100 are left out.
+            confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
+            correct: whether each prediction was right, [N].
+        """
         given = {"probs": probs, "labels": labels, "confidence": confidence, "correct": correct}
         batch = {
             name: torch.atleast_1d(as_tensor(values, name)) for name, values in given.items() if values is not None
@@ -59,31 +76,40 @@ class Accumulator:
                 return
         if batch.keys() == {"probs", "labels"}:
             scores = Scores(batch["probs"], batch["labels"], self._from_logits)
-            table: Any = Table.of_scores(scores, self._bins)
-            rows = TopLabel(table.confidence, table.correct)
-            sums = {"class_gaps": table.class_gaps, "proper": np.array([table.nll.sum(), table.brier.sum()])}
+            table = Table.of_scores(scores, self._bins)
             kept = {"logits" if self._from_logits else "probs": scores.matrix, "labels": batch["labels"].reshape(-1)}
         else:
-            parts = [batch.get(name) for name in given]
-            rows, sums = top_label_or_empty(parts[0], parts[1], self._from_logits, parts[2], parts[3]), {}
-            hits = torch.from_numpy(rows.correct)
-            kept = {
-                "confidences": torch.from_numpy(rows.confidence),
-                "predictions": hits,
-                "labels": torch.ones_like(hits),
-            }
-        sums["bins"] = np.array(Bins.of(*rows, self._edges), np.float64)
+            rows = top_label_or_empty(from_logits=self._from_logits, **{name: batch.get(name) for name in given})
+            # The classes are unknown, so every label is 1, and the prediction is 1 where it is right.
+            table = Table(rows.confidence, rows.correct, np.ones_like(rows.correct), self._bins)
+            columns = {"confidences": table.confidence, "predictions": table.prediction, "labels": table.label}
+            kept = {name: torch.from_numpy(column) for name, column in columns.items()}
+        sums = {"rows": np.array(len(table))}
+        for name, info in METRICS.items():
+            if info.streaming is not None and info.applies_to(table):
+                sums[name] = info.streaming.sums(table)
         self._add(sums, [{k: v.to("cpu", copy=True) for k, v in kept.items()}] if self._keep_scores else [])
 
     def merge(self, other: "Accumulator") -> Self:
-        """Add the rows of another accumulator with the same settings."""
+        """Add the rows of another accumulator.
+
+        Args:
+            other: an accumulator with the same `bins`, `from_logits` and `keep_scores`. It is not changed.
+
+        Returns:
+            This accumulator.
+        """
         if (self._bins, self._from_logits, self._keep_scores) != (other._bins, other._from_logits, other._keep_scores):
             raise ValueError("Only accumulators with the same bins, from_logits and keep_scores can be merged.")
         self._add(other._sums, other._kept)
         return self
 
     def compute(self) -> dict[str, float]:
-        """The metrics of all rows so far, on all processes. The rows are not forgotten."""
+        """The metrics of all rows so far, on all processes. The rows are not forgotten.
+
+        Returns:
+            The count of `rows`, and each metric under its name in `measure`.
+        """
         whole = self
         if self._accelerator is not None:
             from accelerate.utils import gather_object
@@ -91,19 +117,17 @@ class Accumulator:
             whole = Accumulator(self._bins)
             for state in gather_object([(self._sums, self._kept)]):
                 whole._add(*state)
-        if not whole._sums or not whole._sums["bins"].any():
+        rows = int(whole._sums.get("rows", 0))
+        if not rows:
             raise ValueError(f"There is no row to measure. Call update() first, with labels other than {IGNORE}.")
         if self._keep_scores:
             fields: Any = {name: torch.cat([batch[name] for batch in whole._kept]) for name in whole._kept[0]}
             return measure(Predictions(**fields), self._bins)
-        binned = Bins(*whole._sums["bins"])
-        rows, confidence, hits = whole._sums["bins"].sum(1).tolist()
-        figures = {"rows": int(rows), "accuracy": hits / rows, "overconfidence": (confidence - hits) / rows}
-        figures |= {"ece": binned.error(), "ece_l2": binned.error("l2"), "mce": binned.error("max")}
-        if "proper" in whole._sums:
-            figures["classwise_ece"] = classwise_error(whole._sums["class_gaps"], int(rows))
-            figures["nll"], figures["brier"] = (whole._sums["proper"] / rows).tolist()
-        return figures
+        result: dict[str, float] = {"rows": rows}
+        for name, info in METRICS.items():
+            if info.streaming is not None and name in whole._sums:
+                result[name] = info.streaming.value(whole._sums[name], rows)
+        return result
 
     def _add(self, sums: dict[str, Array], kept: list[dict[str, torch.Tensor]]) -> None:
         shapes = [{name: values.shape for name, values in side.items()} for side in (self._sums, sums)]

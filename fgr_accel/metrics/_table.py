@@ -1,39 +1,83 @@
-"""One pass over the scores that leaves all that the summaries need: a few numbers a row, and the class-wise bins."""
+"""One pass over the scores that leaves all that the metrics need: a few numbers a row, and the class-wise bins."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fgr_accel._core.arrays import IGNORE, Array, Scores, pick, softmax
-from fgr_accel.metrics._bins import width_edges
+from fgr_accel.metrics._bins import Bins, width_edges
 from fgr_accel.metrics._classwise import add_class_gaps
 from fgr_accel.metrics._proper import row_brier, row_nll
 from fgr_accel.predictions import Predictions
 
 
-@dataclass
+@dataclass(frozen=True)
+class FullScores:
+    """What is known only when every class has a score."""
+
+    scores: Scores
+    nll: Array  # [N]
+    brier: Array  # [N]
+    class_gaps: Array  # [K, bins]: the sum of probability − outcome
+
+
+@dataclass(frozen=True)
 class Table:
-    """The rows that are not ignored. The last three fields are None where only the top class's score is known."""
+    """The rows that are not ignored. Every metric of the registry is computed from one of these."""
 
     confidence: Array
     prediction: Array
     label: Array
-    nll: Array | None = None
-    brier: Array | None = None
-    class_gaps: Array | None = None
+    bins: int
+    full_scores: FullScores | None = None
+    classes: Sequence[str] | None = None
 
-    @property
+    def __len__(self) -> int:
+        return len(self.label)
+
+    @cached_property
     def correct(self) -> Array:
+        """Whether each prediction is right, [N]."""
         return self.prediction == self.label
+
+    @cached_property
+    def binned(self) -> Bins:
+        """The sums of the equal-width bins."""
+        return Bins.of(self.confidence, self.correct, width_edges(self.bins))
 
     @property
     def top(self) -> dict[str, Any]:
         """The keyword arguments of a top-label metric."""
         return {"confidence": self.confidence, "correct": self.correct}
 
+    @property
+    def full(self) -> FullScores:
+        """The `full_scores`, for a metric whose record says `needs_all_scores`."""
+        if self.full_scores is None:
+            raise ValueError("This metric needs every class's score, but the predictions hold the top class's alone.")
+        return self.full_scores
+
+    def paired_with(self, other: "Table") -> "Table | None":
+        """This table with its classes numbered as in `other`, or None if the two hold different rows.
+
+        Two files may list the same class names in different orders. Only the labels and predictions are renumbered.
+        """
+        if np.array_equal(self.label, other.label):
+            return self
+        if self.classes is None or other.classes is None:
+            return None
+        numbers = {name: number for number, name in enumerate(other.classes)}
+        new = np.array([numbers.get(name, len(other.classes) + own) for own, name in enumerate(self.classes)])
+        if not np.array_equal(new[self.label], other.label):
+            return None
+        return replace(self, prediction=new[self.prediction], label=other.label, classes=None)
+
     @classmethod
-    def of_scores(cls, scores: Scores, bins: int) -> "Table":
+    def of_scores(cls, scores: Scores, bins: int, classes: Sequence[str] | None = None) -> "Table":
+        """The table of a matrix of scores. It may have no rows."""
         edges = width_edges(bins)
         confidence, nll, brier = np.empty((3, len(scores)))
         prediction, gaps = np.empty(len(scores), np.int64), np.zeros((scores.classes, bins))
@@ -43,19 +87,26 @@ class Table:
             nll[rows] = row_nll(block, probs if scores.from_logits else None, top, labels)
             brier[rows] = row_brier(probs, labels)
             add_class_gaps(gaps, probs, labels, edges)
-        return cls(confidence, prediction, scores.labels, nll, brier, gaps)
+        return cls(confidence, prediction, scores.labels, bins, FullScores(scores, nll, brier, gaps), classes)
 
     @classmethod
     def of(cls, record: Predictions, bins: int = 15) -> "Table":
+        """The table of a `Predictions`. It has at least one row."""
         if not isinstance(record, Predictions):
             raise TypeError(f"Expected Predictions(logits=..., labels=...), got {type(record).__name__}.")
         kept = record.labels != IGNORE
         if not kept.any():
             raise ValueError(f"Every label is {IGNORE}, so there is no row to use.")
         if record.confidences is not None and record.predictions is not None:
-            return cls(*(column[kept].numpy() for column in (record.confidences, record.predictions, record.labels)))
+            return cls(
+                confidence=record.confidences[kept].numpy(),
+                prediction=record.predictions[kept].numpy(),
+                label=record.labels[kept].numpy(),
+                bins=bins,
+                classes=record.classes,
+            )
         matrix, from_logits = scores_of(record)
-        return cls.of_scores(Scores(matrix, record.labels, from_logits), bins)
+        return cls.of_scores(Scores(matrix, record.labels, from_logits), bins, record.classes)
 
 
 def scores_of(record: Predictions) -> tuple[Any, bool]:

@@ -19,7 +19,23 @@ def accuracy(
     confidence: Values | None = None,
     correct: Values | None = None,
 ) -> float:
-    """The share of rows whose top class is the label."""
+    """The share of rows whose top class is the label.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        from_logits: whether `probs` holds logits.
+        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
+        correct: whether each prediction was right, [N].
+
+    Returns:
+        A fraction from 0 to 1. A tie for the top class goes to the lowest index.
+
+    Example:
+        >>> from fgr_accel.metrics import accuracy
+        >>> accuracy([[0.9, 0.1], [0.4, 0.6]], [0, 0])
+        0.5
+    """
     return float(top_label(probs, labels, from_logits, confidence, correct).correct.mean())
 
 
@@ -31,7 +47,18 @@ def overconfidence(
     confidence: Values | None = None,
     correct: Values | None = None,
 ) -> float:
-    """Mean confidence minus accuracy, in [−1, 1]: positive for an over-confident model, negative for a timid one."""
+    """Mean confidence minus accuracy.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        from_logits: whether `probs` holds logits.
+        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
+        correct: whether each prediction was right, [N].
+
+    Returns:
+        A number from −1 to 1: positive for an over-confident model, and negative for an under-confident one.
+    """
     rows = top_label(probs, labels, from_logits, confidence, correct)
     return float(rows.confidence.mean() - rows.correct.mean())
 
@@ -54,8 +81,31 @@ def ece(
     torchmetrics and netcal close their bins on the left. torchmetrics also gives a confidence of exactly 1 a bin of
     its own and sums in float32, and netcal defaults to 10 bins. For two classes both bin the probability of
     class 1 and not the confidence; that quantity is `classwise_ece` here.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        bins: the number of bins.
+        from_logits: whether `probs` holds logits.
+        norm: how the gaps of the bins are combined: "l1", "l2" or "max".
+        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
+        correct: whether each prediction was right, [N].
+
+    Returns:
+        A fraction from 0 to 1. Lower is better.
+
+    Example:
+        >>> from fgr_accel.metrics import ece
+        >>> ece([[0.25, 0.75]] * 4, [1, 1, 0, 0])  # 75% confident, and right half of the time
+        0.25
+        >>> logits = torch.tensor([[2.0, 0.0, 0.0], [0.0, 3.0, 0.0]])
+        >>> round(ece(logits, torch.tensor([0, 1]), from_logits=True), 4)
+        0.1518
+        >>> round(ece(confidence=[0.9, 0.6], correct=[True, False]), 4)
+        0.35
     """
-    return Bins.of(*top_label(probs, labels, from_logits, confidence, correct), width_edges(bins)).error(norm)
+    edges = width_edges(bins)
+    return Bins.of(*top_label(probs, labels, from_logits, confidence, correct, edges=edges), edges).error(norm)
 
 
 def adaptive_ece(
@@ -72,6 +122,18 @@ def adaptive_ece(
 
     Tied confidences share a bin, so the order of the rows changes nothing. torch-uncertainty calls this ACE and
     splits ties by position. The focal-loss authors' code interpolates its edges and drops the least confident row.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        bins: the number of bins.
+        from_logits: whether `probs` holds logits.
+        norm: how the gaps of the bins are combined: "l1", "l2" or "max".
+        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
+        correct: whether each prediction was right, [N].
+
+    Returns:
+        A fraction from 0 to 1. Lower is better.
     """
     rows = top_label(probs, labels, from_logits, confidence, correct)
     return Bins.of(*rows, mass_edges(rows.confidence, bins)).error(norm)
@@ -91,6 +153,17 @@ def debiased_ece(
     From each bin's squared gap, a(1 − a)/(n − 1) is subtracted, where a is its accuracy and n its rows; a bin of
     one row counts as 0. The result is the root of the weighted mean, or 0 if that is negative. The
     uncertainty-calibration package computes the same, but gives any surplus rows to the lowest bins.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        bins: the number of bins.
+        from_logits: whether `probs` holds logits.
+        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
+        correct: whether each prediction was right, [N].
+
+    Returns:
+        A fraction from 0 to 1. Lower is better.
     """
     rows = top_label(probs, labels, from_logits, confidence, correct)
     binned = Bins.of(*rows, mass_edges(rows.confidence, bins))

@@ -10,13 +10,36 @@ def tpcr(before: Values, after: Values, *, from_logits: bool = False) -> float:
 
     It needs no labels and is at least the change in accuracy. With `from_logits=True`, each side may be logits,
     log-probabilities or probabilities (but a single column must be a logit), since only their order matters.
+
+    Args:
+        before: probabilities [N, K] without the calibrator.
+        after: probabilities [N, K] with it.
+        from_logits: whether `before` and `after` may hold logits.
+
+    Returns:
+        A fraction from 0 to 1.
+
+    Example:
+        >>> from fgr_accel.metrics import tpcr
+        >>> tpcr([[0.9, 0.1], [0.4, 0.6]], [[0.7, 0.3], [0.6, 0.4]])
+        0.5
     """
     first, second, _ = top_classes(before, after, None, from_logits)
     return float((first != second).mean())
 
 
 def prediction_changes(before: Values, after: Values, labels: Values, *, from_logits: bool = False) -> dict[str, float]:
-    """`tpcr`, and the counts of changes that `helped` (wrong to right), `hurt` (right to wrong) or were `neutral`."""
+    """Count the predictions that a calibrator changed, by their effect.
+
+    Args:
+        before: probabilities [N, K] without the calibrator.
+        after: probabilities [N, K] with it.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        from_logits: whether `before` and `after` may hold logits.
+
+    Returns:
+        `tpcr`, and the counts of changes that `helped` (wrong to right), `hurt` (right to wrong) or were `neutral`.
+    """
     return count_changes(*top_classes(before, after, labels, from_logits))
 
 

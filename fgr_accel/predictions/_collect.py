@@ -26,11 +26,21 @@ def collect(
     """The logits of `model` on every batch of `loader`, in eval mode. The model is given back as it was.
 
     Args:
-        loader: yields (images, labels), (images, labels, domains), or dicts with `pixel_values` or `image`,
-            `labels` or `label`, and optionally `domain`. Images are moved to the model's device and precision.
+        model: a classifier that returns logits [N, K], or an object or tuple that holds them.
+        loader: yields (images, labels), (images, labels, domains), or dicts with `pixel_values` or `image`, `labels` or
+            `label`, and optionally `domain`. Images are moved to the model's device and precision.
         accelerator: the `Accelerator` that prepared the loader. Every process then gets all rows, each once.
         classes: the class names, to keep with the result.
         progress: show a progress bar.
+
+    Returns:
+        The logits, on the CPU and in float32 or better, with their labels and domains.
+
+    Example:
+        >>> from fgr_accel.predictions import collect
+        >>> loader = [(torch.randn(4, 8), torch.tensor([0, 1, 2, 0]))] * 5
+        >>> collect(torch.nn.Linear(8, 3), loader)
+        Predictions(logits=[20, 3], labels=[20])
     """
     from tqdm.auto import tqdm
 
@@ -70,6 +80,7 @@ def split_batch(batch: Any) -> tuple[Tensor, Any, Any]:
 
 
 def to_model(images: Tensor, model: nn.Module) -> Tensor:
+    """The images on the model's device and, if they are floating point, in its precision."""
     weight = next((t for t in itertools.chain(model.parameters(), model.buffers()) if t.is_floating_point()), None)
     if weight is None:
         return images

@@ -4,11 +4,11 @@ from fgr_accel.report._markdown import markdown_table as markdown_table, printab
 from fgr_accel.report._page import write_report
 from fgr_accel.report._plots import plot_confidence, plot_reliability, plot_severity, plot_worst_classes
 from fgr_accel.report._summary import (
-    METRICS as METRICS,
     compare as compare,
     describe_changes as describe_changes,
     difference_table as difference_table,
     domain_table as domain_table,
+    metric_table as metric_table,
     show as show,
     show_range as show_range,
     summarise as summarise,

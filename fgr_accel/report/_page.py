@@ -10,10 +10,9 @@ from typing import Any
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
-from torch import Tensor
 
-from fgr_accel._core.arrays import IGNORE
 from fgr_accel._core.files import StrPath, write_text
+from fgr_accel.metrics import METRICS, Table
 from fgr_accel.predictions import Predictions
 from fgr_accel.report import _plots, _summary
 
@@ -24,45 +23,47 @@ def write_report(models: Mapping[str, Predictions], path: StrPath, *, bins: int 
     """Write a page that compares up to 10 named sets of predictions. It loads nothing and runs no script.
 
     Those that have the same rows as the first are also compared with it pairwise.
+
+    Args:
+        models: each model's predictions, under the name to show. The first is the baseline.
+        path: the HTML file to write. An existing one is replaced atomically.
+        bins: the number of equal-width bins.
     """
     if not 1 <= len(models) <= _MOST_MODELS:
         raise ValueError(f"A report compares 1 to {_MOST_MODELS} sets of predictions, got {len(models)}.")
-    first = next(iter(models.values()))
+    tables = [Table.of(predictions, bins) for predictions in models.values()]
     entries = []
-    for index, (name, predictions) in enumerate(models.items()):
-        summary, color = _summary.summarise(predictions, bins), f"C{index}"
-        paired = index > 0 and _kept_labels(predictions).equal(_kept_labels(first))
+    for index, ((name, predictions), table) in enumerate(zip(models.items(), tables, strict=True)):
+        summary, color = _summary.summarise(predictions, table), f"C{index}"
+        paired = index > 0 and tables[0].paired_with(table) is not None
         entries.append(
             {
                 "name": name,
                 "color": matplotlib.colors.to_hex(color),
                 "summary": summary,
-                "comparison": _summary.compare(predictions, first, bins) if paired else None,
-                "reliability": _reliability(predictions, bins, color),
-                "classes": _classes(predictions, color),
+                "comparison": _summary.compare(table, tables[0]) if paired else None,
+                "reliability": _reliability(table, color),
+                "classes": _classes(table, color),
             }
         )
     template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(
         Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
     )
-    write_text(path, template.render(models=entries, severity=_severity(entries), bins=bins, words=_summary))
+    page = template.render(models=entries, severity=_severity(entries), bins=bins, metrics=METRICS, words=_summary)
+    write_text(path, page)
 
 
-def _kept_labels(predictions: Predictions) -> Tensor:
-    return predictions.labels[predictions.labels != IGNORE]
-
-
-def _reliability(predictions: Predictions, bins: int, color: str) -> str:
+def _reliability(table: Table, color: str) -> str:
     figure = Figure(figsize=(4.4, 5.2), layout="constrained")
     diagram, histogram = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-    _plots.plot_reliability(predictions, ax=diagram, bins=bins, color=color).set_xlabel("")
-    _plots.plot_confidence(predictions, ax=histogram, bins=bins, color=color)
+    _plots.draw_reliability(table, diagram, label=None, color=color).set_xlabel("")
+    _plots.draw_confidence(table, histogram, label=None, color=color)
     return _embed(figure)
 
 
-def _classes(predictions: Predictions, color: str) -> str:
+def _classes(table: Table, color: str) -> str:
     figure = Figure(figsize=(4.8, 3.8), layout="constrained")
-    _plots.plot_worst_classes(predictions, ax=figure.subplots(), color=color)
+    _plots.draw_worst_classes(table, figure.subplots(), color)
     return _embed(figure)
 
 

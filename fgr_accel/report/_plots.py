@@ -8,9 +8,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fgr_accel.metrics import Bins, Table, measure_domains, proportion_interval, width_edges
+from fgr_accel.metrics import METRICS, Table, measure_domains, proportion_interval
 from fgr_accel.predictions import Predictions
-from fgr_accel.report._summary import METRICS
 
 _FEW_ROWS = 10
 
@@ -22,9 +21,32 @@ def plot_reliability(
 
     Below the diagonal the model is over-confident. Bins of fewer than 10 rows are faint and left off the line.
     Call it again with the same axes to add a model.
+
+    Args:
+        predictions: the scores and labels.
+        ax: the matplotlib axes to draw on. By default a new figure is made.
+        label: the model's name in the legend.
+        bins: the number of equal-width bins.
+        color: any matplotlib colour.
+
+    Returns:
+        The axes that were drawn on.
+
+    Example:
+        >>> from matplotlib.figure import Figure
+        >>> from fgr_accel.predictions import Predictions
+        >>> from fgr_accel.report import plot_reliability
+        >>> predictions = Predictions(probs=[[0.25, 0.75]] * 20, labels=[1, 0] * 10)
+        >>> ax = plot_reliability(predictions, ax=Figure().subplots(), label="my model")
+        >>> ax.get_xlabel(), ax.get_ylabel()
+        ('Confidence', 'Accuracy')
     """
-    ax, table = _axes(ax), Table.of(predictions)
-    binned = Bins.of(table.confidence, table.correct, width_edges(bins))
+    return draw_reliability(Table.of(predictions, bins), _axes(ax), label, color)
+
+
+def draw_reliability(table: Table, ax: Axes, label: str | None, color: Any) -> Axes:
+    """`plot_reliability`, for a table that is already built."""
+    binned = table.binned
     count, score, hits = (values[binned.count > 0] for values in binned)
     x, y, solid = score / count, hits / count, count >= _FEW_ROWS
     if not ax.lines:
@@ -39,9 +61,24 @@ def plot_reliability(
 def plot_confidence(
     predictions: Predictions, *, ax: Axes | None = None, label: str | None = None, bins: int = 15, color: Any = None
 ) -> Axes:
-    """The share of the rows in each bin of `plot_reliability`."""
-    ax, table = _axes(ax), Table.of(predictions)
-    shares = Bins.of(table.confidence, table.correct, width_edges(bins)).count / len(table.label)
+    """The share of the rows in each bin of `plot_reliability`.
+
+    Args:
+        predictions: the scores and labels.
+        ax: the matplotlib axes to draw on. By default a new figure is made.
+        label: the model's name in the legend.
+        bins: the number of equal-width bins.
+        color: any matplotlib colour.
+
+    Returns:
+        The axes that were drawn on.
+    """
+    return draw_confidence(Table.of(predictions, bins), _axes(ax), label, color)
+
+
+def draw_confidence(table: Table, ax: Axes, label: str | None, color: Any) -> Axes:
+    """`plot_confidence`, for a table that is already built."""
+    bins, shares = table.bins, table.binned.count / len(table)
     ax.bar((np.arange(bins) + 0.5) / bins, shares, 0.92 / bins, alpha=0.7, color=color, label=_plain(label))
     ax.set(xlim=(0, 1.02), xlabel="Confidence", ylabel="Rows")
     return _finish(ax, label, "xy")
@@ -59,22 +96,37 @@ def plot_severity(
     """A metric of `measure` against shift severity: the mean over the domains of each severity.
 
     A domain named "fog/3" has severity 3, and one named "clean" has severity 0.
+
+    Args:
+        predictions: scores and labels with domains.
+        ax: the matplotlib axes to draw on. By default a new figure is made.
+        label: the model's name in the legend.
+        metric: one of `list_metrics()`.
+        bins: the number of equal-width bins.
+        color: any matplotlib colour.
+
+    Returns:
+        The axes that were drawn on.
     """
     return draw_severity(measure_domains(predictions, bins)["domains"], _axes(ax), label, metric, color)
 
 
 def severity_of(domain: str) -> int | None:
+    """The severity in a domain's name, or None if it has none."""
+    if domain.lower() == "clean":
+        return 0
     match = re.fullmatch(r"\D.*/([0-9]{1,2})", domain)
-    return int(match[1]) if match else 0 if domain.lower() == "clean" else None
+    return int(match[1]) if match else None
 
 
 def draw_severity(domains: dict[str, Any], ax: Axes, label: str | None, metric: str, color: Any) -> Axes:
+    """`plot_severity`, for metrics that are already computed."""
     values = defaultdict(list)
-    for name, figures in domains.items():
-        if metric not in figures.keys() & METRICS.keys():
-            raise ValueError(f"These predictions have no metric {metric!r}. Choose one of {list(figures)[1:]}.")
+    for name, metrics in domains.items():
+        if metric not in metrics.keys() & METRICS.keys():
+            raise ValueError(f"These predictions have no metric {metric!r}. Choose one of {list(metrics)[1:]}.")
         if (severity := severity_of(name)) is not None:
-            values[severity].append(figures[metric])
+            values[severity].append(metrics[metric])
     if not any(values):
         raise ValueError('No domain has a severity. Name them as shift/severity, such as "fog/3".')
     levels = sorted(values)
@@ -88,13 +140,26 @@ def plot_worst_classes(predictions: Predictions, *, ax: Axes | None = None, coun
     """Mean confidence beside accuracy, for the predicted classes in which the two are furthest apart.
 
     Classes are ranked by that gap in standard errors, so that a class of a few rows does not lead by chance.
+
+    Args:
+        predictions: the scores and labels.
+        ax: the matplotlib axes to draw on. By default a new figure is made.
+        count: the most classes to show.
+        color: any matplotlib colour.
+
+    Returns:
+        The axes that were drawn on.
     """
-    ax, table = _axes(ax), Table.of(predictions)
+    return draw_worst_classes(Table.of(predictions), _axes(ax), color, count)
+
+
+def draw_worst_classes(table: Table, ax: Axes, color: Any, count: int = 10) -> Axes:
+    """`plot_worst_classes`, for a table that is already built."""
     classes, index, rows = np.unique(table.prediction, return_inverse=True, return_counts=True)
     confidence, hits = np.bincount(index, table.confidence), np.bincount(index, table.correct)
     noise = np.sqrt(np.bincount(index, table.confidence * (1 - table.confidence)) + 1)
     worst = np.argsort(-np.abs(confidence - hits) / noise, kind="stable")[:count]
-    names = [f"class {k}" if predictions.classes is None else predictions.classes[k] for k in classes[worst]]
+    names = [f"class {k}" if table.classes is None else table.classes[k] for k in classes[worst]]
     ticks = [_plain(f"{name[:24]} ({n:,})") or "" for name, n in zip(names, rows[worst], strict=True)]
     places, accuracy, mean = np.arange(len(worst)), (hits / rows)[worst], (confidence / rows)[worst]
     ax.hlines(places, accuracy, mean, color="0.7", zorder=1)

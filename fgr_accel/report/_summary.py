@@ -1,88 +1,72 @@
-"""The figures that `fgr-accel measure` prints and the page shows, and their wording."""
+"""The metrics that `fgr-accel measure` prints and the page shows, and their wording."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from fgr_accel.metrics import (
+    METRICS,
     Table,
     by_domain,
     count_changes,
     ece_floor,
-    measure,
-    measure_domains,
+    measure_table,
+    metrics_shown_in,
+    over_domains,
+    require_pairing,
     table_difference,
     table_interval,
 )
 from fgr_accel.predictions import Predictions
 
-
-class Shown(NamedTuple):
-    title: str
-    percent: bool = True
+TextTable = tuple[list[str], list[list[str]]]  # the header and the rows
 
 
-METRICS = {
-    "accuracy": Shown("Accuracy"),
-    "ece": Shown("ECE"),
-    "overconfidence": Shown("Confidence - accuracy"),
-    "adaptive_ece": Shown("Equal-mass ECE"),
-    "nll": Shown("NLL", percent=False),
-    "brier": Shown("Brier", percent=False),
-    "classwise_ece": Shown("Class-wise ECE"),
-    "ace": Shown("ACE"),
-    "ece_l2": Shown("ECE (L2)"),
-    "debiased_ece": Shown("Debiased ECE (L2)"),
-    "mce": Shown("Largest bin gap (MCE)"),
-    "smooth_ece": Shown("Smooth ECE"),
-    "mmce": Shown("MMCE"),
-    "aurc": Shown("AURC"),
-    "error_auroc": Shown("Error AUROC"),
-}
-_WITH_INTERVAL = ("accuracy", "ece", "overconfidence", "adaptive_ece", "nll", "brier")
-_BY_DOMAIN = ("accuracy", "ece", "overconfidence", "nll")
+def summarise(predictions: Predictions, table: Table) -> dict[str, Any]:
+    """`measure`, with 95% `intervals`, the `ece_floor` and, where there are domains, `measure_domains`.
 
-
-def summarise(predictions: Predictions, bins: int) -> dict[str, Any]:
-    """`measure`, with 95% `intervals`, the `ece_floor` and, where there are domains, `measure_domains`."""
-    summary: dict[str, Any] = measure(predictions, bins)
-    summary |= {"bins": bins, **_noise(predictions, bins, [name for name in _WITH_INTERVAL if name in summary])}
+    `table` is `Table.of(predictions, bins)`, which the caller keeps for comparisons and plots.
+    """
+    summary = _with_intervals(table, _compared(table)) | {"bins": table.bins}
     if predictions.domains is not None:
-        summary |= measure_domains(predictions, bins)
-        for name, part in by_domain(predictions):
-            summary["domains"][name] |= _noise(part, bins, ["ece"])
+        parts = by_domain(predictions)
+        summary |= over_domains({name: _with_intervals(Table.of(part, table.bins), ["ece"]) for name, part in parts})
     return summary
 
 
-def _noise(predictions: Predictions, bins: int, names: list[str]) -> dict[str, Any]:
-    table = Table.of(predictions)
+def _compared(*tables: Table) -> list[str]:
+    return [info.name for info in metrics_shown_in("intervals") if all(map(info.applies_to, tables))]
+
+
+def _with_intervals(table: Table, names: list[str]) -> dict[str, Any]:
     return {
-        "intervals": {name: list(table_interval(table, name, bins)[1:]) for name in names},
-        "ece_floor": ece_floor(bins=bins, **table.top)._asdict(),
+        **measure_table(table),
+        "intervals": {name: list(table_interval(table, name)[1:]) for name in names},
+        "ece_floor": ece_floor(bins=table.bins, **table.top)._asdict(),
     }
 
 
-def compare(predictions: Predictions, baseline: Predictions, bins: int) -> dict[str, Any]:
+def compare(table: Table, baseline: Table) -> dict[str, Any]:
     """The paired `differences` from a baseline on the same rows, and how the predictions changed."""
-    new, old = Table.of(predictions), Table.of(baseline)
-    names = [
-        name for name in _WITH_INTERVAL if name not in ("nll", "brier") or not (new.nll is None or old.nll is None)
-    ]
-    differences = {name: table_difference(new, old, name, bins)._asdict() for name in names}
-    return {"differences": differences, **count_changes(old.prediction, new.prediction, new.label)}
+    baseline = require_pairing(baseline, table)
+    differences = {name: table_difference(table, baseline, name)._asdict() for name in _compared(table, baseline)}
+    return {"differences": differences, **count_changes(baseline.prediction, table.prediction, table.label)}
 
 
-def show(metric: str, value: float | None, sign: str = "") -> str:
-    if value is None or math.isnan(value):
-        return "n/a"
-    sign = "+" if metric == "overconfidence" else sign
-    return f"{value:{sign}.2%}" if METRICS[metric].percent else f"{value:{sign}.4f}"
+def show(metric: str, value: float | None, *, signed: bool = False) -> str:
+    """A metric's value as text."""
+    return METRICS[metric].format(value, signed=signed)
 
 
-def show_range(metric: str, ends: Any, sign: str = "") -> str:
-    return "" if ends is None or math.isnan(ends[0]) else " to ".join(show(metric, end, sign) for end in ends)
+def show_range(metric: str, ends: Sequence[float] | None, *, signed: bool = False) -> str:
+    """An interval as text, which is empty if there is none."""
+    if ends is None or math.isnan(ends[0]):
+        return ""
+    return " to ".join(show(metric, end, signed=signed) for end in ends)
 
 
 def verdict(summary: dict[str, Any]) -> str:
+    """One sentence that says whether the ECE is more than noise."""
     floor = summary["ece_floor"]
     if summary["ece"] <= floor["high"]:
         finding = "within sampling noise"
@@ -90,33 +74,61 @@ def verdict(summary: dict[str, Any]) -> str:
         finding = "more than noise, with over- and under-confidence mixed"
     else:
         finding = f"more than noise, and mostly {'over' if summary['overconfidence'] > 0 else 'under'}-confidence"
+    rows = "1 row" if summary["rows"] == 1 else f"{summary['rows']:,} rows"
     return (
-        f"The ECE of {summary['ece']:.2%} is {finding}: on {summary['rows']:,} row{'s' * (summary['rows'] > 1)}, a "
-        f"perfectly calibrated model would show {floor['value']:.2%}, and rarely more than {floor['high']:.2%}."
+        f"The ECE of {summary['ece']:.2%} is {finding}: on {rows}, a perfectly calibrated model would show "
+        f"{floor['value']:.2%}, and rarely more than {floor['high']:.2%}."
     )
 
 
-def domain_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    names = [name for name in _BY_DOMAIN if name in summary]
-    header = ["Domain", "Rows", *(METRICS[name].title for name in names), "ECE, 95% interval", "ECE if calibrated"]
+def metric_table(summary: dict[str, Any]) -> TextTable:
+    """Every metric of a summary, with its interval and the direction in which it is better."""
+    rows = [
+        [info.title, info.format(summary[name]), show_range(name, summary["intervals"].get(name)), info.direction]
+        for name, info in METRICS.items()
+        if name in summary
+    ]
+    return ["Metric", "Value", "95% interval", "Better"], rows
+
+
+def domain_table(summary: dict[str, Any]) -> TextTable:
+    """The main metrics of each domain, with their mean and worst values."""
+    shown = [info for info in metrics_shown_in("domains") if info.name in summary]
+    header = ["Domain", "Rows", *(info.title for info in shown), "ECE, 95% interval", "ECE if calibrated"]
     rows = []
-    for domain, figures in summary["domains"].items():
-        noise = [show_range("ece", figures["intervals"]["ece"]), show("ece", figures["ece_floor"]["value"])]
-        rows.append([domain, f"{figures['rows']:,}", *(show(name, figures[name]) for name in names), *noise])
+    for domain, metrics in summary["domains"].items():
+        noise = [show_range("ece", metrics["intervals"]["ece"]), show("ece", metrics["ece_floor"]["value"])]
+        rows.append([domain, f"{metrics['rows']:,}", *(info.format(metrics[info.name]) for info in shown), *noise])
     for title, key in (("Mean of domains", "mean"), ("Worst", "worst")):
-        rows.append([title, "", *(show(name, summary[key][name]) for name in names), "", ""])
+        rows.append([title, "", *(info.format(summary[key][info.name]) for info in shown), "", ""])
     return header, rows
 
 
-def difference_table(comparison: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+def difference_table(comparison: dict[str, Any]) -> TextTable:
+    """The paired differences of `compare`, each with what it amounts to."""
     rows = []
-    for name, (value, low, high) in ((name, ends.values()) for name, ends in comparison["differences"].items()):
-        finding = "higher" if low > 0 else "lower" if high < 0 else "may be noise" if math.isfinite(value) else "n/a"
-        rows.append([METRICS[name].title, show(name, value, "+"), show_range(name, (low, high), "+"), finding])
+    for name, difference in comparison["differences"].items():
+        ends = show_range(name, (difference["low"], difference["high"]), signed=True)
+        finding = _finding(METRICS[name].better, **difference)
+        rows.append([METRICS[name].title, show(name, difference["value"], signed=True), ends, finding])
     return ["Metric", "Difference", "95% interval", "Finding"], rows
 
 
+def _finding(better: str, value: float, low: float, high: float) -> str:
+    if not math.isfinite(value):
+        return "n/a"
+    if value == low == high == 0:
+        return "the same"
+    if not (low > 0 or high < 0):
+        return "may be noise"
+    direction = "higher" if low > 0 else "lower"
+    if better == "zero":  # the difference alone does not say which is nearer to 0
+        return direction
+    return f"{direction} ({'better' if direction == better else 'worse'})"
+
+
 def describe_changes(comparison: dict[str, Any]) -> str:
+    """One sentence on the result of `count_changes`."""
     return (
         f"{comparison['tpcr']:.2%} of the predictions changed (TPCR): {comparison['helped']:,} from wrong to right, "
         f"{comparison['hurt']:,} from right to wrong, {comparison['neutral']:,} from wrong to wrong."

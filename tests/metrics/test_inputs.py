@@ -130,3 +130,19 @@ def test_bad_arguments(call, message):
 def test_probabilities_given_as_logits_draw_a_warning():
     with pytest.warns(UserWarning, match="given as logits"):
         m.ece(PROBS, LABELS, from_logits=True)
+
+
+@pytest.mark.parametrize("offset", [0, 200, -200])
+@pytest.mark.parametrize("norm", ["l1", "l2", "max"])
+def test_large_float32_logits_give_the_ece_of_float64(offset, norm):
+    logits, labels = synthetic(3000, 60)
+    logits = (logits + offset).float()
+    logits[:300] = -math.inf
+    logits[:300, :3] = offset  # a confidence of 1/3, which is an edge, and which float32 rounds up
+    labels[:200], labels[250:350] = 0, -100
+    values = [m.ece(scores, labels, from_logits=True, norm=norm) for scores in (logits, logits.double())]
+    assert values[0] == pytest.approx(values[1], abs=2e-7)
+
+
+def test_extended_precision():
+    assert m.ece(PROBS.numpy().astype(np.longdouble), LABELS) == m.ece(PROBS, LABELS)

@@ -1,0 +1,39 @@
+"""Adaptive calibration error, as an `evaluate` module."""
+
+from typing import Any
+
+import datasets
+import evaluate
+
+# `evaluate` takes the first metric class that it finds here, so the base class stays inside its module.
+from fgr_accel.metrics import _evaluate, ace
+from fgr_accel.predictions._arrays import Array, Scores, as_array
+
+_INPUTS = """
+Args:
+    predictions: probabilities [N, K], or one column that scores class 1.
+    references: class indices [N]; -100 marks a row to ignore.
+    bins: 15 unless given here or to evaluate.load.
+    from_logits: True if the predictions are logits. Give it to evaluate.load to hold for every batch.
+Returns:
+    ace: a fraction from 0 to 1.
+"""
+
+
+class ACE(_evaluate.ReducingMetric):
+    def _info(self) -> evaluate.MetricInfo:
+        return evaluate.MetricInfo(
+            description="Adaptive calibration error.",
+            citation="https://arxiv.org/abs/1904.01685",
+            inputs_description=_INPUTS,
+            features=datasets.Features({"predictions": _evaluate.SCORES, "references": _evaluate.LABEL}),
+        )
+
+    def _reduce(self, first: Any, second: Any, from_logits: bool) -> tuple[Array, Array]:
+        scores = Scores(first, second, from_logits).check()
+        return as_array(scores.matrix[scores.source_rows(slice(None))]), scores.labels
+
+    def _score(self, first: Array, second: Array, bins: int, norm: Any) -> float:
+        if norm != "l1":
+            raise ValueError(f"ACE has no {norm!r} norm.")
+        return ace(first, second, bins, self._held_logits)
