@@ -6,7 +6,11 @@ from fgr_accel.losses._row_mean import RowLoss
 
 
 class BrierLoss(RowLoss):
-    """The mean of Σ_k (p_k − [y = k])²."""
+    """The Brier score as a loss: the mean of Σ_k (p_k − [y = k])².
+
+    Args:
+        ignore_index: rows with this label are left out. If all are, the loss is 0.
+    """
 
     def __init__(self, *, ignore_index: int = -100) -> None:
         super().__init__(ignore_index)

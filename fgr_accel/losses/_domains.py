@@ -37,6 +37,7 @@ class CLOvE(_OverDomains):
         classwise: take the mean over the classes of the MMCE of each one's probability, and not the MMCE of the
             top-label confidence. On Colored MNIST, this form leaves the spurious feature more readily.
         across_processes: in training mode, take the rows of all processes. All must then call it.
+        ignore_index: rows with this label are left out.
     """
 
     def __init__(self, *, classwise: bool = False, across_processes: bool = True, ignore_index: int = -100) -> None:
@@ -44,6 +45,16 @@ class CLOvE(_OverDomains):
         self.classwise, self.ignore_index = classwise, ignore_index
 
     def forward(self, logits: Tensor, target: Tensor, domains: Domains) -> Tensor:
+        """Compute the penalty of a batch. Finding its domains waits for the device.
+
+        Args:
+            logits: logits [N, K], or one column that scores class 1.
+            target: class indices [N], or probabilities [N, K] as mixup makes them.
+            domains: each row's domain: a tensor [N] of whole numbers, or a list of numbers or names.
+
+        Returns:
+            A scalar in float32, or in float64 for float64 input.
+        """
         logits, target, weight = checked(logits, target, self.ignore_index)
         if self.classwise:
             classes = torch.arange(logits.shape[1], device=logits.device)
@@ -63,15 +74,16 @@ class CLOvE(_OverDomains):
 
 
 class IRMv1(_OverDomains):
-    """The mean over the domains of the squared slope of their loss in a scale on the logits (arXiv 1907.02893).
+    """The mean over the domains of the squared gradient of their loss in a scale on the logits (arXiv 1907.02893).
 
     Call it with (logits, target, domains), and add a multiple of it to the main loss.
 
     Args:
-        unbiased: multiply only the slopes of different rows, which suits small batches. The result can be negative,
+        unbiased: multiply only the gradients of different rows, which suits small batches. The result can be negative,
             and a domain with a single row is left out.
         regression: the loss is the squared error of one output, and not cross-entropy.
         across_processes: in training mode, take the rows of all processes. All must then call it.
+        ignore_index: rows with this label are left out.
     """
 
     def __init__(
@@ -86,14 +98,24 @@ class IRMv1(_OverDomains):
         self.unbiased, self.regression, self.ignore_index = unbiased, regression, ignore_index
 
     def forward(self, logits: Tensor, target: Tensor, domains: Domains) -> Tensor:
-        slopes, member = self._rows(*self._slopes(logits, target), domains)
-        counts, sums = member.sum(0), (member * slopes).sum(0)
+        """Compute the penalty of a batch. Finding its domains waits for the device.
+
+        Args:
+            logits: logits [N, K]; for regression, one output a row.
+            target: class indices [N] or probabilities [N, K]; for regression, the true values [N].
+            domains: each row's domain: a tensor [N] of whole numbers, or a list of numbers or names.
+
+        Returns:
+            A scalar in float32, or in float64 for float64 input.
+        """
+        gradients, member = self._rows(*self._gradients(logits, target), domains)
+        counts, sums = member.sum(0), (member * gradients).sum(0)
         products, pairs = sums**2, counts**2
         if self.unbiased:
-            products, pairs = products - (member * slopes**2).sum(0), pairs - counts
+            products, pairs = products - (member * gradients**2).sum(0), pairs - counts
         return (products * (pairs > 0) / pairs.clamp_min(1)).sum() / (pairs > 0).sum().clamp_min(1)
 
-    def _slopes(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def _gradients(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         if self.regression:
             if not logits.numel() == target.numel() == len(logits):
                 raise ValueError(
@@ -102,7 +124,7 @@ class IRMv1(_OverDomains):
             output = logits.to(torch.promote_types(logits.dtype, torch.float32)).reshape(-1, 1)
             return 2 * (output - target.reshape(-1, 1)) * output, output.new_ones(len(output))
         logits, target, weight = checked(logits, target, self.ignore_index)
-        logits = logits.log_softmax(1).clamp_min(-1e30)  # a shift of the logits leaves the slope as it is
+        logits = logits.log_softmax(1).clamp_min(-1e30)  # a shift of the logits leaves the gradient as it is
         own = (logits * target).sum(1, keepdim=True) if target.ndim == 2 else logits.gather(1, target[:, None])
         return ((logits.exp() * logits).sum(1, keepdim=True) - own) * weight[:, None], weight
 
@@ -122,6 +144,15 @@ class DeepCORAL(_OverDomains):
         super().__init__(across_processes)
 
     def forward(self, features: Tensor, domains: Domains) -> Tensor:
+        """Compute the penalty of a batch. Finding its domains waits for the device.
+
+        Args:
+            features: the input of the model's head, [N, D].
+            domains: each row's domain: a tensor [N] of whole numbers, or a list of numbers or names.
+
+        Returns:
+            A scalar in float32, or in float64 for float64 input.
+        """
         if features.ndim != 2:
             raise ValueError(f"DeepCORAL takes features [N, D], got {list(features.shape)}. Pool or flatten them.")
         features = features.to(torch.promote_types(features.dtype, torch.float32))

@@ -1,12 +1,15 @@
 """Cross-entropy with each row weighted by how wrong it is."""
 
 import math
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from fgr_accel.losses._brier import squared_error
+from fgr_accel.losses._dual_focal_gradient import DualFocal, closed_form_applies
+from fgr_accel.losses._inputs import check_labels
 from fgr_accel.losses._row_mean import RowLoss
 
 
@@ -22,12 +25,18 @@ class _Weighted(RowLoss):
 
 
 def focal(log_own: Tensor, gamma: Tensor | float, rival: Tensor | float = 0) -> Tensor:
-    # For γ < 1 the power has an infinite slope at 0.
+    """−(1 − p_y + rival)^γ · log p_y, from `log_own`, which is log p_y."""
+    # For γ < 1 the power has an infinite derivative at 0.
     return -((rival - log_own.expm1()).clamp_min(1e-12) ** gamma) * log_own
 
 
 class FocalLoss(_Weighted):
-    """The mean of −(1 − p_y)^γ · log p_y."""
+    """The mean of −(1 − p_y)^γ · log p_y.
+
+    Args:
+        gamma: the exponent γ. Larger values lower the model's confidence; 0 is cross-entropy.
+        ignore_index: rows with this label are left out. If all are, the loss is 0.
+    """
 
     def __init__(self, gamma: float = 3.0, *, ignore_index: int = -100) -> None:
         super().__init__(gamma, ignore_index)
@@ -37,7 +46,11 @@ class FocalLoss(_Weighted):
 
 
 class FLSD53Loss(RowLoss):
-    """The focal loss with γ = 5 where p_y < 0.2, and 3 elsewhere (Mukhoti et al., NeurIPS 2020)."""
+    """The focal loss with γ = 5 where p_y < 0.2, and 3 elsewhere (Mukhoti et al., NeurIPS 2020).
+
+    Args:
+        ignore_index: rows with this label are left out. If all are, the loss is 0.
+    """
 
     def __init__(self, *, ignore_index: int = -100) -> None:
         super().__init__(ignore_index)
@@ -47,7 +60,12 @@ class FLSD53Loss(RowLoss):
 
 
 class BSCEGRALoss(_Weighted):
-    """Cross-entropy, each row's gradient scaled by ‖p − e_y‖₂^γ (Lin et al., CVPR 2025). The scale is a constant."""
+    """Cross-entropy, each row's gradient scaled by ‖p − e_y‖₂^γ (Lin et al., CVPR 2025). The scale is a constant.
+
+    Args:
+        gamma: the exponent γ; 0 is cross-entropy.
+        ignore_index: rows with this label are left out. If all are, the loss is 0.
+    """
 
     def __init__(self, gamma: float = 4.0, *, ignore_index: int = -100) -> None:
         super().__init__(gamma, ignore_index)
@@ -62,11 +80,17 @@ class DualFocalLoss(_Weighted):
     With a soft target, the loss is the target-weighted mean of the losses for each class as the label.
 
     Args:
-        gamma: larger values lower the model's confidence; 0 is cross-entropy. The FGR paper's 5 suits only a
-            network that fits its training set almost perfectly. Choose it on validation data.
-        rival: "largest" is the most probable class other than y, as in the FGR paper. "below" is the most
-            probable class that is less probable than y, as in the dual focal loss's own code.
+        gamma: larger values lower the model's confidence; 0 is cross-entropy. The FGR paper's 5 suits only a network
+            that fits its training set almost perfectly. Choose it on validation data.
+        rival: "largest" is the most probable class other than y, as in the FGR paper. "below" is the most probable
+            class that is less probable than y, as in the dual focal loss's own code.
         ignore_index: rows with this label are left out. If all are, the loss is 0.
+
+    Example:
+        >>> from fgr_accel.losses import DualFocalLoss
+        >>> logits = torch.tensor([[0.2, 0.7, 0.1]]).log()
+        >>> DualFocalLoss(gamma=2)(logits, torch.tensor([0]))  # (1 − 0.2 + 0.7)² × −log 0.2
+        tensor(3.6212)
     """
 
     def __init__(
@@ -76,6 +100,25 @@ class DualFocalLoss(_Weighted):
         if rival not in ("largest", "below"):
             raise ValueError(f'rival must be "largest" or "below", got {rival!r}.')
         self.rival = rival
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Compute the mean loss of a batch.
+
+        Args:
+            logits: logits [N, K], or one column that scores class 1.
+            target: class indices [N], or probabilities [N, K] as mixup makes them.
+
+        Returns:
+            A scalar in float32, or in float64 for float64 input.
+        """
+        hard_labels = logits.ndim == 2 and target.shape == logits.shape[:1] and target.dtype == torch.int64
+        usual = hard_labels and logits.shape[1] > 1 and self.rival == "largest" and self.gamma >= 1
+        if not (usual and closed_form_applies(logits) and closed_form_applies(target)):
+            return super().forward(logits, target)
+        if target.is_cpu:
+            check_labels(target, logits.shape[1], self.ignore_index)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return DualFocal.apply(logits, target, self.ignore_index, self.gamma, partial(super().forward, target=target))
 
     def _losses(self, probs: Tensor, log_own: Tensor, labels: Tensor) -> Tensor:
         return focal(log_own, self.gamma, self._rival(probs, probs.gather(1, labels)))

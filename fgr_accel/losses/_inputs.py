@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fgr_accel._core.arrays import two_columns
+
 
 def standardise(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
     """Logits [N, K ≥ 2] in float32 or better, the target as indices [N] or probabilities [N, K], and row weights.
@@ -17,8 +19,7 @@ def standardise(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tens
     if target.shape[1:] == (1,):
         target = target[:, 0]
     single = logits.shape[1:] in ((), (1,))
-    if single:
-        logits = torch.stack([torch.zeros_like(logits), logits], dim=-1).reshape(-1, 2)
+    logits = two_columns(logits)
 
     if target.shape == logits.shape:
         return logits, target.to(logits.dtype), logits.new_ones(len(logits))
@@ -49,14 +50,19 @@ def check_target(logits: Tensor, target: Tensor, ignore_index: int) -> None:
     _check_values(target, logits.shape[1], ignore_index)
 
 
-def _check_values(target: Tensor, classes: int, ignore_index: int) -> None:
-    if target.ndim == 1:
-        wrong = target[(target < 0) | (target >= classes)]
-        if len(wrong):
+def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
+    """Refuse the first of `labels` [N] that is neither a class nor `ignore_index`. Reads from the device."""
+    for label in labels.tolist():
+        if not 0 <= label < classes and label != ignore_index:
             raise ValueError(
-                f"Label {int(wrong[0])} is out of range: the logits have {classes} classes, so labels run from 0 to "
+                f"Label {label} is out of range: the logits have {classes} classes, so labels run from 0 to "
                 f"{classes - 1} ({ignore_index} is ignored). Check the model's num_classes."
             )
+
+
+def _check_values(target: Tensor, classes: int, ignore_index: int) -> None:
+    if target.ndim == 1:
+        check_labels(target[(target < 0) | (target >= classes)], classes, ignore_index)
     elif (target < 0).any() or ((target.sum(1) - 1).abs() > 0.02).any():
         raise ValueError(
             "Each row of the target must be a distribution over the classes. A multi-label task has no top-label "

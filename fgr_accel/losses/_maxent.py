@@ -18,6 +18,8 @@ class MaxEntLoss(_Weighted):
     Args:
         classes: the number of classes if they are balanced, or else the training set's count of each.
         moments: "mean" constrains E k, "variance" constrains E k², and "both" constrains E k and Var k.
+        gamma: the exponent of the focal loss.
+        ignore_index: rows with this label are left out. If all are, the loss is 0.
     """
 
     multipliers: Tensor

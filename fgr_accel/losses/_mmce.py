@@ -12,9 +12,10 @@ class MMCEPenalty(nn.Module):
     A soft target counts as its most probable class.
 
     Args:
-        weighted: divide v by the count of right or of wrong rows in place of N, so that the two groups have an
-            equal say. The penalty is then 0 if either is empty. The authors' code and the FGR code each compute
-            another quantity under this name, so their multiples do not carry over.
+        weighted: divide v by the count of right or of wrong rows in place of N, so that the two groups have an equal
+            say. The penalty is then 0 if either is empty. The authors' code and the FGR code each compute another
+            quantity under this name, so their multiples do not carry over.
+        ignore_index: rows with this label are left out.
     """
 
     def __init__(self, *, weighted: bool = False, ignore_index: int = -100) -> None:
@@ -22,6 +23,15 @@ class MMCEPenalty(nn.Module):
         self.weighted, self.ignore_index = weighted, ignore_index
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Compute the penalty of a batch. Time and memory grow as N².
+
+        Args:
+            logits: logits [N, K], or one column that scores class 1.
+            target: class indices [N], or probabilities [N, K] as mixup makes them.
+
+        Returns:
+            A scalar in float32, or in float64 for float64 input.
+        """
         logits, target, weight = checked(logits, target, self.ignore_index)
         confidence, correct = top_label(logits, target)
         rows, right = weight.sum(), (weight * correct).sum()
