@@ -16,8 +16,7 @@ import torch
 from peers import from_probmetrics, from_scikit_learn
 
 from fgr_accel import metrics
-from fgr_accel.calibrators import CORD
-from fgr_accel.calibrators._registry import METHODS
+from fgr_accel.calibrators import CORD, create_calibrator, list_calibrators
 from fgr_accel.predictions import Predictions
 from fgr_accel.report._markdown import markdown_table
 
@@ -39,7 +38,7 @@ def one_split(name, probs, labels, seed):
         return [*score(probs[held], probs[held], labels[held]), *[np.nan] * 7]
     began = time.process_time()
     name, pointwise, _ = name.partition(", pointwise")
-    base = METHODS[name]().fit(probs[fit], labels[fit], from_logits=False)
+    base = create_calibrator(name).fit(probs[fit], labels[fit], from_logits=False)
     seconds = time.process_time() - began
     pair = probs[fit], base.predict_proba(probs[fit], from_logits=False)
     cord = CORD(pointwise=bool(pointwise)).fit_pairs(*pair)
@@ -60,7 +59,8 @@ def table(path):
     predictions = Predictions.load(path)
     probs = predictions.probs.double() if predictions.logits is None else predictions.logits.double().softmax(1)
     probs, labels = probs.clamp_min(1e-38).numpy(), predictions.labels.numpy()
-    for name in ["uncalibrated", *(name for name in METHODS if not name.startswith("robust")), "vector, pointwise"]:
+    methods = [name for name in list_calibrators(needs_images=False, needs_domains=False) if name != "none"]
+    for name in ["uncalibrated", *methods, "vector, pointwise"]:
         splits = np.array([one_split(name, probs, labels, seed) for seed in range(5)])
         mean, digits = splits.mean(0), [2, 2, 4, 4, 2]
         if name == "uncalibrated":

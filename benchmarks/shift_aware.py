@@ -24,12 +24,14 @@ def fitted(model):
     layers = find_layers(model)
     widths = [part.shape[1] for part in observe(model, layers, torch.rand(1, 3, 224, 224))[1]]
 
-    def observer(images):
-        return torch.randn(len(images), 1000), [torch.randn(len(images), width) for width in widths]
+    class StandIn(torch.nn.Module):
+        def observe_layers(self, layers, images):
+            return torch.randn(len(images), 1000), [torch.randn(len(images), width) for width in widths]
 
-    calibrator = ShiftAwareTemperature()
+    calibrator = ShiftAwareTemperature(layers=layers)
     with warnings.catch_warnings(action="ignore"):
-        calibrator._fit_views(observer, [(torch.rand(300, 3, 16, 16), torch.arange(300))], layers, progress=False)
+        calibrator.fit(StandIn(), [(torch.rand(300, 3, 16, 16), torch.arange(300))], progress=False)
+    calibrator.weights_digest = None
     return calibrator
 
 

@@ -1,6 +1,7 @@
 """Post-hoc calibrators: fit one on held-out logits, apply it to new ones, save it as safetensors."""
 
-from fgr_accel.calibrators._base import FILE_NAME as FILE_NAME, Calibrator, Folded as Folded, load_calibrator
+from fgr_accel.calibrators._auto import Comparison as Comparison, compare_calibrators as compare_calibrators
+from fgr_accel.calibrators._base import CalibratedOutput, Calibrator, Folded as Folded
 from fgr_accel.calibrators._cord import CORD
 from fgr_accel.calibrators._histogram import HistogramBinning
 from fgr_accel.calibrators._isotonic import Isotonic, hardest_mixture as hardest_mixture
@@ -11,12 +12,18 @@ from fgr_accel.calibrators._linear import (
     StructuredVectorScaling,
     VectorScaling,
 )
+from fgr_accel.calibrators._on_images import ImageCalibrator, NothingToFitError as NothingToFitError
 from fgr_accel.calibrators._pseudocal import PseudoCal
-from fgr_accel.calibrators._registry import FOLDABLE as FOLDABLE, METHODS as METHODS, worth_trying as worth_trying
+from fgr_accel.calibrators._registry import (
+    CalibratorInfo as CalibratorInfo,
+    calibrator_info as calibrator_info,
+    create_calibrator,
+    list_calibrators,
+)
 from fgr_accel.calibrators._selection import select_model
 from fgr_accel.calibrators._shift import ShiftAwareTemperature
 from fgr_accel.calibrators._shift._layers import find_layers as find_layers, observe as observe
-from fgr_accel.calibrators._shift._observations import FEWEST as FEWEST, Observer as Observer, Views as Views
+from fgr_accel.calibrators._storage import FILE_NAME as FILE_NAME, load_calibrator
 from fgr_accel.calibrators._temperature import EnsembleTemperature, TemperatureScaling
 from fgr_accel.calibrators._validation import (
     apply_to as apply_to,
@@ -27,10 +34,12 @@ from fgr_accel.calibrators._validation import (
 
 __all__ = [
     "CORD",
+    "CalibratedOutput",
     "Calibrator",
     "Dirichlet",
     "EnsembleTemperature",
     "HistogramBinning",
+    "ImageCalibrator",
     "Isotonic",
     "MatrixScaling",
     "PseudoCal",
@@ -39,7 +48,9 @@ __all__ = [
     "StructuredVectorScaling",
     "TemperatureScaling",
     "VectorScaling",
+    "create_calibrator",
     "cross_validate",
+    "list_calibrators",
     "load_calibrator",
     "select_model",
 ]

@@ -1,9 +1,7 @@
-"""The interface that all calibrators share, and their file format."""
+"""The interface that all calibrators share."""
 
-import json
 import warnings
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -11,55 +9,113 @@ import torch
 from torch import Tensor, nn
 
 from fgr_accel._core.arrays import Scores, Values
-from fgr_accel._core.files import StrPath, check_stamp, read_tensors, write_tensors
-from fgr_accel._core.models import weights_digest
+from fgr_accel._core.classes import warn_if_near_chance
+from fgr_accel._core.files import StrPath
+from fgr_accel._core.models import logits_of, weights_digest
+from fgr_accel.calibrators import _rows
+from fgr_accel.calibrators._rows import Rows
+from fgr_accel.calibrators._storage import register_kind, save_calibrator
 from fgr_accel.calibrators._tensors import as_logits, keep_top, row_blocks, two_columns
 from fgr_accel.predictions import domain_array
 
-FILE_NAME = "calibrator.safetensors"
-_KINDS: dict[str, type["Calibrator"]] = {}
+# A subclass that was written for version 0.1.0 overrides the names on the right. Both spellings work.
+_FORMER_NAMES = {"fit_values": "_fit", "log_proba": "_log_proba", "affine": "_affine"}
 
 
-class Rows(NamedTuple):
-    """Checked rows to fit on. `domains` holds one mask for each domain."""
+class CalibratedOutput(NamedTuple):
+    """What `Calibrator.run` returns.
+
+    Attributes:
+        logits: the model's own logits [N, K].
+        log_probs: the calibrated log-probabilities [N, K].
+        unfamiliarity: how unlike the calibration images each image is [N], or None if the calibrator cannot tell.
+    """
 
     logits: Tensor
-    labels: Tensor
-    from_logits: bool = True
-    domains: list[Tensor] | None = None
-
-    def masks(self) -> list[Tensor]:
-        if self.domains is None:
-            raise ValueError("A robust calibrator needs to know each row's domain. Give domains=, or a domain column.")
-        return self.domains
+    log_probs: Tensor
+    unfamiliarity: Tensor | None = None
 
 
 class Calibrator(nn.Module):
-    """A map from a classifier's logits to calibrated probabilities.
+    """A map from a classifier's logits to calibrated probabilities, and the base class for your own.
 
     `fit` learns it, `predict_proba` gives probabilities, and calling it gives log-probabilities, so that it can
     follow any model. It runs on the device of its input and returns float32, or float64 for float64.
 
+    A subclass implements `fit_values` and `log_proba`, and sets those of the attributes below that differ. It is
+    saved under the name "module:Class" with its constructor's arguments, and loads once that module is imported.
+    `class Mine(Calibrator, kind="mine")` gives it a name that does not depend on its module.
+
+    Args:
+        **settings: values to keep in `settings`, which is printed and saved.
+
     Attributes:
-        num_classes: None until it is fitted.
+        num_classes: the number of classes, or None until it is fitted.
+        weights_digest: a digest of the weights of the model that it belongs to, or None if that is not known yet.
         preserves_prediction: whether the top class of its output is always that of its input.
+        foldable: whether it implements `affine`, so that it can be merged into a model's head.
+        needs_domains: whether `fit` needs each row's domain.
+        needs_images: whether it is fitted on a model and images. See `ImageCalibrator`.
+        needs_labels: False if it is fitted on unlabelled images of the domain where it will be used.
+        reads_model: whether applying it needs the model too, so that only `run` and `Calibrated` can.
+        gives_unfamiliarity: whether `run` returns an unfamiliarity.
+        min_rows: the fewest rows or images that it can be fitted on.
+        max_classes: the most classes that it accepts.
+        max_scores: the largest product of rows and classes that it can be fitted on.
+
+    Example:
+        >>> class ClassBias(Calibrator):
+        ...     def fit_values(self, rows):
+        ...         observed = torch.bincount(rows.labels, minlength=rows.logits.shape[1]) / len(rows.labels)
+        ...         return {"bias": (observed / rows.logits.softmax(1).mean(0)).log()}
+        ...
+        ...     def log_proba(self, logits):
+        ...         return (logits + self.bias.to(logits)).log_softmax(1)
+        >>> ClassBias().fit(torch.zeros(4, 2), [0, 0, 0, 1]).predict_proba(torch.zeros(1, 2))
+        tensor([[0.7500, 0.2500]])
     """
 
     kind: ClassVar[str]
     preserves_prediction = False
+    foldable = False
+    needs_domains = False
+    needs_images = False
+    needs_labels = True
+    reads_model = False
+    gives_unfamiliarity = False
+    min_rows = 1
+    max_classes = 1_000_000
+    max_scores = 2_000_000_000
+
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
-        if kind is not None:
-            cls.kind, _KINDS[kind] = kind, cls
+        super().__init_subclass__()
+        cls.kind = kind or f"{cls.__module__}:{cls.__qualname__}"
+        register_kind(cls)
+        defined = vars(cls)
+        for name, former in _FORMER_NAMES.items():
+            if name in defined:
+                setattr(cls, former, defined[name])
+            elif former in defined:
+                setattr(cls, name, defined[former])
+        # What a parent promises about its map does not hold for a subclass that replaces the map.
+        if "log_proba" in defined or "forward" in defined:
+            cls.preserves_prediction = defined.get("preserves_prediction", False)
+            cls.foldable = defined.get("foldable", False)
+        if "affine" in defined:
+            cls.foldable = True
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        calibrator = super().__new__(cls)
+        calibrator._arguments = args, kwargs  # so that a subclass can be saved without listing them
+        return calibrator
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()
         self.settings = settings
         self.num_classes: int | None = None
-        self._weights: str | None = None  # the digest of the model that it belongs to
-
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self.settings.items())
+        self.weights_digest: str | None = None
 
     def fit(
         self,
@@ -70,34 +126,60 @@ class Calibrator(nn.Module):
         domains: Values | None = None,
         model: nn.Module | None = None,
     ) -> Self:
-        """Fit on rows that the model was not trained on. Rows labelled −100 are left out.
+        """Fit on rows that the model was not trained on.
+
+        A row whose label has a logit of −inf, or one extremely far below the others, is left out with a warning.
+        In rounded probabilities, the value that a 0 stands for is fitted too.
 
         Args:
-            from_logits: False takes probabilities.
-            domains: each row's domain, which the robust calibrators need. The others pool the domains.
+            logits: the model's logits [N, K]. One column [N] is the logit of class 1 of two.
+            labels: class indices [N]. Rows labelled −100 are left out.
+            from_logits: False takes probabilities in place of logits.
+            domains: each row's domain [N], which the robust calibrators need. The others pool the domains.
             model: the model that gave the logits. The calibrator then warns beside any other weights. Without
                 it, the calibrator belongs to the first model that it is joined with.
+
+        Returns:
+            The calibrator itself.
         """
-        scores = Scores(logits, labels, from_logits).require_rows().check()
-        kept = scores.source_rows(slice(None))
-        matrix, masks = scores.matrix[kept], None
+        scores = Scores(logits, labels, from_logits).require_rows()
+        self.check_size(len(scores), scores.classes)
+        _warn_of_doubtful_labels(scores)
+        matrix = scores.matrix[scores.source_rows(slice(None))]
+        targets = torch.tensor(scores.labels, device=matrix.device)
+        row_numbers = np.arange(len(scores)) if scores.kept is None else scores.kept
+
+        masks = None
         if domains is not None:
-            names = domain_array(domains, len(scores.matrix))[slice(None) if scores.kept is None else scores.kept]
+            names = domain_array(domains, len(scores.matrix))[row_numbers]
             masks = [torch.from_numpy(names == name).to(matrix.device) for name in np.unique(names)]
-        seen = len(np.unique(scores.labels))
-        if seen < scores.classes:
-            warnings.warn(
-                f"Only {seen} of the {scores.classes} classes occur in the calibration labels, so the fit may not "
-                "hold for the others. Use rows of every class.",
-                stacklevel=2,
-            )
-        rows = Rows(
-            as_logits(matrix, from_logits), torch.tensor(scores.labels, device=matrix.device), from_logits, masks
-        )
-        return self._fit_rows(rows, model)
+
+        zero_logit = None if from_logits else _rows.estimate_zero_logit(matrix, targets)
+        if zero_logit is None:
+            rows = Rows(as_logits(matrix, from_logits), targets, from_logits, masks)
+        else:
+            _rows.warn_of_zeros(matrix, targets, zero_logit)
+            rows = Rows(_rows.fill_zeros(matrix, zero_logit), targets, from_logits, masks)
+
+        extreme = _rows.extreme_rows(rows.logits, targets)
+        if extreme.any():
+            _rows.warn_of_extreme_rows(row_numbers[extreme.cpu().numpy()].tolist(), len(targets))
+
+        self._fit_rows(rows.without(extreme))
+        stored = None if zero_logit is None else torch.tensor(zero_logit, dtype=torch.float64, device=matrix.device)
+        self.register_buffer("zero_logit", stored)
+        self.weights_digest = None if model is None else weights_digest(model)
+        return self
 
     def forward(self, logits: Tensor) -> Tensor:
-        """Calibrated log-probabilities. Values are not checked, so nothing waits for the device."""
+        """Calibrate logits. Their values are not checked, so nothing waits for the device.
+
+        Args:
+            logits: a tensor [N, K]. One column is the logit of class 1 of two.
+
+        Returns:
+            Calibrated log-probabilities [N, K].
+        """
         if not isinstance(logits, Tensor):
             raise TypeError(f"A calibrator is called on a tensor, got {type(logits).__name__}. Use predict_proba.")
         logits = two_columns(logits)
@@ -111,68 +193,169 @@ class Calibrator(nn.Module):
         return result
 
     def predict_proba(self, logits: Values, *, from_logits: bool = True) -> Tensor:
-        """Calibrated probabilities [N, K]. `from_logits=False` takes probabilities."""
+        """Check scores and calibrate them.
+
+        Args:
+            logits: a tensor, array or list [N, K]. One column is the score of class 1 of two.
+            from_logits: False takes probabilities in place of logits.
+
+        Returns:
+            Calibrated probabilities [N, K].
+        """
         scores = Scores(logits, None, from_logits)
         top = torch.from_numpy(np.concatenate([top for *_, top in scores.blocks()]))[:, None].to(scores.matrix.device)
-        self._check_form(from_logits)
-        probs = self(as_logits(scores.matrix, from_logits)).exp_()
+        probs = self(self._as_logits(scores.matrix, from_logits)).exp_()
         if self.preserves_prediction:
             for rows in row_blocks(probs, 4):
                 probs[rows] = keep_top(probs[rows], top[rows], logarithms=False)
         return probs
 
+    def run(self, model: nn.Module, *args: Any, **kwargs: Any) -> CalibratedOutput:
+        """Run a model once and calibrate its output. This works for every calibrator, whatever it reads.
+
+        Args:
+            model: the classifier that the calibrator was fitted for.
+            *args: the model's positional arguments, usually a batch of images [N, C, H, W].
+            **kwargs: the model's keyword arguments.
+
+        Returns:
+            The `logits` [N, K], the calibrated `log_probs` [N, K], and `unfamiliarity` [N] or None.
+        """
+        logits = logits_of(model(*args, **kwargs))
+        return CalibratedOutput(logits, self(logits))
+
     def save(self, path: StrPath) -> None:
-        """Write a safetensors file, atomically."""
-        self._require_fitted()
-        header = {
-            key: value if isinstance(value, str) else json.dumps(value) for key, value in self._describe().items()
-        }
-        write_tensors(path, "calibrator", self.state_dict(), header)
+        """Write the fitted calibrator, atomically. `load_calibrator` reads it.
 
-    def _fit(self, rows: Rows) -> dict[str, Tensor | float]:
-        """The fitted values, which become buffers of these names."""
-        raise NotImplementedError
+        Args:
+            path: the safetensors file to write.
+        """
+        self.require_fitted()
+        save_calibrator(self, path)
 
-    def _log_proba(self, logits: Tensor) -> Tensor:
-        raise NotImplementedError
+    # What a subclass implements.
 
-    def _affine(self) -> tuple[Tensor, Tensor] | None:
-        """(W, b) if the map is softmax(W z + b), with W as a vector where it is diagonal."""
+    def fit_values(self, rows: Rows) -> Mapping[str, Tensor | float]:
+        """Compute the fitted values. It runs without gradients; use `torch.enable_grad()` if you need them.
+
+        Args:
+            rows: checked rows, with `logits` [N, K], `labels` [N] and `domains`. Do not change them in place.
+
+        Returns:
+            Tensors or numbers by name. Each becomes a float64 attribute of that name, and is saved.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must implement fit_values(rows).")
+
+    def log_proba(self, logits: Tensor) -> Tensor:
+        """Apply the fitted map. Each row must be treated on its own, since long inputs arrive in blocks.
+
+        Args:
+            logits: [N, K], in float32 or float64. Use `.to(logits)` on the fitted values.
+
+        Returns:
+            Log-probabilities [N, K].
+        """
+        raise NotImplementedError(f"{type(self).__name__} must implement log_proba(logits).")
+
+    def affine(self) -> tuple[Tensor, Tensor] | None:
+        """Describe a linear map, so that it can be folded into a model's head.
+
+        Returns:
+            W [K, K], or its diagonal [K], and b [K], if the map is softmax(W z + b). Otherwise None.
+        """
         return None
 
-    def _check_form(self, from_logits: bool) -> None:
-        """Refuse probabilities if the map needs the logits themselves."""
+    def summary(self) -> str:
+        """Return the fitted values in one line. A long tensor is given by its range."""
+        self.require_fitted()
+        values = {name: value for name, value in self.named_buffers(recurse=False) if name != "zero_logit"}
+        return ", ".join(describe_values(name, value) for name, value in values.items()) or "no values"
 
-    def _check_logits_suffice(self) -> None:
-        """Refuse if the calibrator needs the model itself."""
+    def check_model(self, model: nn.Module) -> None:
+        """Raise an error if the calibrator cannot work with this model. Recipes call it before they train.
 
-    def _trial(self) -> Tensor:
-        """Some output, for which every fitted value must be in place."""
-        return self(torch.zeros(1, self.num_classes or 0, dtype=torch.float64))
+        Args:
+            model: the classifier, which need not be trained yet.
+        """
 
-    def _fit_rows(self, rows: Rows, model: nn.Module | None = None) -> Self:
-        with torch.no_grad(), torch.autocast(rows.logits.device.type, enabled=False):
-            self._store(self._fit(rows), rows.logits)
-        self._weights = None if model is None else weights_digest(model)
-        return self
+    def check_preprocessing(
+        self, mean: Sequence[float] | None, std: Sequence[float] | None, size: Sequence[int]
+    ) -> None:
+        """Raise a ValueError if the calibrator does not hold for images that are prepared like this.
 
-    def _store(self, values: dict[str, Tensor | float], scores: Tensor) -> None:
+        Args:
+            mean: the mean of each channel that is subtracted, or None for images in [0, 1].
+            std: the standard deviation of each channel, or None.
+            size: the height and width.
+        """
+
+    # What a subclass may call.
+
+    def set_fitted(self, values: Mapping[str, Tensor | float], num_classes: int) -> None:
+        """Store fitted values, and mark the calibrator as fitted. `fit` does this with the result of `fit_values`.
+
+        Args:
+            values: tensors or numbers by name. Each becomes a float64 buffer.
+            num_classes: the number of classes that they are for.
+        """
         for name, value in values.items():
-            self.register_buffer(name, torch.as_tensor(value, dtype=torch.float64, device=scores.device).clone())
-        self.num_classes = scores.shape[1]
+            self.register_buffer(name, torch.as_tensor(value, dtype=torch.float64).detach().clone())
+        self.num_classes = num_classes
+
+    def require_fitted(self) -> None:
+        """Raise a ValueError unless the calibrator is fitted."""
+        if self.num_classes is None:
+            raise ValueError(f"{type(self).__name__} is not fitted. Call fit() first, or use load_calibrator().")
+
+    def check_size(self, rows: int, classes: int) -> None:
+        """Raise a ValueError if scores of this size are past the calibrator's limits.
+
+        Args:
+            rows: the number of rows to fit on.
+            classes: the number of classes.
+        """
+        name = type(self).__name__
+        if classes > self.max_classes:
+            raise ValueError(
+                f"{name} takes at most {self.max_classes:,} classes, got {classes:,}. Use a method with fewer "
+                "parameters, such as temperature or vector scaling."
+            )
+        if rows * classes > self.max_scores:
+            raise ValueError(
+                f"{name} fits on at most {self.max_scores:,} scores, got {rows:,} rows of {classes:,}. Use a random "
+                f"sample of {self.max_scores // classes:,} rows or fewer."
+            )
+
+    def extra_repr(self) -> str:
+        """Return the settings, for `print`."""
+        return ", ".join(f"{name}={value!r}" for name, value in self.settings.items())
+
+    def _fit_rows(self, rows: Rows) -> None:
+        if len(rows.labels) < self.min_rows:
+            raise ValueError(f"{type(self).__name__} needs at least {self.min_rows} rows, got {len(rows.labels)}.")
+        with torch.no_grad(), torch.autocast(rows.logits.device.type, enabled=False):
+            self.set_fitted(self.fit_values(rows), rows.logits.shape[1])
+        self.to(rows.logits.device)
+
+    def _as_logits(self, scores: Tensor, from_logits: bool) -> Tensor:
+        """The logits that the calibrator takes these checked scores for."""
+        self._check_form(from_logits)
+        zero_logit = getattr(self, "zero_logit", None)
+        if from_logits or zero_logit is None:
+            return as_logits(scores, from_logits)
+        return _rows.fill_zeros(scores, float(zero_logit))
 
     def _map(self, logits: Tensor) -> Tensor:
-        result = self._log_proba(logits).to(logits.dtype)
+        result = self.log_proba(logits).to(logits.dtype)
         if self.preserves_prediction:
             return keep_top(result, logits.max(1, keepdim=True).indices, logarithms=True)
         return result
 
-    def _require_fitted(self) -> None:
-        if self.num_classes is None:
-            raise ValueError(f"{type(self).__name__} is not fitted. Call fit() first, or use load_calibrator().")
+    def _check_form(self, from_logits: bool) -> None:
+        """Refuse probabilities if the map needs the logits themselves."""
 
     def _check_width(self, scores: Tensor) -> None:
-        self._require_fitted()
+        self.require_fitted()
         if scores.ndim != 2 or scores.shape[1] != self.num_classes:
             raise ValueError(
                 f"This calibrator was fitted on {self.num_classes} classes, but the scores come as "
@@ -180,13 +363,15 @@ class Calibrator(nn.Module):
                 "or fit it on this model's logits."
             )
 
-    def _describe(self) -> dict[str, Any]:
-        parts = {name: part._describe() for name, part in self.named_children() if isinstance(part, Calibrator)}
-        described = {"kind": self.kind, "num_classes": self.num_classes, "settings": self.settings, "parts": parts}
-        return described | {"weights": self._weights or ""}
+    def _trial(self) -> Tensor:
+        """The output on fixed logits, which tests a file: every fitted value must be in place for it."""
+        if self.reads_model:
+            return torch.zeros(0)
+        logits = torch.randn(4, self.num_classes or 0, generator=torch.Generator().manual_seed(0))
+        return self(logits.to(next(self.buffers(), logits).device))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # `model.half()` must not round the fitted values: follow the device alone.
+        # `model.half()` must not round the fitted values, so they follow the device alone.
         return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)
 
 
@@ -196,35 +381,24 @@ class Folded(Calibrator, kind="folded"):
     def __init__(self, method: str) -> None:
         super().__init__(method=method)
 
-    def _log_proba(self, logits: Tensor) -> Tensor:
+    def log_proba(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(1)
 
 
-def load_calibrator(path: StrPath) -> Calibrator:
-    """Read a calibrator from its file, or from a checkpoint folder. No code from the file is run."""
-    path = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no calibrator at {path}. Fit one with `fgr-accel calibrate`.")
-    tensors, header = read_tensors(path)
-    check_stamp(header, "calibrator", path)
-    try:
-        calibrator = _build(header | {key: json.loads(header.get(key, "{}")) for key in ("settings", "parts")})
-        for name, tensor in tensors.items():
-            owner, _, leaf = name.rpartition(".")
-            calibrator.get_submodule(owner).register_buffer(leaf, tensor)
-        if not all(tensor.isfinite().all() for tensor in [*tensors.values(), calibrator._trial()]):
-            raise ValueError("its values are not finite")
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"{path} is damaged, or a newer fgr-accel wrote it ({error}). Upgrade, or fit it again."
-        ) from None
-    return calibrator
+def describe_values(name: str, values: Tensor) -> str:
+    """A name with its few values, or with the range of its many."""
+    if values.numel() <= 3:
+        return f"{name} {' '.join(f'{value:.4g}' for value in values.flatten().tolist())}"
+    return f"{values.numel():,} {name} from {float(values.min()):.3g} to {float(values.max()):.3g}"
 
 
-def _build(description: dict[str, Any]) -> Calibrator:
-    if description["kind"] not in _KINDS:
-        raise ValueError(f"unknown kind {description['kind']!r}")
-    parts = {name: _build(part) for name, part in description["parts"].items()}
-    calibrator = _KINDS[description["kind"]](**parts, **description["settings"])
-    calibrator.num_classes, calibrator._weights = int(description["num_classes"]), description.get("weights") or None
-    return calibrator
+def _warn_of_doubtful_labels(scores: Scores) -> None:
+    """This is also the pass that checks the scores' values."""
+    warn_if_near_chance(np.concatenate([top for *_, top in scores.blocks()]), scores.labels)
+    seen = len(np.unique(scores.labels))
+    if seen < scores.classes:
+        warnings.warn(
+            f"Only {seen} of the {scores.classes} classes occur in the calibration labels, so the fit may not "
+            "hold for the others. Use rows of every class.",
+            stacklevel=3,
+        )

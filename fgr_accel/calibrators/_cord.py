@@ -32,6 +32,15 @@ class CORD(Calibrator, kind="cord"):
         base: the calibrator, which `fit` fits. Without one, use `fit_pairs` and `repair` on any probabilities.
         pointwise: the paper's baseline: raise the predicted class just enough where it has lost its lead, and
             leave every other row alone.
+
+    Example:
+        Vector scaling alone would turn the last prediction into class 1:
+
+        >>> from fgr_accel.calibrators import VectorScaling
+        >>> logits = torch.tensor([[3.0, 0.0]] * 4 + [[1.0, 0.0]] * 4)
+        >>> calibrator = CORD(VectorScaling()).fit(logits, [0, 0, 0, 1, 0, 1, 1, 1])
+        >>> calibrator.predict_proba(logits[-1:]).argmax(1)
+        tensor([0])
     """
 
     preserves_prediction = True
@@ -42,16 +51,33 @@ class CORD(Calibrator, kind="cord"):
             raise TypeError("CORD wraps a calibrator of this library. For any other, use CORD().fit_pairs(p, q).")
         super().__init__(pointwise=bool(pointwise))
         self.base = base
+        self.needs_domains = base is not None and base.needs_domains
 
     def fit_pairs(self, before: Values, after: Values) -> Self:
-        """Fit on probabilities before and after any calibrator, for the rows that fitted it. `base` is left as is."""
+        """Fit on the output of any calibrator, from any library. `base` is left as it is.
+
+        Args:
+            before: the model's probabilities [N, K] for the rows that the calibrator was fitted on.
+            after: the calibrator's probabilities [N, K] for those rows.
+
+        Returns:
+            The calibrator itself.
+        """
         first, second = _pair(before, after)
         masses = [self._split(*_logs(first[rows], second[rows]))[0] for rows in row_blocks(first)]
-        self._store({"eta": self._fit_eta(masses)}, first)
-        return self
+        self.set_fitted({"eta": self._fit_eta(masses)}, first.shape[1])
+        return self.to(first.device)
 
     def repair(self, before: Values, after: Values) -> Tensor:
-        """The probabilities `after`, changed so that each row's top class is that of `before`."""
+        """Restore the original predictions in a calibrator's output.
+
+        Args:
+            before: the model's probabilities [N, K].
+            after: the calibrator's probabilities [N, K].
+
+        Returns:
+            `after`, changed so that each row's top class is that of `before`.
+        """
         first, second = _pair(before, after)
         self._check_width(first)
         result = torch.empty_like(second, dtype=torch.promote_types(second.dtype, torch.float32))
@@ -60,13 +86,30 @@ class CORD(Calibrator, kind="cord"):
             result[rows] = keep_top(self._repair(logits, calibrated, top).exp().to(result.dtype), top, logarithms=False)
         return result
 
-    def _fit(self, rows: Rows) -> dict[str, Tensor | float]:
-        base = self._base()._fit_rows(rows)
-        blocks = (rows.logits[block] for block in row_blocks(rows.logits, 4))
-        return {"eta": self._fit_eta([self._split(z, base._map(z), z.argmax(1, keepdim=True))[0] for z in blocks])}
+    def fit_values(self, rows: Rows) -> dict[str, Tensor | float]:
+        base = self._base()
+        if base.needs_images or type(base).fit is Calibrator.fit:
+            base._fit_rows(rows)  # the rows are already checked
+        else:
+            domains = None if rows.domains is None else torch.stack(rows.domains).int().argmax(0)
+            base.fit(rows.logits, rows.labels, domains=domains)
+        masses = []
+        for block in row_blocks(rows.logits, 4):
+            logits = rows.logits[block]
+            masses.append(self._split(logits, base(logits), logits.argmax(1, keepdim=True))[0])
+        return {"eta": self._fit_eta(masses)}
+
+    def summary(self) -> str:
+        repair = f"CORD with η = {float(self.eta):.3g}"
+        return repair if self.base is None else f"{self.base.summary()}; {repair}"
+
+    def check_size(self, rows: int, classes: int) -> None:
+        super().check_size(rows, classes)
+        if self.base is not None:
+            self.base.check_size(rows, classes)
 
     def _map(self, logits: Tensor) -> Tensor:
-        return self._repair(logits, self._base()._map(logits), logits.max(1, keepdim=True).indices)
+        return self._repair(logits, self._base()(logits), logits.max(1, keepdim=True).indices)
 
     def _check_form(self, from_logits: bool) -> None:
         self._base()._check_form(from_logits)
@@ -85,9 +128,9 @@ class CORD(Calibrator, kind="cord"):
         rival = others.amax(1, keepdim=True)
         others = others - rival
         total = others.clamp_min(-80).exp_().sum(1, keepdim=True).double().log()
-        own, rival = calibrated.gather(1, top).double(), rival.double()
+        predicted, rival = calibrated.gather(1, top).double(), rival.double()
         # From the odds, so that a probability that rounds to 1 keeps its distance from 1.
-        mass = reference = (own - rival - total).sigmoid()
+        mass = reference = (predicted - rival - total).sigmoid()
         if not self.settings["pointwise"]:
             original = (
                 (logits - logits.gather(1, top)).clamp_min_(-80).exp_().sum(1, keepdim=True).double().reciprocal()

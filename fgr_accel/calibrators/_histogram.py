@@ -14,6 +14,9 @@ class HistogramBinning(Calibrator, kind="histogram"):
     """Each class's probability becomes that class's frequency in its equal-width bin; rows are then normalised.
 
     An empty bin gives its midpoint. It can change a prediction.
+
+    Args:
+        bins: the number of bins between 0 and 1.
     """
 
     frequencies: Tensor  # [bins, K]
@@ -22,7 +25,7 @@ class HistogramBinning(Calibrator, kind="histogram"):
         check_bins(bins)
         super().__init__(bins=int(bins))
 
-    def _fit(self, rows: Rows) -> dict[str, Tensor | float]:
+    def fit_values(self, rows: Rows) -> dict[str, Tensor | float]:
         bins, classes = self.settings["bins"], rows.logits.shape[1]
         count, hits = torch.zeros(2, bins, classes, dtype=torch.float64, device=rows.logits.device)
         for block in row_blocks(rows.logits):
@@ -37,7 +40,7 @@ class HistogramBinning(Calibrator, kind="histogram"):
         midpoints = (torch.arange(bins).to(count)[:, None] + 0.5) / bins
         return {"frequencies": torch.where(count > 0, hits / count, midpoints)}
 
-    def _log_proba(self, logits: Tensor) -> Tensor:
+    def log_proba(self, logits: Tensor) -> Tensor:
         log_probs = logits.double().log_softmax(1)
         mapped = self.frequencies.to(log_probs).gather(0, self._bin(log_probs))
         return normalise_mapped(mapped, log_probs)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fgr_accel._core.arrays import Array, Scores
 from fgr_accel.calibrators._base import Calibrator, Rows
-from fgr_accel.calibrators._temperature import fit_inverse_temperature
+from fgr_accel.calibrators._temperature_solver import fit_inverse_temperature
 from fgr_accel.calibrators._tensors import normalise_mapped
 from fgr_accel.metrics import class_columns
 
@@ -25,6 +25,11 @@ class Isotonic(Calibrator, kind="isotonic"):
         after_temperature: fit and apply a temperature first.
         robust: minimise the squared error of the worst domain (Wald et al., arXiv 2102.10395), for each map. `fit`
             then needs `domains`. That error includes a domain's noise, so the hardest domain may decide alone.
+
+    Example:
+        >>> probs, labels = [0.1] * 4 + [0.9] * 4, [0, 0, 0, 1, 0, 1, 1, 1]
+        >>> Isotonic().fit(probs, labels, from_logits=False).predict_proba([0.9], from_logits=False)
+        tensor([[0.2500, 0.7500]], dtype=torch.float64)
     """
 
     inverse_temperature: Tensor
@@ -34,8 +39,11 @@ class Isotonic(Calibrator, kind="isotonic"):
     def __init__(self, *, pooled: bool = False, after_temperature: bool = False, robust: bool = False) -> None:
         super().__init__(pooled=bool(pooled), after_temperature=bool(after_temperature), robust=bool(robust))
         self.preserves_prediction = bool(pooled)
+        self.needs_domains = bool(robust)
+        if pooled:
+            self.max_scores = 250_000_000  # all the scores are sorted together, at about 30 bytes each
 
-    def _fit(self, rows: Rows) -> dict[str, Tensor | float]:
+    def fit_values(self, rows: Rows) -> dict[str, Tensor | float]:
         inverse = fit_inverse_temperature(rows.logits, rows.labels) if self.settings["after_temperature"] else 1.0
         masks = [mask.cpu().numpy() for mask in rows.masks()] if self.settings["robust"] else [slice(None)]
         labels = rows.labels.cpu().numpy()
@@ -44,8 +52,7 @@ class Isotonic(Calibrator, kind="isotonic"):
             [(column[mask], column[mask][labels[mask] == k]) for mask in masks] for k, column in enumerate(columns)
         )
         if self.settings["pooled"]:
-            by_domain = zip(*groups, strict=True)
-            maps = [_fit_map([tuple(map(np.concatenate, zip(*parts, strict=True))) for parts in by_domain])]
+            maps = [_fit_map([_join_classes(domain) for domain in zip(*groups, strict=True)])]
         else:
             maps = [_fit_map(domains) for domains in groups]
         if any(set(points[1]) == {0, 1} and points.shape[1] <= 4 for points in maps):
@@ -55,10 +62,14 @@ class Isotonic(Calibrator, kind="isotonic"):
                 stacklevel=2,
             )
         width = max(2, *(points.shape[1] for points in maps))
-        table = torch.from_numpy(np.stack([np.pad(p, ((0, 0), (0, width - p.shape[1])), "edge") for p in maps], 1))
-        return {"inverse_temperature": inverse, "knots": table[0], "values": table[1]}
+        padded = [np.pad(points, ((0, 0), (0, width - points.shape[1])), "edge") for points in maps]
+        knots, values = torch.from_numpy(np.stack(padded, axis=1))
+        return {"inverse_temperature": inverse, "knots": knots, "values": values}
 
-    def _log_proba(self, logits: Tensor) -> Tensor:
+    def log_proba(self, logits: Tensor) -> Tensor:
+        zero_logit = getattr(self, "zero_logit", None)
+        if zero_logit is not None:  # a fit on rounded probabilities has seen nothing lower
+            logits = torch.maximum(logits.log_softmax(1), zero_logit.to(logits))
         log_probs = (logits.double() * self.inverse_temperature.to(logits.device)).log_softmax(1)
         probs = log_probs.exp().T.contiguous()
         knots, values = (table.to(probs).expand(len(probs), -1) for table in (self.knots, self.values))
@@ -67,6 +78,18 @@ class Isotonic(Calibrator, kind="isotonic"):
         share = ((probs - low) / (high - low).clamp_min(1e-300)).clamp(0, 1)
         mapped = values.gather(1, right - 1).lerp(values.gather(1, right), share).T
         return normalise_mapped(mapped, log_probs)
+
+    def summary(self) -> str:
+        maps, points = self.knots.shape
+        described = f"{maps:,} monotone map(s) of up to {points // 2:,} steps"
+        if self.settings["after_temperature"]:
+            return f"temperature {1 / float(self.inverse_temperature):.4g}, then {described}"
+        return described
+
+
+def _join_classes(classes: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
+    scores, positives = zip(*classes, strict=True)
+    return np.concatenate(scores), np.concatenate(positives)
 
 
 def _fit_map(domains: Sequence[tuple[Array, ...]]) -> Array:
@@ -78,24 +101,29 @@ def _fit_map(domains: Sequence[tuple[Array, ...]]) -> Array:
     from scipy.optimize import isotonic_regression
 
     ordered = [(np.sort(scores), np.sort(positives)) for scores, positives in domains]
-    scores, positives = (
-        ordered[0] if len(ordered) == 1 else (np.sort(np.concatenate(x)) for x in zip(*ordered, strict=True))
-    )
+    scores, positives = ordered[0]
+    if len(ordered) > 1:
+        scores, positives = (np.sort(np.concatenate(arrays)) for arrays in zip(*ordered, strict=True))
     cuts = [np.searchsorted(scores, positives, side) for side in ("left", "right")]
     bounds = np.unique(np.concatenate([[0, len(scores)], *cuts]))
     first, last = scores[bounds[:-1]], scores[bounds[1:] - 1]
-    # Each domain's share of its rows, and of those with the outcome 1, in every run.
-    mass, hits = (
-        np.array([np.diff(np.searchsorted(part[i], last, "right"), prepend=0) / len(part[0]) for part in ordered])
-        for i in (0, 1)
-    )
+
+    def count_in_runs(sorted_scores: Array) -> Array:
+        return np.diff(np.searchsorted(sorted_scores, last, "right"), prepend=0)
+
+    # For each domain and run, the share of the domain's rows that lie in the run, and that do so with the outcome 1.
+    mass = np.array([count_in_runs(every) / len(every) for every, _ in ordered])
+    hits = np.array([count_in_runs(positive) / len(every) for every, positive in ordered])
 
     def fit(weights: Array) -> tuple[Array, Array]:
         weights = np.maximum(weights, 1e-12)
         values = isotonic_regression((weights @ hits) / (weights @ mass), weights=weights @ mass).x.clip(0, 1)
         return values, hits @ (1 - 2 * values) + mass @ values**2
 
-    values = fit(np.ones(1) if len(ordered) == 1 else hardest_mixture(lambda w: fit(w)[1], len(ordered)))[0]
+    domain_weights = np.ones(1)
+    if len(ordered) > 1:
+        domain_weights = hardest_mixture(lambda weights: fit(weights)[1], len(ordered))
+    values, _ = fit(domain_weights)
     starts = np.flatnonzero(np.diff(values, prepend=-1))
     ends = np.append(starts[1:], len(values)) - 1
     return np.stack([np.stack([first[starts], last[ends]], 1).ravel(), values[starts].repeat(2)])

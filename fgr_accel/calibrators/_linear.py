@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fgr_accel.calibrators import _logistic
-from fgr_accel.calibrators._base import Calibrator, Rows
-from fgr_accel.calibrators._temperature import fit_inverse_temperature
+from fgr_accel.calibrators._base import Calibrator, Rows, describe_values
+from fgr_accel.calibrators._rows import unusually_wide_rows
+from fgr_accel.calibrators._temperature_solver import fit_inverse_temperature
 from fgr_accel.calibrators._tensors import fold_numbers, row_blocks
 
 _MOST_MATRIX_CLASSES = 2000
@@ -23,11 +24,18 @@ class _Linear(Calibrator):
 
     def __init__(self) -> None:
         super().__init__()
+        if not self.diagonal:
+            self.max_classes = _MOST_MATRIX_CLASSES
+
+    def summary(self) -> str:
+        scales = self.coefficients[:, 0] if self.diagonal else self.coefficients.diagonal()
+        described = f"{describe_values('scales', scales)}, {describe_values('biases', self.coefficients[:, -1])}"
+        return described if self.diagonal else f"a full matrix with {described}"
 
     def _features(self, logits: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _log_proba(self, logits: Tensor) -> Tensor:
+    def log_proba(self, logits: Tensor) -> Tensor:
         # A full matrix sums terms that nearly cancel, which float32 would blur.
         features = self._features(logits if self.diagonal else logits.double())
         return _logistic.scores(features, self.coefficients.to(features)).log_softmax(1)
@@ -35,8 +43,6 @@ class _Linear(Calibrator):
     def _table(self, logits: Tensor, diagonal: float, others: float, bias: float) -> Tensor:
         """One number for each coefficient."""
         classes = logits.shape[1]
-        if not self.diagonal and classes > _MOST_MATRIX_CLASSES:
-            raise ValueError(f"A full matrix takes at most {_MOST_MATRIX_CLASSES} classes. Use a vector method.")
         table = torch.full((classes, 2 if self.diagonal else classes + 1), others, dtype=torch.float64)
         (table[:, 0] if self.diagonal else table.diagonal()).fill_(diagonal)
         table[:, -1] = bias
@@ -64,6 +70,18 @@ class _Linear(Calibrator):
         return solution.parameters
 
 
+def _without_wide_rows(rows: Rows) -> Rows:
+    """In a linear map, a mask on any class gives a row enormous weight, unless most rows have such a mask."""
+    wide = unusually_wide_rows(rows.logits)
+    if wide.any():
+        warnings.warn(
+            f"In {int(wide.sum()):,} of {len(wide):,} rows the logits span a far wider range than in the others, as "
+            "with a masked class. They would decide a linear map alone, so they were left out of the fit.",
+            stacklevel=2,
+        )
+    return rows.without(wide)
+
+
 def _has_every_class_and_an_error(features: Tensor, labels: Tensor) -> bool:
     errors = (features[rows].max(1).indices != labels[rows] for rows in row_blocks(features))
     return len(labels.unique()) == features.shape[1] and any(block.any() for block in errors)
@@ -79,7 +97,8 @@ class _OnLogits(_Linear):
 
     on_logits: Tensor
 
-    def _fit(self, rows: Rows) -> dict[str, Tensor | float]:
+    def fit_values(self, rows: Rows) -> dict[str, Tensor | float]:
+        rows = _without_wide_rows(rows)
         features = (rows.logits if rows.from_logits else rows.logits.log_softmax(1)).nan_to_num(neginf=-1e3)
         scale = fit_inverse_temperature(features, rows.labels)
         coefficients = self._solve(features, rows.labels, scale, self._table(features, 0, 0, 0))
@@ -96,13 +115,24 @@ class _OnLogits(_Linear):
                 "or fit it with from_logits=False."
             )
 
-    def _affine(self) -> tuple[Tensor, Tensor] | None:
+    def affine(self) -> tuple[Tensor, Tensor] | None:
         weight = self.coefficients[:, 0] if self.diagonal else self.coefficients[:, :-1]
         return (weight, self.coefficients[:, -1]) if self.on_logits else None
 
 
 class VectorScaling(_OnLogits, kind="vector"):
-    """softmax(v ⊙ z + b): a scale and a bias for each class, by NLL with no penalty."""
+    """softmax(v ⊙ z + b): a scale and a bias for each class, by NLL with no penalty.
+
+    It can change a prediction, and it can be folded into a model's head.
+
+    Example:
+        A model that favours class 0, whatever it is shown:
+
+        >>> logits = torch.tensor([[3.0, 0.0]] * 4 + [[1.0, 0.0]] * 4)
+        >>> calibrator = VectorScaling().fit(logits, [0, 0, 0, 1, 0, 1, 1, 1])
+        >>> calibrator.predict_proba(logits[-1:]).round(decimals=3)
+        tensor([[0.2500, 0.7500]])
+    """
 
     diagonal = True
 
@@ -136,7 +166,8 @@ class Dirichlet(_Linear, kind="dirichlet"):
     def _features(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(1).clamp_min(-100)
 
-    def _fit(self, rows: Rows) -> dict[str, Tensor | float]:
+    def fit_values(self, rows: Rows) -> dict[str, Tensor | float]:
+        rows = _without_wide_rows(rows)
         features, classes = self._features(rows.logits.double()), rows.logits.shape[1]
         scale = fit_inverse_temperature(features, rows.labels)
         if self.settings:
@@ -171,13 +202,16 @@ class _Structured(_Linear):
     def _features(self, logits: Tensor) -> Tensor:
         return _softened(logits, self.inverse_temperature.to(logits), self.uniform_share.to(logits))
 
-    def _fit(self, rows: Rows) -> dict[str, Tensor | float]:
+    def fit_values(self, rows: Rows) -> dict[str, Tensor | float]:
         inverse, share = fit_inverse_temperature(rows.logits, rows.labels), 1 / (len(rows.labels) + 1)
         features = torch.empty_like(rows.logits)
         for block in row_blocks(features):
             features[block] = _softened(rows.logits[block], inverse, share)
         coefficients = self._solve(features, rows.labels, 1, _structured_ridge(self, features))
         return {"coefficients": coefficients, "inverse_temperature": inverse, "uniform_share": share}
+
+    def summary(self) -> str:
+        return f"temperature {1 / float(self.inverse_temperature):.4g}, then {super().summary()}"
 
 
 def _softened(logits: Tensor, inverse: Tensor | float, share: Tensor | float) -> Tensor:

@@ -66,15 +66,18 @@ def _spread(features: Tensor, parameters: Tensor) -> float:
 def _nll(features: Tensor, labels: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
     total, gradient = parameters.new_zeros(()), torch.zeros_like(parameters)
     for rows in row_blocks(features):
-        block, own = features[rows].double(), labels[rows, None]
+        block, targets = features[rows].double(), labels[rows, None]
         logits = scores(block, parameters)
         logits -= logits.amax(1, keepdim=True)
-        total -= logits.gather(1, own).sum()
+        total -= logits.gather(1, targets).sum()
         mass = logits.clamp_min_(-600).exp_().sum(1, keepdim=True)  # subnormal numbers are slow
         total += mass.log().sum()
-        slope = logits.div_(mass).scatter_add_(1, own, -torch.ones_like(mass))
-        gradient[:, -1] += slope.sum(0)
-        gradient[:, :-1] += slope.mul_(block).sum(0)[:, None] if parameters.shape[1] == 2 else slope.T @ block
+        logit_gradient = logits.div_(mass).scatter_add_(1, targets, -torch.ones_like(mass))
+        gradient[:, -1] += logit_gradient.sum(0)
+        if parameters.shape[1] == 2:
+            gradient[:, 0] += logit_gradient.mul_(block).sum(0)
+        else:
+            gradient[:, :-1] += logit_gradient.T @ block
     return total / len(labels), gradient / len(labels)
 
 

@@ -17,13 +17,16 @@ class Selection(NamedTuple):
 def select_model(candidates: Mapping[str, Predictions], min_accuracy: float, *, recalibrate: bool = True) -> Selection:
     """Of the models that are accurate enough, the one with the lowest mean ECE over the domains (arXiv 2102.10395).
 
-    A model that is calibrated in every training domain at once cannot lean on what differs between them. Returns
-    the `name` of the choice, ties going to the more accurate, and every candidate's `figures`.
+    A model that is calibrated in every training domain at once cannot rely on what differs between them.
 
     Args:
         candidates: each model's predictions on held-out rows of the training domains.
         min_accuracy: the floor, as a fraction, on the pooled accuracy. Without it a constant predictor would win.
         recalibrate: first fit `Isotonic` to each model's pooled rows, so that only what no single map can mend counts.
+
+    Returns:
+        The `name` of the choice, and as `figures` every candidate's `accuracy` and `mean_ece`. A tie goes to the
+        more accurate model.
     """
     if not 0 <= min_accuracy <= 1 or not candidates:
         raise ValueError(f"Give at least one candidate, and min_accuracy as a fraction; got {min_accuracy!r}.")

@@ -1,54 +1,82 @@
-"""A calibrator's output on rows that it was not fitted on."""
+"""Fits and applies calibrators on `Predictions`, and gives their output on rows that they were not fitted on."""
 
 import copy
 
 import torch
+from torch import Tensor
 
 from fgr_accel._core.arrays import IGNORE
 from fgr_accel.calibrators._base import Calibrator
-from fgr_accel.calibrators._tensors import as_logits, fold_numbers
+from fgr_accel.calibrators._on_images import logits_are_not_enough
+from fgr_accel.calibrators._tensors import fold_numbers
 from fgr_accel.metrics import scores_of
 from fgr_accel.predictions import Predictions
 
 
 def fit_on(calibrator: Calibrator, predictions: Predictions) -> Calibrator:
+    """Fit `calibrator` on the scores, labels and domains of `predictions`, and return it."""
     matrix, from_logits = full_scores(predictions)
-    calibrator._check_logits_suffice()
+    if calibrator.needs_images:
+        raise logits_are_not_enough(calibrator)
     return calibrator.fit(matrix, predictions.labels, from_logits=from_logits, domains=predictions.domains)
 
 
 def apply_to(calibrator: Calibrator, predictions: Predictions) -> Predictions:
-    matrix, from_logits = full_scores(predictions)
-    calibrator._check_form(from_logits)
-    return _with_logits(predictions, calibrator(as_logits(matrix, from_logits)))
+    """The predictions, with the calibrated log-probabilities as their logits."""
+    return with_logits(predictions, log_probabilities(calibrator, *full_scores(predictions)))
 
 
 def cross_validate(calibrator: Calibrator, predictions: Predictions, folds: int = 5, seed: int = 0) -> Predictions:
-    """The predictions, each row calibrated by a copy of `calibrator` that was fitted on the other folds.
+    """Calibrate each row with a copy of a calibrator that was fitted on the other folds.
 
-    Folds keep the classes' shares. The result's logits are log-probabilities; `calibrator` itself is not changed.
+    Args:
+        calibrator: any calibrator that is fitted on logits. It is not changed.
+        predictions: logits or probabilities [N, K], with their labels.
+        folds: the number of folds. Each has about the same share of every class.
+        seed: seeds the division into folds.
+
+    Returns:
+        The same rows, with the calibrated log-probabilities [N, K] as their logits.
+
+    Example:
+        >>> from fgr_accel.calibrators import TemperatureScaling
+        >>> predictions = Predictions(logits=[[4.0, 0.0]] * 20, labels=[0, 0, 0, 1] * 5)
+        >>> cross_validate(TemperatureScaling(), predictions).logits[0].exp()
+        tensor([0.7500, 0.2500], dtype=torch.float64)
     """
-    matrix, _ = full_scores(predictions)
-    rows = int((predictions.labels != IGNORE).sum())
+    matrix, from_logits = full_scores(predictions)
+    result = torch.empty_like(matrix, dtype=torch.promote_types(matrix.dtype, torch.float32))
+    for held in fold_masks(predictions.labels, folds, seed):
+        fitted = fit_on(copy.deepcopy(calibrator), predictions[~held])
+        result[held] = log_probabilities(fitted, matrix[held], from_logits)
+    return with_logits(predictions, result)
+
+
+def fold_masks(labels: Tensor, folds: int, seed: int = 0) -> list[Tensor]:
+    """For each fold, a mask [N] of the rows that it holds out."""
+    rows = int((labels != IGNORE).sum())
     if not 2 <= folds <= rows:
         raise ValueError(
             f"Cross-validation needs 2 folds or more, and a labelled row for each; got {folds} and {rows}."
         )
-    numbers = fold_numbers(predictions.labels, folds, seed)
-    result = torch.empty_like(matrix, dtype=torch.promote_types(matrix.dtype, torch.float32))
-    for held in (numbers == fold for fold in range(folds)):
-        fitted = fit_on(copy.deepcopy(calibrator), predictions[~held])
-        result[held] = fitted(as_logits(matrix[held], predictions.logits is not None))
-    return _with_logits(predictions, result)
+    numbers = fold_numbers(labels, folds, seed)
+    return [numbers == fold for fold in range(folds)]
 
 
-def full_scores(predictions: Predictions) -> tuple[torch.Tensor, bool]:
+def log_probabilities(calibrator: Calibrator, scores: Tensor, from_logits: bool) -> Tensor:
+    """The calibrated log-probabilities of checked logits or probabilities [N, K]."""
+    with torch.no_grad():
+        return calibrator(calibrator._as_logits(scores, from_logits))
+
+
+def full_scores(predictions: Predictions) -> tuple[Tensor, bool]:
+    """The scores [N, K], and whether they are logits."""
     if predictions.confidences is not None:
         raise ValueError("A calibrator needs every class's score, but these predictions hold the top class's alone.")
     return scores_of(predictions)
 
 
-def _with_logits(predictions: Predictions, logits: torch.Tensor) -> Predictions:
+def with_logits(predictions: Predictions, logits: Tensor) -> Predictions:
     return Predictions(
         logits=logits, labels=predictions.labels, domains=predictions.domains, classes=predictions.classes
     )

@@ -1,29 +1,25 @@
 """`fgr-accel calibrate`."""
 
-import math
+import sys
 import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from fgr_accel import metrics
 from fgr_accel.calibrators import (
-    CORD,
     FILE_NAME,
-    FOLDABLE,
-    METHODS,
     Calibrator,
-    PseudoCal,
-    ShiftAwareTemperature,
-    cross_validate,
-    fit_on,
-    full_scores,
-    worth_trying,
+    CalibratorInfo,
+    Comparison,
+    calibrator_info,
+    compare_calibrators,
+    list_calibrators,
 )
 from fgr_accel.hub import Evaluation, results_table
 from fgr_accel.predictions import Predictions
 
-_ON_IMAGES = ("pseudocal", "shift_aware")
+# From this many scores on, the progress bar is shown even where the output is not a terminal.
+_SLOW_SCORES = 1_000_000
 
 
 def register(commands: Any) -> None:
@@ -36,12 +32,12 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--method",
         default="auto",
-        choices=["auto", *METHODS, *_ON_IMAGES],
         metavar="NAME",
-        help=f"auto (the default) picks by cross-validated NLL; or {', '.join([*METHODS, *_ON_IMAGES])}",
+        help="auto (the default) takes temperature scaling, unless another method or none is better on held-out rows; "
+        f"or {', '.join(list_calibrators())}; or your own, as my_package:MyCalibrator",
     )
     parser.add_argument("--cord", action="store_true", help="wrap the method in CORD, so that no prediction changes")
-    parser.add_argument("--folds", type=int, default=5, help="of the cross-validation (default: 5)")
+    parser.add_argument("--folds", type=int, default=5, help="the number of cross-validation folds (default: 5)")
     parser.add_argument("--out", help=f"default: {FILE_NAME}, or the folder calibrated/ for a checkpoint")
     group = parser.add_argument_group("for a checkpoint")
     group.add_argument("--data", help="images that the model was not trained on: a folder, Parquet or a Hub id")
@@ -60,18 +56,23 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    if arguments.fold and (arguments.cord or arguments.method not in ("auto", *FOLDABLE)):
-        raise ValueError(f"Only {', '.join(FOLDABLE)} can be folded, and not with --cord. Leave out --fold.")
+    method = None if arguments.method == "auto" else calibrator_info(arguments.method)
+    if arguments.fold and (arguments.cord or (method is not None and not method.foldable)):
+        foldable = ", ".join(list_calibrators(foldable=True))
+        raise ValueError(f"Only {foldable} can be folded, and not with --cord. Leave out --fold.")
     if arguments.data is not None:
-        return _run_on_checkpoint(arguments)
+        return _run_on_checkpoint(arguments, method)
     source, out = Path(arguments.source), Path(arguments.out or FILE_NAME)
-    if arguments.fold or arguments.method in _ON_IMAGES or source.is_dir() or {".pth", ".pt"} & set(source.suffixes):
+    if method is not None and method.needs_images:
+        raise ValueError(f"{method.name} is fitted on a checkpoint and images, not on predictions. Give --data.")
+    if arguments.fold or source.is_dir() or {".pth", ".pt"} & set(source.suffixes):
         raise ValueError(
-            "A checkpoint, --fold, pseudocal and shift_aware need images to run the model on. Give --data."
+            "A checkpoint and --fold need images to run the model on. Give --data. If the file holds logits, save "
+            "them with their labels as .npz or .safetensors."
         )
     if out.suffix != ".safetensors" or out.is_dir() or (out.exists() and not _is_calibrator(out)):
         raise ValueError(f"--out must be a .safetensors file that is new or holds a calibrator; {out} is not.")
-    calibrator, _ = _fit(Predictions.load(source), arguments, source.name)
+    calibrator, _ = _fit(Predictions.load(source), method, arguments, source.name)
     calibrator.save(out)
     print(f"\nWrote {out}")
 
@@ -86,26 +87,16 @@ def _is_calibrator(path: Path) -> bool:
         return False
 
 
-def _run_on_checkpoint(arguments: Namespace) -> None:
+def _run_on_checkpoint(arguments: Namespace, method: CalibratorInfo | None) -> None:
     from fgr_accel.cli._checkpoint import Job
     from fgr_accel.hub import pair, write_checkpoint
 
     out = Path(arguments.out or "calibrated")
-    job = Job(arguments, out)
-    calibrator: Calibrator
-    if arguments.method == "pseudocal":
-        calibrator, evaluation = PseudoCal().fit(job.model, job.loader, progress=job.progress), None
-        print(f"PseudoCal's temperature is {calibrator.temperature:.3f}. It used no labels, so nothing was measured.")
-    elif arguments.method == "shift_aware":
-        calibrator, evaluation = ShiftAwareTemperature(*job.normalisation()), None
-        calibrator.fit(job.model, job.loader, progress=job.progress)
-        job.rows = min(job.rows, calibrator.settings["max_images"])
-        print(
-            f"Familiar images get the temperature {calibrator.temperature:.3f}. The gain is on shifted images: measure "
-            "it with recipes/eval_shift.py."
-        )
+    job = Job(arguments, out, method)
+    if method is not None and method.needs_images:
+        calibrator, evaluation = _fit_on_images(job, method, arguments.cord), None
     else:
-        calibrator, evaluation = _fit(job.predict(), arguments, job.data_name)
+        calibrator, evaluation = _fit(job.predict(), method, arguments, job.data_name)
     digest = pair(job.model, calibrator)
     fitted_on = f"{job.rows:,} images of {job.data_name}"
     write_checkpoint(
@@ -123,31 +114,77 @@ def _run_on_checkpoint(arguments: Namespace) -> None:
     print(f"\nWrote {out}")
 
 
-def _fit(predictions: Predictions, arguments: Namespace, data: str) -> tuple[Calibrator, Evaluation]:
-    """The calibrator, fitted on all rows, and how it does on rows that it did not see."""
-    from fgr_accel.report import describe_changes, markdown_table
+def _fit_on_images(job: Any, method: CalibratorInfo, cord: bool) -> Calibrator:
+    if cord and not method.preserves_prediction:
+        method = method.with_cord()
+    mean, std = job.normalisation()
+    calibrator = method.create(mean=mean, std=std).fit(job.model, job.loader, progress=job.progress)  # type: ignore[call-arg]
+    job.rows = min(job.rows, calibrator.settings.get("max_images", job.rows))
+    print(f"Fitted {method.name} on {job.rows:,} images: {calibrator.summary()}.")
+    if method.needs_labels:
+        print("Nothing was measured: the gain is on shifted images, and these were used for the fit.")
+    else:
+        print("It used no labels, so nothing was measured.")
+    return calibrator
 
-    names = worth_trying(*full_scores(predictions)[0].shape) if arguments.method == "auto" else [arguments.method]
-    tried, best = [], None
-    for name in [name for name in names if name in FOLDABLE or not arguments.fold]:
-        calibrator = CORD(METHODS[name]()) if arguments.cord else METHODS[name]()
-        with warnings.catch_warnings(action="ignore"):  # the final fit gives those that hold for all rows
-            after = cross_validate(calibrator, predictions, arguments.folds)
-        held_out: tuple[Any, Any] = after.logits, after.labels
-        loss = round(metrics.nll(*held_out, from_logits=True), 4)  # a tie goes to the simpler method
-        tried.append([name, f"{loss:.4f}", f"{metrics.ece(*held_out, from_logits=True):.2%}"])
-        if best is None or loss < best[0]:
-            best = loss, name, calibrator, after
-    assert best is not None
-    _, name, calibrator, after = best
-    evaluation = Evaluation(predictions, after, data, cross_validated=True)
-    figures = evaluation.figures()
-    if len(tried) > 1:
-        print(markdown_table(["Method", "Held-out NLL", "Held-out ECE"], tried), end="\n\n")
-    print(f"{name}{' with CORD' * arguments.cord}, on the held-out rows of {arguments.folds} folds:\n")
-    first = next(iter(figures["groups"].values()))
-    print(results_table(figures), describe_changes(first), sep="\n\n")
-    old, new = (math.inf if first[side]["nll"] is None else first[side]["nll"] for side in ("before", "after"))
-    if new > old:
-        warnings.warn("On held-out rows the NLL is worse with this calibrator than without it.", stacklevel=2)
-    return fit_on(calibrator, predictions), evaluation
+
+def _fit(
+    predictions: Predictions, method: CalibratorInfo | None, arguments: Namespace, data: str
+) -> tuple[Calibrator, Evaluation]:
+    """The calibrator, fitted on all rows, and how it does on rows that it did not see."""
+    from fgr_accel.report import describe_changes
+
+    scores = predictions.probs if predictions.logits is None else predictions.logits
+    slow = scores is not None and scores.numel() >= _SLOW_SCORES
+    comparison = compare_calibrators(
+        predictions,
+        method,
+        folds=arguments.folds,
+        cord=arguments.cord,
+        foldable=arguments.fold,
+        progress=slow or sys.stderr.isatty(),
+    )
+    name = comparison.chosen.info.name
+    if method is None:
+        print(_candidates_table(comparison), f"auto chose {name}. {comparison.reason}", sep="\n\n", end="\n\n")
+
+    evaluation = Evaluation(*comparison.before_and_after(), data, cross_validated=True)
+    results = evaluation.figures()
+    overall = next(iter(results["groups"].values()))
+    folds = f"{arguments.folds} folds"
+    if len(comparison.held_out) < arguments.folds:
+        folds = f"{len(comparison.held_out)} of {folds} ({len(evaluation.before):,} rows)"
+    print(f"{name}, on the held-out rows of {folds}:", results_table(results), describe_changes(overall), sep="\n\n")
+
+    calibrator = comparison.fit()
+    print(f"\nFitted {name} on all rows: {calibrator.summary()}.")
+    _warn_if_worse(comparison)
+    if overall["tpcr"] > 0:
+        warnings.warn(
+            f"This calibrator changes the predicted class of {overall['tpcr']:.2%} of the held-out rows. To keep every "
+            "prediction, add --cord or use --method temperature.",
+            stacklevel=2,
+        )
+    return calibrator, evaluation
+
+
+def _candidates_table(comparison: Comparison) -> str:
+    from fgr_accel.report import markdown_table
+
+    rows = []
+    for trial in comparison.trials:
+        gain, standard_error = trial.gain_over(comparison.default)
+        shown = "" if trial is comparison.default else f"{gain:+.4f} ± {standard_error:.4f}"
+        rows.append([trial.info.name, f"{trial.nll:.4f}", f"{trial.ece:.2%}", shown])
+    return markdown_table(["Method", "Held-out NLL", "Held-out ECE", "Gain over temperature ± s.e."], rows)
+
+
+def _warn_if_worse(comparison: Comparison) -> None:
+    gain, standard_error = comparison.chosen.gain_over(comparison.uncalibrated)
+    if gain < 0:
+        warnings.warn(
+            f"On held-out rows the NLL is worse with this calibrator than without it, by {-gain:.4f} with a standard "
+            f"error of {standard_error:.4f}. More rows would give a better fit; --method none leaves the model as "
+            "it is.",
+            stacklevel=2,
+        )

@@ -13,7 +13,7 @@ from timm.utils import natural_key
 from fgr_accel._core.image_files import image_files
 from fgr_accel._core.models import weights_digest
 from fgr_accel._datasets import Images, data_name, load_labelled, match_classes, unlabelled_images
-from fgr_accel.calibrators import FILE_NAME
+from fgr_accel.calibrators import FILE_NAME, CalibratorInfo
 from fgr_accel.cli._predict import best_device
 from fgr_accel.hub import (
     CONFIG,
@@ -48,10 +48,11 @@ class _Inputs(torch.utils.data.Dataset[tuple[Any, ...]]):
 class Job:
     """Everything is opened and checked here, before the model runs."""
 
-    def __init__(self, arguments: Namespace, out: Path) -> None:
+    def __init__(self, arguments: Namespace, out: Path, method: CalibratorInfo | None) -> None:
         if min(arguments.batch_size, 1 if arguments.max_images is None else arguments.max_images) < 1:
             raise ValueError("--batch-size and --max-images must be at least 1.")
-        if arguments.method.startswith("robust") and arguments.domain_column is None:
+        self.labelled = method is None or method.needs_labels
+        if method is not None and method.needs_domains and arguments.domain_column is None:
             raise ValueError(f"{arguments.method} needs each image's domain. Give --domain-column.")
         if out.is_file() or out.suffix == ".safetensors":
             raise ValueError(f"For a checkpoint, --out is a folder; got {out}.")
@@ -99,10 +100,10 @@ class Job:
     def _load_images(self, arguments: Namespace) -> Images:
         self.data_name = data_name(arguments.data)
         files = image_files(Path(arguments.data))
-        if arguments.method == "pseudocal" and files and arguments.split is None:
+        if not self.labelled and files and arguments.split is None:
             return unlabelled_images(files)
         columns = arguments.image_column, arguments.label_column, arguments.domain_column
-        parts, names = load_labelled(arguments.data, *columns, labelled=arguments.method != "pseudocal")
+        parts, names = load_labelled(arguments.data, *columns, labelled=self.labelled)
         split = arguments.split or (next(iter(parts)) if len(parts) == 1 else "validation")
         if split not in parts:
             raise ValueError(
@@ -111,7 +112,7 @@ class Job:
             )
         self.data_name += f" ({split})" * (len(parts) > 1)
         images = parts[split]
-        if arguments.method == "pseudocal":
+        if not self.labelled:
             return images
         if self.labels is None and files and self.folder is None and len(names) == self.outputs:
             self.labels = sorted(names, key=natural_key)  # as timm's train.py numbers folders

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 from fgr_accel._core.image_files import image_files
-from fgr_accel.calibrators import ShiftAwareTemperature
 from fgr_accel.hub import load_calibrated
 from fgr_accel.predictions import to_model
 
@@ -42,7 +41,7 @@ def run(arguments: Namespace) -> None:
             raise FileNotFoundError(f"There is no image at {path}.")
         files += found
     model = load_calibrated(arguments.checkpoint, revision=arguments.revision).to(best_device())
-    labels, unreadable, watching = model.labels, [], isinstance(model.calibrator, ShiftAwareTemperature)
+    labels, unreadable, watching = model.labels, [], model.calibrator.gives_unfamiliarity
     for start in range(0, len(files), _BATCH):
         batch = {}
         for index, file in enumerate(files[start : start + _BATCH]):

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from fgr_accel._core.files import check_stamp, read_tensors, write_tensors
 from fgr_accel._core.models import find_head, weights_digest
 from fgr_accel._datasets import Pixels, normalise
-from fgr_accel.calibrators import observe
+from fgr_accel.calibrators import find_layers, observe
 from fgr_accel.experiments._identity import digest
 from fgr_accel.training import DCTLowPass
 
@@ -154,6 +154,12 @@ class Frozen(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.observe(images)[0]
+
+    def observable_layers(self) -> list[str]:
+        return find_layers(self.features.model)
+
+    def observe_layers(self, layers: list[str], images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        return Frozen(self.features.with_layers(layers), self.head).observe(images)
 
     def observe(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         mean, std = (images.new_tensor(self.features.data_config[key])[:, None, None] for key in ("mean", "std"))

@@ -10,16 +10,12 @@ from torch import Tensor, nn
 from fgr_accel._core.models import evaluating, find_head
 from fgr_accel._datasets import Pixels, normalise
 from fgr_accel.calibrators import (
-    CORD,
-    METHODS,
-    Observer,
+    Calibrator,
+    NothingToFitError,
     PseudoCal,
-    ShiftAwareTemperature,
     TemperatureScaling,
-    Views,
-    find_layers,
+    calibrator_info,
     fit_on,
-    observe,
 )
 from fgr_accel.data import corrupt
 from fgr_accel.experiments import _importance
@@ -44,6 +40,7 @@ class PostHoc:
         # On cached features, all seeds share their perturbed images and pairings, and so the cost of them.
         self.seed = seed if setup.features is None else 0
         self.reader: Reader | None = None
+        self._fitted: dict[str, Calibrator] = {"temperature": self.temperature}
         self._weights: tuple[Cell, Tensor] | None = None
 
     def map(self, name: str) -> Map:
@@ -51,31 +48,29 @@ class PostHoc:
             return lambda cell: cell.plain.logits
         if name == "temperature":
             return lambda cell: self.temperature(cell.plain.logits)
-        if name == "shift_aware":
-            self.shift_aware  # noqa: B018
+        if name in ("oracle", "cpcs", "transcal", "pseudocal") or blend_share(name):
+            return lambda cell: cell.plain.logits / self._temperature_of(name, cell)
+        calibrator = self.fitted(name)
+        if calibrator.reads_model:
             return lambda cell: cell.read
-        if name == "perturbed_temperature":
-            views = self.shift_aware[1]
-            fitted = TemperatureScaling().fit(views.logits.flatten(0, 1), views.labels.repeat(len(views.logits)))
-            return lambda cell: fitted(cell.plain.logits)
-        if name.removeprefix("cord_") in METHODS:
-            base = METHODS[name.removeprefix("cord_")]()
-            calibrator = fit_on(CORD(base) if name.startswith("cord_") else base, self.validation)
-            return lambda cell: calibrator(cell.plain.logits)
-        return lambda cell: cell.plain.logits / self._temperature_of(name, cell)
+        return lambda cell: calibrator(cell.plain.logits)
 
-    @functools.cached_property
-    def shift_aware(self) -> tuple[ShiftAwareTemperature, Views]:
-        setup, frozen = self.setup, self.setup.features
-        calibrator = ShiftAwareTemperature(setup.data_config["mean"], setup.data_config["std"], seed=self.seed)
-        layers = find_layers(self.model if frozen is None else frozen.model)
-        observer: Observer = functools.partial(observe, self.model, layers)
-        if frozen is not None:
-            observer = Frozen(frozen.with_layers(layers), self.model.head).observe
-        with evaluating(self.model):
-            views = calibrator._fit_views(observer, self._shuffled(setup.validation), layers, progress=False)
-        self.reader = Reader(self.model, observer, calibrator)
-        return calibrator, views
+    def fitted(self, name: str) -> Calibrator:
+        """The calibrator of this name, fitted on the validation set."""
+        if name not in self._fitted:
+            data_config = self.setup.data_config
+            calibrator: Any = calibrator_info(name).create(
+                mean=data_config["mean"], std=data_config["std"], seed=self.seed
+            )
+            if calibrator.needs_images:
+                calibrator.fit(self.model, self._shuffled(self.setup.validation), progress=False)
+                calibrator.weights_digest = None  # on cached features, `self.model` holds the head alone
+            else:
+                fit_on(calibrator, self.validation)
+            if calibrator.reads_model:
+                self.reader = Reader(self.model, calibrator)
+            self._fitted[name] = calibrator
+        return self._fitted[name]
 
     def _temperature_of(self, name: str, cell: Cell) -> float:
         """For the methods that fit a temperature for each test set."""
@@ -91,9 +86,7 @@ class PostHoc:
         batches = self._shuffled(cell.images, cell.shift, _TARGET_IMAGES)
         try:
             return PseudoCal(blend_share(name) or 0.65, seed=self.seed).fit(self.model, batches).temperature
-        except ValueError as error:
-            if "none can be blended" not in str(error):
-                raise
+        except NothingToFitError:
             warnings.warn(
                 f"The model gives every image of {cell.name} one class, so PseudoCal keeps T = 1.", stacklevel=2
             )

@@ -2,19 +2,11 @@
 
 import re
 
-from fgr_accel.calibrators import METHODS
+from fgr_accel.calibrators import calibrator_info, list_calibrators
 
-_TITLES = {
-    "none": "Uncalibrated",
-    "shift_aware": "Shift-aware",
-    "perturbed_temperature": "Perturbed-set temperature",
-    "pseudocal": "PseudoCal, λ = 0.65",
-    "cpcs": "CPCS",
-    "transcal": "TransCal",
-    "oracle": "Oracle temperature",
-}
-_TITLES |= {name: name.replace("_", " ").capitalize() for name in METHODS}
-_TITLES |= {f"cord_{name}": f"{_TITLES[name]} + CORD" for name in METHODS}
+_NAMES = [*list_calibrators(), *(f"cord_{name}" for name in list_calibrators(needs_images=False))]
+_TITLES = {name: calibrator_info(name).title for name in _NAMES}
+_TITLES |= {"cpcs": "CPCS", "transcal": "TransCal", "oracle": "Oracle temperature"}
 
 
 def blend_share(name: str) -> float | None:

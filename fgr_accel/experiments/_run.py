@@ -87,7 +87,7 @@ def _score(accelerator: Any, model: nn.Module, setup: Setup, seed: int, path: Pa
         post_hoc.validation.save(path / "validation.safetensors")
         test.save(path / "test.safetensors")
         if config.save_checkpoint:
-            calibrator = post_hoc.temperature if config.calibrator == "temperature" else post_hoc.shift_aware[0]
+            calibrator = post_hoc.fitted(config.calibrator)
             _save_checkpoint(
                 setup, _state.weights(accelerator, model), calibrator, (test, calibrated), path / "checkpoint"
             )

@@ -1,12 +1,11 @@
 """`recipes/eval_shift.py`: scores a checkpoint on clean and shifted test images, with no training."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from fgr_accel._core.files import write_json
-from fgr_accel.calibrators import FILE_NAME, ShiftAwareTemperature, load_calibrator, observe
+from fgr_accel.calibrators import FILE_NAME, load_calibrator
 from fgr_accel.data import CORRUPTIONS
 from fgr_accel.experiments import _flags
 from fgr_accel.experiments._config import Config
@@ -71,8 +70,8 @@ def evaluate_checkpoint(argv: Sequence[str] | None = None, description: str | No
 
     maps: dict[str, Map] = {"test": lambda cell: cell.plain.logits}
     after = "the checkpoint's own calibrator"
-    if isinstance(calibrator, ShiftAwareTemperature):
-        model = Reader(model, functools.partial(observe, model, calibrator.settings["layers"]), calibrator)
+    if calibrator is not None and calibrator.reads_model:
+        model = Reader(model, calibrator)
         maps["test_calibrated"] = lambda cell: cell.read
     elif calibrator is not None:
         maps["test_calibrated"] = lambda cell: calibrator(cell.plain.logits)

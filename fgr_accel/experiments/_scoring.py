@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from fgr_accel import metrics
 from fgr_accel._datasets import Pixels, normalise
-from fgr_accel.calibrators import Observer, ShiftAwareTemperature
+from fgr_accel.calibrators import Calibrator
 from fgr_accel.data import corrupt
 from fgr_accel.experiments._setup import CLEAN, Setup, Shift
 from fgr_accel.predictions import Predictions, collect
@@ -37,13 +37,13 @@ Map = Callable[[Cell], Tensor]
 class Reader(nn.Module):
     """From one pass: the logits, the shift-aware log-probabilities and the unfamiliarity, side by side."""
 
-    def __init__(self, model: nn.Module, observer: Observer, calibrator: ShiftAwareTemperature) -> None:
+    def __init__(self, model: nn.Module, calibrator: Calibrator) -> None:
         super().__init__()
-        self.model, self.observer, self.calibrator = model, observer, calibrator
+        self.model, self.calibrator = model, calibrator
 
     def forward(self, images: Tensor) -> Tensor:
-        logits, pooled = self.observer(images)
-        calibrated, unfamiliarity = self.calibrator._calibrate(images, logits, pooled)
+        logits, calibrated, unfamiliarity = self.calibrator.run(self.model, images)
+        assert unfamiliarity is not None
         return torch.cat([logits, calibrated, unfamiliarity[:, None]], dim=1)
 
 

@@ -28,7 +28,7 @@ from fgr_accel._datasets import (
     match_classes,
     normalise,
 )
-from fgr_accel.calibrators import FEWEST, find_layers
+from fgr_accel.calibrators import calibrator_info, list_calibrators
 from fgr_accel.experiments._checks import check_second_stage, try_model
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._features import Features
@@ -138,10 +138,12 @@ def set_up(config: Config, shifts: Sequence[str] = (), whole: bool = False) -> S
     for method in config.method:
         setup.objective(method, None)
     post_hoc = {config.calibrator, *config.compare}
-    if post_hoc & {"shift_aware", "perturbed_temperature"}:
-        find_layers(model)
-        if len(validation) < FEWEST:
-            raise ValueError(f"shift_aware needs {FEWEST} validation images, got {len(validation)}. Raise --holdout.")
+    for info in map(calibrator_info, post_hoc & set(list_calibrators(needs_images=True, needs_labels=True))):
+        info.create().check_model(model)
+        if len(validation) < info.min_rows:
+            raise ValueError(
+                f"{info.name} needs {info.min_rows} validation images, got {len(validation)}. Raise --holdout."
+            )
     return setup
 
 

@@ -9,8 +9,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from fgr_accel._core.files import StrPath
-from fgr_accel._core.models import logits_of, unwrap
-from fgr_accel.calibrators import FILE_NAME, Calibrator, ShiftAwareTemperature, load_calibrator
+from fgr_accel._core.models import unwrap
+from fgr_accel.calibrators import FILE_NAME, Calibrator, load_calibrator
 from fgr_accel.hub import _model_libraries
 from fgr_accel.hub._pairing import pair
 from fgr_accel.hub._remote import locate, push_to_hub
@@ -43,18 +43,17 @@ class Calibrated(nn.Module):
         self._source: Path | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if isinstance(self.calibrator, ShiftAwareTemperature):
-            return self.with_unfamiliarity(*args, **kwargs)[0]
-        return self.calibrator(logits_of(self.model(*args, **kwargs)))
+        return self.calibrator.run(self.model, *args, **kwargs).log_probs
 
     def with_unfamiliarity(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """The log-probabilities and, from the same pass, how unlike the validation images each image is.
 
         That score [N] is about 0 ± 1 on new images like them. It needs a `ShiftAwareTemperature`.
         """
-        if not isinstance(self.calibrator, ShiftAwareTemperature):
+        output = self.calibrator.run(self.model, *args, **kwargs)
+        if output.unfamiliarity is None:
             raise ValueError(f"{type(self.calibrator).__name__} does not look at images. Fit a ShiftAwareTemperature.")
-        return self.calibrator._follow(self.model, *args, **kwargs)
+        return output.log_probs, output.unfamiliarity
 
     @property
     def labels(self) -> list[str]:

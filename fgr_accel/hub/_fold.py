@@ -12,7 +12,7 @@ from fgr_accel.hub._model_libraries import mark_folded
 
 def fold_into(model: Any, calibrator: Calibrator, probe: Tensor) -> Folded:
     """Change `model` so that its softmax is the calibrated one. The images `probe` check that it is."""
-    affine = calibrator._affine()
+    affine = calibrator.affine() if calibrator.foldable else None
     if affine is None:
         raise ValueError(
             f"This {type(calibrator).__name__} is not linear in the logits and cannot be folded. Only temperature "
@@ -28,11 +28,11 @@ def fold_into(model: Any, calibrator: Calibrator, probe: Tensor) -> Folded:
                 raise _refusal("it is no linear layer in float32")
             _fold_layer(layers[-1], weight, bias)
         folded = Folded(calibrator.kind)
-        folded.num_classes, folded._weights = calibrator.num_classes, weights_digest(model)
+        folded.num_classes, folded.weights_digest = calibrator.num_classes, weights_digest(model)
         error = (folded(logits_of(model(probe)).float()) - expected).abs() / (1 + expected.abs())
     if not error.max() < 1e-3:
         raise _refusal("the logits are not the plain output of a linear layer")
-    mark_folded(model, folded._weights)
+    mark_folded(model, folded.weights_digest)
     return folded
 
 

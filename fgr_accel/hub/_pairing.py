@@ -13,7 +13,7 @@ def pair(model: nn.Module, calibrator: Calibrator) -> str:
     """Returns the digest of the weights. A calibrator that knows none yet takes these as its own."""
     if not isinstance(model, nn.Module) or not isinstance(calibrator, Calibrator):
         raise TypeError("Give a model and then a fitted calibrator of fgr_accel.calibrators.")
-    calibrator._require_fitted()
+    calibrator.require_fitted()
     outputs = output_count(unwrap(model))
     if outputs is not None and max(outputs, 2) != calibrator.num_classes:
         raise ValueError(
@@ -23,9 +23,9 @@ def pair(model: nn.Module, calibrator: Calibrator) -> str:
     digest = weights_digest(model)
     if not isinstance(calibrator, Folded):
         refuse_folded(model, digest)
-    if calibrator._weights is None:
-        calibrator._weights = digest
-    elif calibrator._weights != digest:
+    if calibrator.weights_digest is None:
+        calibrator.weights_digest = digest
+    elif calibrator.weights_digest != digest:
         warnings.warn(
             "This calibrator was fitted to other weights than this model's, so its probabilities may be off. Fit it "
             "again after any training, or change of precision.",

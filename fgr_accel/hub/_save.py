@@ -12,7 +12,7 @@ from torch import nn
 
 from fgr_accel._core.files import StrPath, atomic_files, write_json
 from fgr_accel._core.models import logits_of, unwrap
-from fgr_accel.calibrators import FILE_NAME, Calibrator, Folded, ShiftAwareTemperature, apply_to
+from fgr_accel.calibrators import FILE_NAME, Calibrator, Folded, apply_to
 from fgr_accel.hub import _model_libraries
 from fgr_accel.hub._card_metrics import DIAGRAM, RESULTS, Evaluation, stored_results, subject
 from fgr_accel.hub._fold import fold_into
@@ -106,11 +106,11 @@ def write_checkpoint(
         "evaluation": None,
     }
     probe, folding = _probe(twin, preprocessing), fold and not isinstance(calibrator, Folded)
-    if isinstance(calibrator, ShiftAwareTemperature) and preprocessing is not None:
-        calibrator._check_preprocessing(*_model_libraries.normalisation(twin, preprocessing), probe.shape[2:])
+    if calibrator.reads_model and preprocessing is not None:
+        calibrator.check_preprocessing(*_model_libraries.normalisation(twin, preprocessing), probe.shape[2:])
     if folding:
         calibrator = fold_into(twin, calibrator, probe)
-        about = subject(calibrator, str(calibrator._weights))
+        about = subject(calibrator, str(calibrator.weights_digest))
     results |= {
         "subject": about,
         "folded": isinstance(calibrator, Folded),

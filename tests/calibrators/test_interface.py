@@ -12,20 +12,26 @@ from safetensors.torch import save_file
 
 from fgr_accel import metrics
 from fgr_accel._core.files import read_tensors
-from fgr_accel.calibrators import CORD, Dirichlet, TemperatureScaling, VectorScaling, cross_validate, load_calibrator
-from fgr_accel.calibrators._registry import METHODS
+from fgr_accel.calibrators import (
+    Dirichlet,
+    TemperatureScaling,
+    create_calibrator,
+    cross_validate,
+    list_calibrators,
+    load_calibrator,
+)
 from fgr_accel.predictions import Predictions
 from tests.helpers import ROOT, synthetic
 
 LOGITS, LABELS = synthetic(1500, 4, temperature=3)
 DOMAINS = np.arange(1500) % 3
 NEW, NEW_LABELS = synthetic(3000, 4, seed=1, temperature=3)
-EVERY = {**METHODS, "cord": lambda: CORD(VectorScaling())}
+EVERY = [name for name in list_calibrators(needs_images=False) if name != "none"] + ["cord_vector"]
 every = pytest.mark.parametrize("name", EVERY)
 
 
 def fitted(name, logits=LOGITS, labels=LABELS, **options):
-    return EVERY[name]().fit(logits, labels, domains=DOMAINS[: len(labels)], **options)
+    return create_calibrator(name).fit(logits, labels, domains=DOMAINS[: len(labels)], **options)
 
 
 @every
@@ -84,16 +90,16 @@ def test_degenerate_rows_give_a_finite_calibrator_and_a_warning(name, case):
 def test_use_before_fit_and_another_class_count(name, tmp_path):
     for use in (lambda c: c(NEW), lambda c: c.predict_proba(NEW), lambda c: c.save(tmp_path / "c")):
         with pytest.raises(ValueError, match="not fitted"):
-            use(EVERY[name]())
+            use(create_calibrator(name))
     with pytest.raises(ValueError, match="fitted on 4 classes"):
         fitted(name).predict_proba(NEW[:, :3])
 
 
 def test_other_refusals():
     with pytest.raises(ValueError, match="fitted on logits"):
-        fitted("cord").predict_proba(NEW.softmax(1), from_logits=False)
+        fitted("cord_vector").predict_proba(NEW.softmax(1), from_logits=False)
     with pytest.raises(ValueError, match="domains="):
-        METHODS["robust_isotonic"]().fit(LOGITS, LABELS)
+        create_calibrator("robust_isotonic").fit(LOGITS, LABELS)
     with pytest.raises(ValueError, match="not probabilities"):
         fitted("temperature", from_logits=False)
     with pytest.raises(ValueError, match="both"):
@@ -116,6 +122,7 @@ def test_a_solver_that_runs_out_says_so(monkeypatch):
         ({"kind": "os.system"}, {}, "unknown kind"),
         ({"settings": '{"future": 1}'}, {}, "newer"),
         ({"num_classes": "7"}, {}, "damaged"),
+        ({"num_classes": "100000000"}, {}, "at most 1,000,000 classes"),
         ({}, {"coefficients": torch.full((4, 2), math.nan)}, "not finite"),
     ],
 )
@@ -150,7 +157,7 @@ def test_files_of_format_version_1_give_their_recorded_output():
 @pytest.mark.filterwarnings("ignore")
 def test_cross_validation_never_sees_the_row_that_it_scores():
     noise = Predictions(logits=torch.randn(200, 10), labels=torch.arange(200) % 10)
-    calibrator = METHODS["matrix"]()
+    calibrator = create_calibrator("matrix")
     held_out = cross_validate(calibrator, noise)
     assert calibrator.num_classes is None
     in_sample = calibrator.fit(noise.logits, noise.labels)(noise.logits)

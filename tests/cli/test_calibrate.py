@@ -1,5 +1,6 @@
 import argparse
 import json
+import sys
 
 import datasets
 import numpy as np
@@ -46,13 +47,45 @@ def test_a_named_method_is_fitted_on_all_rows():
     assert load_calibrator("t.safetensors").base.settings["robust"]
 
 
-def test_auto_takes_the_lowest_held_out_nll(capsys):
+def test_auto_takes_a_clear_winner_and_says_what_it_does(capsys):
     assert run("calibrate p.safetensors") == 0
-    candidates, choice, table = capsys.readouterr().out.split("\n\n")[:3]
+    printed, warned = capsys.readouterr()
+    candidates, choice, _, table = printed.split("\n\n")[:4]
     losses = {cells[1].strip(): float(cells[2]) for cells in (line.split("|") for line in candidates.splitlines()[2:])}
-    assert losses[load_calibrator(".").kind] == losses[choice.split(",")[0]] == min(losses.values())
-    assert min(losses.values()) < losses["temperature"] - 0.02
+    calibrator = load_calibrator(".")
+    assert choice.startswith(f"auto chose {calibrator.kind}.")
+    assert losses[calibrator.kind] == min(losses.values()) < losses["temperature"] - 0.02 < losses["none"]
     assert "TPCR" in table
+    assert calibrator.summary() in printed
+    assert "changes the predicted class" in warned
+    assert run("calibrate p.safetensors --cord") == 0
+    assert not capsys.readouterr().err
+
+
+def test_the_temperature_is_printed_and_harm_or_chance_draws_a_warning(capsys):
+    np.savez("sure.npz", logits=[[4.0, 0.0], [0.0, 4.0]] * 20, labels=[0, 1] * 15 + [1, 0] * 5)
+    assert run("calibrate sure.npz --method temperature") == 0
+    printed, warned = capsys.readouterr()
+    assert (f"temperature {4 / np.log(3):.3f}" in printed, warned) == (True, "")
+    np.savez("fine.npz", logits=LOGITS[:150] / 2, labels=LABELS[:150])
+    assert run("calibrate fine.npz --method isotonic") == 0
+    assert "NLL is worse" in capsys.readouterr().err
+    np.savez("shuffled.npz", logits=LOGITS, labels=LABELS.flip(0))
+    assert run("calibrate shuffled.npz --method temperature") == 0
+    assert capsys.readouterr().err.count("near chance") == 1
+
+
+def test_a_calibrator_of_ones_own_in_the_current_directory(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    (tmp_path / "halving.py").write_text(
+        "from fgr_accel.calibrators import Calibrator\n"
+        "class Half(Calibrator):\n"
+        "    def fit_values(self, rows): return {'factor': 0.5}\n"
+        "    def log_proba(self, logits): return (logits * self.factor).log_softmax(1)\n"
+    )
+    assert run("calibrate p.safetensors --method halving:Half") == 0
+    assert "factor 0.5" in capsys.readouterr().out
+    assert torch.allclose(load_calibrator(".")(LOGITS), (LOGITS / 2).log_softmax(1))
 
 
 @pytest.mark.parametrize(
@@ -60,6 +93,8 @@ def test_auto_takes_the_lowest_held_out_nll(capsys):
     [
         ("p.safetensors --out p.safetensors", "is new or holds a calibrator"),
         ("p.safetensors --method pseudocal", "Give --data"),
+        ("p.safetensors --method temprature", "Did you mean 'temperature'"),
+        ("p.safetensors --method absent_module:Mine", "cannot be imported"),
         ("p.safetensors --folds 1", "2 folds"),
         ("top.npz", "top class's alone"),
         (". --data . --method isotonic --fold", "can be folded"),

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from fgr_accel import metrics
 from fgr_accel._papers._gather import difference
-from fgr_accel.calibrators import CORD, METHODS, apply_to, fit_on, full_scores
+from fgr_accel.calibrators import CORD, apply_to, create_calibrator, fit_on, full_scores, list_calibrators
 from fgr_accel.experiments import title
 from fgr_accel.predictions import Predictions
 from fgr_accel.report import markdown_table
@@ -37,8 +37,9 @@ class Settings(pydantic.BaseModel, extra="forbid"):
     @pydantic.field_validator("calibrators")
     @classmethod
     def _known(cls, names: list[str]) -> list[str]:
-        if not set(names) <= set(METHODS):
-            raise ValueError(f"choose from {', '.join(METHODS)}")
+        known = list_calibrators(needs_images=False)
+        if not set(names) <= set(known):
+            raise ValueError(f"choose from {', '.join(known)}")
         return names
 
 
@@ -76,7 +77,7 @@ def run(settings: Settings, job: dict[str, Any]) -> dict[str, Any]:
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(job["seed"]))
     fitting, held = rows[order[: int(job["share"] * (len(rows) // 2))]], rows[order[len(rows) // 2 :]]
     with warnings.catch_warnings(action="ignore"):  # small sets lack classes, which is part of what is measured
-        repaired: Any = fit_on(CORD(METHODS[job["calibrator"]]()), fitting)
+        repaired: Any = fit_on(CORD(create_calibrator(job["calibrator"])), fitting)
     result = {key: value for key, value in job.items() if key != "data"}
     for side, calibrator in (("base", repaired.base), ("cord", repaired)):
         after: Any = apply_to(calibrator, held)

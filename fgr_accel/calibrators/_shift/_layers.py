@@ -1,4 +1,8 @@
-"""Finds a model's stages, and pools their activations during its one forward pass."""
+"""Finds a model's stages, and pools their activations during its one forward pass.
+
+A stand-in for a model, such as one that looks up cached features, has no modules to hook. It offers the methods
+`observable_layers()` and `observe_layers(layers, images)`, which answer for `find_layers` and `observe`.
+"""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -16,6 +20,8 @@ _MOST = 5
 def find_layers(model: Any) -> list[str]:
     """Up to five modules, evenly spread from the first stage or block to the last."""
     model = unwrap(model)
+    if hasattr(model, "observable_layers"):
+        return model.observable_layers()
     inner, prefix = (model.timm_model, "timm_model.") if hasattr(model, "timm_model") else (model, "")
     names: list[str] = []
     if getattr(inner, "feature_info", None):
@@ -37,12 +43,15 @@ def find_layers(model: Any) -> list[str]:
 
 def observe(model: nn.Module, layers: Sequence[str], *args: Any, **kwargs: Any) -> tuple[Tensor, list[Tensor]]:
     """The logits, and for each layer the mean and then the deviation [N, C] of its channels over the positions."""
-    inner, pooled, own = unwrap(model), {}, _thread()
+    inner: Any = unwrap(model)
+    if hasattr(inner, "observe_layers"):
+        return inner.observe_layers(layers, *args, **kwargs)
+    pooled, caller = {}, _thread()
     channels_last = getattr(getattr(inner, "timm_model", inner), "output_fmt", None) == "NHWC"
 
     def hook_for(name: str) -> Any:
         def hook(_module: nn.Module, _inputs: Any, output: Any) -> None:
-            if _thread() == own:  # a server's other threads run the same model
+            if _thread() == caller:  # a server's other threads run the same model
                 pooled[name] = _pool(output, channels_last, name)
 
         return hook
@@ -74,9 +83,12 @@ def _pool(output: Any, channels_last: bool, name: str) -> tuple[Tensor, Tensor]:
     if not isinstance(output, Tensor) or output.ndim not in (2, 3, 4):
         raise ValueError(f"The module {name!r} gives no feature map, tokens or vector. Choose others with layers=.")
     output = output.detach()[:, None] if output.ndim == 2 else output.detach()
-    positions = (1,) if output.ndim == 3 else (1, 2) if channels_last else (2, 3)
-    for axis in positions if output.ndim == 4 else ():  # a grid of about 28 × 28 says as much as a larger one
-        output = output[(slice(None),) * axis + (slice(None, None, max(output.shape[axis] // 28, 1)),)]
+    positions: tuple[int, ...] = (1,)
+    if output.ndim == 4:
+        positions = (1, 2) if channels_last else (2, 3)
+        # A grid of about 28 × 28 says as much as a larger one.
+        down, across = (max(output.shape[axis] // 28, 1) for axis in positions)
+        output = output[:, ::down, ::across] if channels_last else output[:, :, ::down, ::across]
     output = output.float()
     mean, square = output.mean(positions), output.square().mean(positions)
     # The floor keeps rounding error from passing for a signal where the map is constant or has one position.

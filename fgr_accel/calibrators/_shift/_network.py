@@ -79,12 +79,12 @@ def fit(signals: Tensor, logits: Tensor, labels: Tensor, seed: int) -> dict[str,
         index = torch.cat(draws)
         batch = logits[index]
         # A clean row's target is its own probabilities at T₀: its label would only add noise to fit.
-        own = torch.cat(
+        target_logits = torch.cat(
             [(batch[:_BATCH].softmax(1) * batch[:_BATCH]).sum(1), logits[draws[1], labels[draws[1] % rows]]]
         )
         members, odds = _members(weights | learned, signals[index])
         inverse = (-members).exp()
-        loss = ((batch * inverse[..., None]).logsumexp(2) - own * inverse).mean(1).sum()
+        loss = ((batch * inverse[..., None]).logsumexp(2) - target_logits * inverse).mean(1).sum()
         loss = loss + F.binary_cross_entropy_with_logits(odds, spoiled.float().expand_as(odds)) * len(odds)
         decay = sum(value.square().sum() for name, value in learned.items() if name.endswith(("inner", "outer")))
         optimizer.zero_grad()

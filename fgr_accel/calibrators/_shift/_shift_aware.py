@@ -1,0 +1,168 @@
+"""A temperature for each image, from how unfamiliar it looks to the model."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fgr_accel._core.models import images_of
+from fgr_accel.calibrators._base import CalibratedOutput, Calibrator
+from fgr_accel.calibrators._on_images import ImageCalibrator, logits_are_not_enough
+from fgr_accel.calibrators._rows import extreme_rows
+from fgr_accel.calibrators._shift import _network
+from fgr_accel.calibrators._shift._batches import MIN_IMAGES, Channels, image_settings, normalisation, perturbed_batches
+from fgr_accel.calibrators._shift._layers import find_layers, observe
+from fgr_accel.calibrators._shift._observations import Views, gather
+from fgr_accel.calibrators._shift._signals import Gaussian, margins, spectrum
+from fgr_accel.calibrators._temperature import TemperatureScaling
+from fgr_accel.calibrators._tensors import as_logits, keep_top, two_columns
+from fgr_accel.predictions import to_model
+
+
+class ShiftAwareTemperature(ImageCalibrator, kind="shift_aware"):
+    """A temperature for each image, which rises as the image gets less like the validation images.
+
+    It is fitted on a model and its clean validation images, and needs no shifted data. It never changes a
+    prediction. It reads the model's activations, so it runs only inside `Calibrated`. It builds on Tomani et al.'s
+    perturbed validation sets (arXiv 2012.10988) and density-aware calibration (arXiv 2302.05118).
+
+    Args:
+        mean: the mean of each channel that the loader subtracts. Without it, images are taken to lie in [0, 1].
+        std: the standard deviation of each channel that the loader divides by.
+        layers: the names of the modules to read. For timm and transformers models they are found.
+        max_images: fitting reads this many images at most, and runs the model on eleven views of each.
+        seed: seeds the perturbations and the fit.
+    """
+
+    preserves_prediction = True
+    reads_model = True
+    gives_unfamiliarity = True
+    min_rows = MIN_IMAGES
+    inverse_temperature: Tensor
+    image_size: Tensor
+
+    def __init__(
+        self,
+        mean: Channels = None,
+        std: Channels = None,
+        layers: Iterable[str] | None = None,
+        *,
+        max_images: int = 5000,
+        seed: int = 0,
+    ) -> None:
+        if isinstance(layers, str):
+            layers = [layers]
+        names = None if layers is None else list(layers)
+        if names is not None and not (names and all(isinstance(name, str) for name in names)):
+            raise ValueError("layers must be one or more module names, as in the model's named_modules().")
+        super().__init__(**image_settings(mean, std, max_images, seed), layers=names)
+        self._requested_layers = names
+
+    @property
+    def temperature(self) -> float:
+        """The temperature that familiar images get."""
+        self.require_fitted()
+        return 1 / float(self.inverse_temperature)
+
+    def fit(self, model: nn.Module, loader: Iterable[Any], *, progress: bool = True) -> Self:  # type: ignore[override]
+        """Fit on clean labelled images that the model was not trained on. The model is not changed.
+
+        Args:
+            model: the trained classifier.
+            loader: batches of images [N, C, H, W] and labels [N], at least 100 images in all. It is read once.
+                Shuffle it if it is sorted and holds over 2,000 images: the first of them define what is familiar.
+            progress: whether to show a progress bar.
+
+        Returns:
+            The calibrator itself.
+        """
+        return super().fit(model, loader, progress=progress)
+
+    def forward(self, *_: Any, **__: Any) -> NoReturn:
+        """Refuse logits, which are not enough. Use `run`, or `Calibrated`."""
+        raise logits_are_not_enough(self)
+
+    def run(self, model: nn.Module, *args: Any, **kwargs: Any) -> CalibratedOutput:
+        self.require_fitted()
+        logits, pooled = observe(model, self.settings["layers"], *args, **kwargs)
+        _, images = images_of(args, kwargs)
+        return CalibratedOutput(logits, *self._calibrate(images, logits, pooled))
+
+    def summary(self) -> str:
+        return f"temperature {self.temperature:.4g} for familiar images, and a higher one for unfamiliar images"
+
+    def check_model(self, model: nn.Module) -> None:
+        if isinstance(getattr(model, "calibrator", None), Calibrator):
+            raise TypeError("This model has a calibrator already. Fit on the classifier inside it: its .model.")
+        if self._requested_layers is None:
+            find_layers(model)
+
+    def check_preprocessing(
+        self, mean: Sequence[float] | None, std: Sequence[float] | None, size: Sequence[int]
+    ) -> None:
+        # Other preprocessing than in fitting would make every image look unfamiliar.
+        fitted = self.settings["mean"], self.settings["std"], self.image_size.int().tolist()
+        given = [0.0] if mean is None else list(mean), [1.0] if std is None else list(std), list(size)
+        if not all(np.allclose(first, second, atol=1e-3) for first, second in zip(fitted, given, strict=True)):
+            raise ValueError(
+                f"The calibrator was fitted with the mean, std and size {fitted}, but the checkpoint's preprocessing "
+                f"has {given}. Give the preprocessing of the fit as preprocessing=."
+            )
+
+    def fit_images(self, model: nn.Module, loader: Iterable[Any], progress: bool) -> None:
+        layers = self._requested_layers or find_layers(model)
+        with torch.inference_mode(False), torch.no_grad():
+            batches = perturbed_batches(loader, self.settings, progress)
+            views = gather(lambda images: observe(model, layers, to_model(images, model)), batches)
+            values = self._fit_temperatures(views)
+        for name, _ in list(self.named_buffers()):  # an earlier fit may have read more layers
+            delattr(self, name)
+        for name, value in values.items():  # in float32, unlike `set_fitted`, since they run with every batch
+            self.register_buffer(name, value.float().contiguous().clone())
+        self.settings["layers"], self.num_classes = layers, views.logits.shape[2]
+
+    def _fit_temperatures(self, views: Views) -> dict[str, Tensor]:
+        inverse = TemperatureScaling().fit(views.logits[0], views.labels).inverse_temperature
+        ordinary = ~extreme_rows(views.logits[0], views.labels)
+        signals, logits = views.signals[:, ordinary], views.logits[:, ordinary].mul_(float(inverse))
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            values = _network.fit(signals, logits, views.labels[ordinary], self.settings["seed"])
+        for index, gaussian in enumerate(views.gaussians):
+            values |= {f"{name}_{index}": value for name, value in zip(Gaussian._fields, gaussian, strict=True)}
+        return values | {"inverse_temperature": inverse, "image_size": views.size}
+
+    def _calibrate(self, images: Tensor, logits: Tensor, pooled: list[Tensor]) -> tuple[Tensor, Tensor]:
+        logits = as_logits(two_columns(logits), True)
+        self._check_width(logits)
+        weights = {name: value.to(logits.device) for name, value in self.named_buffers()}
+        with torch.autocast(logits.device.type, enabled=False):
+            mean, std = normalisation(self.settings, images)
+            signals = [margins(logits.detach().float()), spectrum(_grey(images, mean, std))]
+            for index, rows in enumerate(pooled):
+                gaussian = Gaussian(*(weights[f"{name}_{index}"] for name in Gaussian._fields))
+                if rows.shape[1] != len(gaussian.centre):
+                    raise ValueError(
+                        f"The module {self.settings['layers'][index // 2]!r} has {rows.shape[1]} channels, but had "
+                        f"{len(gaussian.centre)} in fitting. Fit the calibrator on this model, at this image size."
+                    )
+                signals.append(gaussian.log_distance(rows)[:, None])
+            change, unfamiliarity = _network.apply(weights, torch.cat(signals, dim=1))
+            result = (logits * (weights["inverse_temperature"] * (-change).exp())[:, None]).log_softmax(1)
+        return keep_top(result, logits.max(1, keepdim=True).indices, logarithms=True), unfamiliarity
+
+    def _trial(self) -> Tensor:
+        pooled = [self.get_buffer(f"centre_{index}")[None] for index in range(2 * len(self.settings["layers"]))]
+        images = torch.zeros(1, len(self.settings["mean"]), 8, 8)
+        logits = torch.zeros(1, self.num_classes or 0)
+        return self._calibrate(images, logits, [rows.cpu() for rows in pooled])[0]
+
+
+def _grey(images: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """The mean over the channels of the unnormalised images. A reduction over so short an axis is slow."""
+    planes = images.detach().float().unbind(1)
+    grey = mean.mean()
+    for plane, scale in zip(planes, (std / len(planes)).expand(len(planes), 1, 1), strict=True):
+        grey = torch.addcmul(grey, plane, scale)
+    return grey

@@ -1,0 +1,178 @@
+"""The calibrator file: safetensors, with a description in its header. Reading it imports nothing that it names."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from fgr_accel._core.files import StrPath, check_stamp, read_tensors, write_tensors
+
+if TYPE_CHECKING:
+    from fgr_accel.calibrators._base import Calibrator
+
+FILE_NAME = "calibrator.safetensors"
+_CLASSES: dict[str, type["Calibrator"]] = {}
+_JSON_KEYS = ("settings", "parts", "arguments")
+_BUILD_ERRORS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+class _UnknownKind(Exception):
+    """A file names a class that has not been imported."""
+
+
+def register_kind(cls: type["Calibrator"]) -> None:
+    """Let files of the kind `cls.kind` load as `cls`. A class may be defined again, as happens in a notebook."""
+    known = _CLASSES.get(cls.kind, cls)
+    if known.__qualname__ != cls.__qualname__ or _is_built_in(known) != _is_built_in(cls):
+        raise TypeError(f"The kind {cls.kind!r} belongs to {known.__name__}. Give {cls.__name__} another, or none.")
+    _CLASSES[cls.kind] = cls
+
+
+def save_calibrator(calibrator: "Calibrator", path: StrPath) -> None:
+    """Write the file. A user's class is first rebuilt from what would be written, to see that nothing is lost."""
+    header = {
+        key: value if isinstance(value, str) else json.dumps(value, default=_as_list)
+        for key, value in _describe(calibrator).items()
+    }
+    tensors = {name: tensor.cpu() for name, tensor in calibrator.state_dict().items()}
+    if not _is_built_in(type(calibrator)) or not all(_is_built_in(type(part)) for part in _parts(calibrator).values()):
+        _check_round_trip(calibrator, header, tensors)
+    write_tensors(path, "calibrator", tensors, header)
+
+
+def load_calibrator(path: StrPath) -> "Calibrator":
+    """Read a calibrator. No code from the file is run, and no module that it names is imported.
+
+    Args:
+        path: a file that `Calibrator.save` wrote, or a checkpoint folder.
+
+    Returns:
+        The fitted calibrator, on the CPU, as an instance of the class that was saved.
+
+    Raises:
+        ValueError: if the file is damaged, or holds a subclass whose module has not been imported.
+
+    Example:
+        >>> import tempfile
+        >>> from fgr_accel.calibrators import TemperatureScaling
+        >>> calibrator = TemperatureScaling().fit([[4.0, 0.0]] * 4, [0, 0, 0, 1])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     calibrator.save(f"{folder}/calibrator.safetensors")
+        ...     print(load_calibrator(folder).summary())
+        temperature 3.641
+    """
+    path = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no calibrator at {path}. Fit one with `fgr-accel calibrate`.")
+    tensors, header = read_tensors(path)
+    check_stamp(header, "calibrator", path)
+    try:
+        calibrator = _restore(header, tensors)
+        if not all(tensor.isfinite().all() for tensor in [*tensors.values(), calibrator._trial()]):
+            raise ValueError("its values are not finite")
+    except _UnknownKind as error:
+        raise ValueError(
+            f"{path} holds a calibrator of the unknown kind {error.args[0]!r}. If that is a class of your own, import "
+            "its module before loading. Otherwise upgrade fgr-accel."
+        ) from None
+    except _BUILD_ERRORS as error:
+        raise ValueError(
+            f"{path} is damaged, or a newer version of {header.get('kind')!r} wrote it ({error}). Upgrade, or fit it "
+            "again."
+        ) from None
+    return calibrator
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("fgr_accel.")
+
+
+def _parts(calibrator: "Calibrator") -> dict[str, Any]:
+    return {name: part for name, part in calibrator.named_children() if type(part) in _CLASSES.values()}
+
+
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise ValueError(
+            f"A calibrator's arguments are saved as JSON, which cannot hold a {type(value).__name__}. Use numbers, "
+            "strings and lists."
+        )
+    return value.tolist()
+
+
+def _describe(calibrator: "Calibrator") -> dict[str, Any]:
+    parts = _parts(calibrator)
+    description = {
+        "kind": calibrator.kind,
+        "num_classes": calibrator.num_classes,
+        "settings": calibrator.settings,
+        "parts": {name: _describe(part) for name, part in parts.items()},
+        "weights": calibrator.weights_digest or "",
+    }
+    if not _is_built_in(type(calibrator)):
+        # The settings of a user's class may be those of its parent, which its own constructor need not accept.
+        description["arguments"] = _named_arguments(calibrator, parts)
+    return description
+
+
+def _named_arguments(calibrator: "Calibrator", parts: dict[str, Any]) -> dict[str, Any]:
+    """The constructor's arguments by name. A wrapped calibrator is given as {"calibrator_part": its attribute}."""
+    args, kwargs = calibrator._arguments
+    names = list(inspect.signature(type(calibrator).__init__).parameters)[1:]
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    part_names = {id(part): name for name, part in parts.items()}
+    return {
+        name: {"calibrator_part": part_names[id(value)]} if id(value) in part_names else value
+        for name, value in arguments.items()
+    }
+
+
+def _restore(header: dict[str, str], tensors: dict[str, Tensor]) -> "Calibrator":
+    calibrator = _build(header | {key: json.loads(header[key]) for key in _JSON_KEYS if key in header})
+    for name, tensor in tensors.items():
+        owner_name, _, leaf = name.rpartition(".")
+        owner = calibrator.get_submodule(owner_name)
+        if isinstance(getattr(owner, leaf, None), nn.Parameter):
+            setattr(owner, leaf, nn.Parameter(tensor, requires_grad=False))
+        else:
+            owner.register_buffer(leaf, tensor)
+    return calibrator
+
+
+def _build(description: dict[str, Any]) -> "Calibrator":
+    if description["kind"] not in _CLASSES:
+        raise _UnknownKind(description["kind"])
+    cls, settings = _CLASSES[description["kind"]], description.get("settings", {})
+    parts = {name: _build(part) for name, part in description.get("parts", {}).items()}
+    if "arguments" in description:
+        calibrator = cls(**{name: _argument(value, parts) for name, value in description["arguments"].items()})
+        calibrator.settings = settings
+        for name, part in parts.items():
+            setattr(calibrator, name, part)
+    else:
+        calibrator = cls(**parts, **settings)
+    calibrator.num_classes = int(description["num_classes"])
+    calibrator.check_size(1, calibrator.num_classes)
+    calibrator.weights_digest = description.get("weights") or None
+    return calibrator
+
+
+def _argument(value: Any, parts: dict[str, "Calibrator"]) -> Any:
+    if isinstance(value, dict) and "calibrator_part" in value:
+        return parts[value["calibrator_part"]]
+    return value
+
+
+def _check_round_trip(calibrator: "Calibrator", header: dict[str, str], tensors: dict[str, Tensor]) -> None:
+    try:
+        restored = _restore(header, tensors)._trial()
+        if not torch.allclose(restored, calibrator._trial().cpu(), atol=1e-5):
+            raise ValueError("its output would differ")
+    except _BUILD_ERRORS as error:
+        raise ValueError(
+            f"{calibrator.kind} was not saved, because it would not load as it is ({error}). Return every fitted "
+            "value from fit_values, and give the constructor only numbers, strings and lists."
+        ) from error
