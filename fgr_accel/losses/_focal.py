@@ -117,7 +117,8 @@ class DualFocalLoss(_Weighted):
             return super().forward(logits, target)
         if target.is_cpu:
             check_labels(target, logits.shape[1], self.ignore_index)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if logits.dtype != torch.float64:
+            logits = logits.float()
         return DualFocal.apply(logits, target, self.ignore_index, self.gamma, partial(super().forward, target=target))
 
     def _losses(self, probs: Tensor, log_own: Tensor, labels: Tensor) -> Tensor:
