@@ -18,6 +18,7 @@ from fgr_accel._core.arrays import IGNORE, Array, Values, vector
 Order = Literal["given", "natural", "text"]
 
 _SHOWN = 4
+_BY_POSITION = "by position"
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class ClassMatch:
 
     Attributes:
         names: The data's class names.
-        outputs: The model's output for each of `names`, int64 of shape [len(names)].
+        outputs: The model's output for each of `names`, int64 of shape [len(names)]; -100 for one that is unused.
         rule: How they were matched, such as "by name".
         output_names: A name for every output: the model's own, or else the data's if it has one for each.
     """
@@ -36,12 +37,18 @@ class ClassMatch:
     rule: str
     output_names: list[str] | None
 
+    @property
+    def by_position(self) -> bool:
+        """Whether neither names nor numbers decided."""
+        return self.rule.startswith(_BY_POSITION)
+
     def describe(self) -> str:
         """One line for the user, with the rule and the first few pairs."""
-        pairs = [f"{self.names[index]!r} is output {self.outputs[index]}" for index in np.argsort(self.outputs)]
+        matched = [index for index in np.argsort(self.outputs) if self.outputs[index] != IGNORE]
+        pairs = [f"{self.names[index]!r} is output {self.outputs[index]}" for index in matched]
         if len(pairs) > _SHOWN:
             pairs = [*pairs[: _SHOWN - 1], "...", pairs[-1]]
-        return f"Matched {len(self.names):,} classes {self.rule}: {', '.join(pairs)}."
+        return f"Matched {len(matched):,} classes {self.rule}: {', '.join(pairs)}."
 
 
 def match_classes(
@@ -195,7 +202,7 @@ def _by_position(names: list[str], outputs: int, order: Order) -> tuple[list[int
     }
     ordered, how = orders[order]
     position_of = {name: position for position, name in enumerate(ordered)}
-    return [position_of[name] for name in names], f"by position, {how} (the model has no class names)"
+    return [position_of[name] for name in names], f"{_BY_POSITION}, {how} (the model has no class names)"
 
 
 def warn_if_near_chance(predicted: Values, labels: Values, names: Sequence[str] | None = None) -> None:

@@ -3,10 +3,9 @@
 import json
 import os
 import shutil
-import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,9 @@ FORMAT_VERSIONS = {
     "calibration": 1,
     "calibrator": 1,
     "features": 1,
+    "image_digests": 1,
     "metrics": 1,
+    "module": 1,
     "predictions": 1,
     "results": 1,
     "run": 1,
@@ -38,36 +39,17 @@ def atomic(path: StrPath) -> Iterator[Path]:
     try:
         yield scratch
         os.replace(scratch, path)
+    except SafetensorError as error:
+        raise failed_write(path, error) from None
     finally:
         if scratch.is_dir():
             shutil.rmtree(scratch)
         scratch.unlink(missing_ok=True)
 
 
-@contextmanager
-def atomic_files(folder: StrPath) -> Iterator[Path]:
-    """Yield a scratch folder whose files join or replace those of `folder` only if the block succeeds.
-
-    They are renamed into place one by one once all are written, and the old ones are put back if that fails.
-    """
-    folder = Path(folder)
-    if not folder.exists():
-        with atomic(folder) as scratch:
-            scratch.mkdir()
-            yield scratch
-        return
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch_name, ExitStack() as undo:
-        new, old = Path(scratch_name, "new"), Path(scratch_name, "old")
-        new.mkdir()
-        old.mkdir()
-        yield new
-        for file in sorted(new.iterdir()):
-            target = folder / file.name
-            if target.exists():
-                undo.callback(os.rename, target.rename(old / file.name), target)
-            undo.callback(target.unlink, missing_ok=True)
-            os.replace(file, target)
-        undo.pop_all()
+def failed_write(path: StrPath, error: Exception) -> OSError:
+    """safetensors reports a failed write without its path, and not as an OSError."""
+    return OSError(f"{path} could not be written ({error}). Check the free space; nothing was replaced.")
 
 
 def write_text(path: StrPath, text: str) -> None:
@@ -94,8 +76,19 @@ def write_json(path: StrPath, kind: str, content: Mapping[str, Any], indent: int
     write_text(path, json.dumps({**stamp(kind), **content}, indent=indent) + "\n")
 
 
+def read_json_object(path: StrPath) -> dict[str, Any]:
+    """Any JSON file that holds one object, with or without a stamp."""
+    try:
+        content = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is cut off or not JSON ({error}). Copy it again, or remove it.") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
 def read_json(path: StrPath, kind: str) -> dict[str, Any]:
-    content = json.loads(Path(path).read_bytes())
+    content = read_json_object(path)
     check_stamp(content, kind, path)
     return {key: value for key, value in content.items() if key not in stamp(kind)}
 

@@ -1,19 +1,91 @@
-"""Finds the image files in a folder."""
+"""Finds the image files in a folder, and says what it leaves out."""
 
 import os
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 
-_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+from PIL import Image
+
+_IMAGES = {".apng", ".avif", ".bmp", ".gif", ".j2k", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png"}
+_IMAGES |= {".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
+_WITH_A_PLUGIN = {".heic", ".heif", ".jxl"}
+# Files that often lie beside images, and that nobody takes for one.
+_NOTES = {".csv", ".db", ".html", ".ini", ".ipynb", ".json", ".jsonl", ".log", ".md", ".py", ".sh", ".tsv", ".txt"}
+_NOTES |= {".xml", ".xmp", ".yaml", ".yml"}
+
+
+@dataclass
+class ImageSearch:
+    """Lists the images of several folders, and then warns once of all that it skipped.
+
+    Attributes:
+        unreadable: The files that may be images, but in a format that cannot be read.
+        loops: The links that lead back to a folder above them.
+    """
+
+    unreadable: list[Path] = field(default_factory=list)
+    loops: list[Path] = field(default_factory=list)
+
+    def below(self, folder: Path) -> list[Path]:
+        """The images at any depth below `folder`, sorted, without hidden files and what archivers leave behind."""
+        if not folder.is_dir():
+            return []
+        found = self.directly_in(folder)
+        for subfolder in self.subfolders(folder):
+            found += self.below(subfolder)
+        return sorted(found)
+
+    def directly_in(self, folder: Path) -> list[Path]:
+        suffixes = _IMAGES | (_WITH_A_PLUGIN & Image.EXTENSION.keys())
+        with os.scandir(folder) as entries:
+            files = [folder / entry.name for entry in entries if visible(entry.name) and not entry.is_dir()]
+        self.unreadable += [file for file in files if file.suffix.lower() not in suffixes | _NOTES]
+        return [file for file in files if file.suffix.lower() in suffixes]
+
+    def subfolders(self, folder: Path) -> list[Path]:
+        with os.scandir(folder) as entries:
+            folders = sorted(folder / entry.name for entry in entries if visible(entry.name) and entry.is_dir())
+        loops = [path for path in folders if _leads_back(path)]
+        self.loops += loops
+        return [path for path in folders if path not in loops]
+
+    def warn(self) -> None:
+        if self.unreadable:
+            counts = Counter(file.suffix.lower() or "no suffix" for file in self.unreadable)
+            kinds = ", ".join(f"{suffix}: {count:,}" for suffix, count in counts.most_common(5))
+            warnings.warn(
+                f"Skipped {len(self.unreadable):,} file(s) in a format that cannot be read ({kinds}), such as "
+                f"{self.unreadable[0]}. If they are images, convert them to PNG or JPEG.",
+                stacklevel=3,
+            )
+        if loops := sorted(set(self.loops)):
+            warnings.warn(
+                f"Skipped {len(loops):,} link(s) to a folder above, which would repeat its images, such as {loops[0]}.",
+                stacklevel=3,
+            )
 
 
 def image_files(folder: Path) -> list[Path]:
-    """The images below `folder`, sorted, without hidden files and what archivers leave behind."""
-    found = []
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = filter(visible, folders)
-        found += [Path(parent, name) for name in filter(visible, files) if Path(name).suffix.lower() in _SUFFIXES]
-    return sorted(found)
+    """The images below `folder`, sorted. It warns of files that it cannot read, and of links that form a loop."""
+    search = ImageSearch()
+    found = search.below(folder)
+    search.warn()
+    return found
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return ImageSearch().subfolders(folder)
 
 
 def visible(name: str) -> bool:
     return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
+
+
+def _leads_back(path: Path) -> bool:
+    """Whether `path` is a link to a folder that holds one of those on the way to it."""
+    if not path.is_symlink():
+        return False
+    target = path.resolve()
+    return any(parent.resolve().is_relative_to(target) for parent in Path(os.path.abspath(path)).parents)

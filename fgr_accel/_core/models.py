@@ -1,11 +1,12 @@
-"""What the library needs to know about a host's model: its wrappers, its head and its logits."""
+"""What the library needs to know about a model: its wrappers, its head and its logits."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 _HEAD_NAMES = ("fc", "classifier", "head", "score")
 _IMAGE_ARGUMENTS = ("pixel_values", "input", "x", "images")
@@ -38,6 +39,21 @@ def find_head(model: nn.Module) -> list[nn.Module]:
         if heads and hasattr(model, "dist_head"):
             heads.append(model.dist_head)
     return [head for head in heads if isinstance(head, nn.Module) and list(head.parameters())]
+
+
+def on_head_input(model: nn.Module, receive: Callable[[Tensor, Tensor], object]) -> RemovableHandle:
+    """Call `receive(features, output)` whenever the model's head runs, with the head's input and output as they are.
+
+    A distilled model's first head is the one watched. Use the result in a `with` statement, or call its `remove()`.
+    """
+    heads = find_head(model)
+    if not heads:
+        raise ValueError(f"The head of {type(unwrap(model)).__name__} was not found. Name it fc, classifier or head.")
+
+    def hook(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        receive(inputs[0], output)
+
+    return heads[0].register_forward_hook(hook)
 
 
 def logits_of(output: Any) -> Tensor:

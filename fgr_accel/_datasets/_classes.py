@@ -1,41 +1,62 @@
-"""Matches a data set's classes with a trained model's outputs."""
+"""Renumbers a data set's labels as a trained model numbers its outputs."""
 
-import itertools
-from collections.abc import Callable, Sequence
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
-from fgr_accel._core.arrays import Array
+from fgr_accel._core.arrays import IGNORE
+from fgr_accel._core.classes import ClassMatch, Order, match_classes, natural_key
+from fgr_accel._datasets._images import Images
+from fgr_accel._datasets._tables import is_image_folder
 
 
-def match_classes(names: Sequence[str], known: Sequence[str] | None, outputs: int) -> Array:
-    """The model's output for each of the data's class `names`. `known` are the model's own names, if it has any.
+def renumber_labels(
+    source: str,
+    parts: Sequence[Images],
+    names: Sequence[str],
+    *,
+    known: Sequence[str] | None,
+    outputs: int,
+    folder_order: Order,
+) -> ClassMatch:
+    """Change the labels of `parts`, in place, from indices into `names` to the model's outputs.
 
-    Names decide where both sides have them. Numbers are taken as indices, and otherwise the order must agree.
+    Args:
+        source: Where the data came from. Folders have no order of their own, and tables do.
+        parts: The splits that will be used, each once.
+        names: The data's class names.
+        known: The model's class names, if it has any.
+        outputs: The number of its outputs.
+        folder_order: How the model's library numbers class folders.
+
+    Returns:
+        The match, with an output for each of `names`.
     """
-    spellings = [known or []]
-    if outputs == 1000 and known and known[0].startswith("tench"):
-        from timm.data import ImageNetInfo
-
-        spellings.append(ImageNetInfo().label_names())  # folders are named by WordNet id
-    keys: list[Callable[[str], str]] = [str, str.casefold]
-    for spelling, key in itertools.product(spellings, keys):
-        index = {key(name): position for position, name in enumerate(spelling)}
-        if len(index) == len(spelling) and all(key(name) in index for name in names):
-            return np.array([index[key(name)] for name in names])
-    numbers = [int(name) for name in names if name.isdecimal()]
-    if len(numbers) == len(names) and max(numbers) < outputs:
-        return np.array(numbers)
-    if known and len(numbers) < len(names):
-        # Lists such as ImageNet's spell a few classes in several ways.
-        agreeing = sum(_stem(a) == _stem(b) for a, b in zip(names, known, strict=False))
-        stranger = next((name for name in names if name not in known), None)
-        if stranger is not None and (len(names) != outputs or agreeing < 0.9 * outputs):
-            raise ValueError(f"The model has no class {stranger!r}. Name the classes as it does: {list(known[:10])}.")
-    if len(names) != outputs:
-        raise ValueError(f"The data has labels for {len(names)} classes, but the model's head has {outputs}.")
-    return np.arange(outputs)
+    order: Order = folder_order if is_image_folder(source) else "given"
+    used = list(names)
+    if all(name.isdecimal() for name in names):
+        if order != "given":
+            used += _empty_numbered_folders(Path(source).expanduser(), names)
+        elif len(names) != outputs:  # a table's integer labels name every number up to the largest
+            used = [names[label] for label in np.unique(np.concatenate([part.labels for part in parts]))]
+    match = match_classes(used, known, outputs, order=order)
+    if match.by_position and order != "given" and sorted(names) != sorted(names, key=natural_key):
+        warnings.warn(
+            "The model has no class names, and timm and torchvision put these folders in different orders. "
+            f"{match.describe()} If it was trained in another order, give its class names.",
+            stacklevel=2,
+        )
+    output_of = dict(zip(match.names, match.outputs.tolist(), strict=True))
+    renumbered = np.array([output_of.get(name, IGNORE) for name in names], np.int64)
+    for part in parts:
+        part.labels = renumbered[part.labels]
+    return dataclasses.replace(match, names=list(names), outputs=renumbered)
 
 
-def _stem(name: str) -> str:
-    return name.split(",")[0].replace("_", " ").strip().casefold()
+def _empty_numbered_folders(root: Path, names: Sequence[str]) -> list[str]:
+    """An empty folder named 0 says that the others count from 0."""
+    folders = [path for pattern in ("*/", "*/*/") for path in root.glob(pattern) if path.name.isdecimal()]
+    return sorted({path.name for path in folders if path.is_dir() and not any(path.iterdir())} - set(names))

@@ -1,4 +1,4 @@
-"""The official corrupted test sets, one cell at a time: arrays, image folders, or a table."""
+"""The official corrupted test sets, one corruption and severity at a time: arrays, image folders, or a table."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from fgr_accel._core.image_files import image_files
-from fgr_accel._datasets._catalogue import CORRUPTED_SOURCES
-from fgr_accel._datasets._folders import file_table, subfolders
+from fgr_accel._core.image_files import image_files, subfolders
+from fgr_accel._datasets._folders import file_table
 from fgr_accel._datasets._images import Images
 from fgr_accel._datasets._tables import has_parquet, open_tables
 
+CORRUPTED_SOURCES = "Zenodo records 2535967 (CIFAR-10-C), 3555552 (CIFAR-100-C) and 2536630 (Tiny-ImageNet-C)"
+
 
 class Corrupted:
-    """`classes` are the clean data's. Nothing is decoded until a cell's images are opened."""
+    """`classes` are the clean data's. Nothing is decoded until a test set's images are opened."""
 
     def __init__(self, source: str, classes: Sequence[str]) -> None:
         self.folder, self.classes = Path(source).expanduser(), list(classes)

@@ -1,16 +1,21 @@
 """Decodes labelled images, whatever their mode."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import datasets
 import numpy as np
+import torch
 from PIL import Image
+from tqdm.auto import tqdm
 
 from fgr_accel._core.arrays import Array
-from fgr_accel._core.rgb import to_rgb
+from fgr_accel._core.digests import digest_of_rgb
+from fgr_accel._core.rgb import IMAGE_ERRORS, to_channels
 
 IN_DOMAIN = "in_domain"  # the role of test images from the training domains, where the test split is from others
+_CHUNK = 64
 
 
 @dataclass
@@ -34,17 +39,33 @@ class Images:
         """At most `count` rows, in their order, by a draw that is always the same."""
         return self.subset(np.sort(np.random.default_rng(0).permutation(len(self))[:count]))
 
-    def open(self, index: int) -> Image.Image:
+    def open(self, index: int, channels: int = 3) -> Image.Image:
+        """The image as a viewer shows it: grey, RGB or RGBA, for 1, 3 or 4 `channels`."""
         row = int(self.rows[index])
         if isinstance(self.table, np.ndarray):
-            return Image.fromarray(self.table[row])
+            image = Image.fromarray(self.table[row])
+            return image if channels == 3 else to_channels(image, channels)
         try:
-            return to_rgb(self.table[row]["image"])
-        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+            return to_channels(self.table[row]["image"], channels)
+        except IMAGE_ERRORS as error:
             name = self.table.cast_column("image", datasets.Image(decode=False))[row]["image"]["path"] or f"row {row}"
             if isinstance(error, FileNotFoundError):
                 raise ValueError(f"The image {name} is missing. Unpack the data set again.") from None
             raise ValueError(f"The image {name} cannot be decoded ({error}). Remove or replace it.") from None
+
+    def digests(self) -> Array:
+        """Each image's digest, as `ImageDigests.of` gives it: int64 [N]. Files are decoded on torch's threads."""
+        if isinstance(self.table, np.ndarray):
+            return np.array([digest_of_rgb(self.table[row]) for row in self.rows], np.int64)
+
+        def of_chunk(start: int) -> list[int]:
+            indices = range(start, min(start + _CHUNK, len(self)))
+            return [digest_of_rgb(np.asarray(self.open(index))) for index in indices]
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            starts = range(0, len(self), _CHUNK)
+            chunks = tqdm(pool.map(of_chunk, starts), "Digests", len(starts), leave=False, disable=None, delay=2)
+            return np.array([digest for chunk in chunks for digest in chunk], np.int64)
 
 
 Parts = tuple[dict[str, Images], list[str]]  # the splits by role, and the class names

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 from tqdm.auto import tqdm
 
+from fgr_accel._core.preprocessing import Preprocessing
 from fgr_accel._datasets._images import Images
 
 Augment = Literal["none", "crop", "crop_flip", "alternating_flip", "resized_crop"]
@@ -22,37 +23,45 @@ _CACHE_BYTES = 2 << 30
 
 
 class Pixels(torch.utils.data.Dataset[tuple[Tensor, int]]):
-    """uint8 images [3, H, W] and their labels. A set that fits in 2 GiB is decoded once, when first used.
+    """uint8 images [C, H, W] and their labels. A set that fits in 2 GiB is decoded once, when first used.
 
-    Without augmentation this is timm's evaluation transform for `data_config`, short of normalisation.
+    Without augmentation these are the `pixels` of `preprocessing`, which may be given as timm's data config.
     "crop" shifts that image by up to an eighth of its side, over black; "crop_flip" mirrors half as well.
     "alternating_flip" shifts it by up to a sixteenth, over its reflection, and mirrors it in every other `epoch`. That
     suits short trainings, in which random flips would show some images one way only (arXiv 2404.00498).
     """
 
-    def __init__(self, images: Images, data_config: Mapping[str, Any], augment: Augment = "none") -> None:
+    def __init__(
+        self, images: Images, preprocessing: Preprocessing | Mapping[str, Any], augment: Augment = "none"
+    ) -> None:
         self.images, self.augment, self.epoch = images, augment, 0
-        self.transform: Callable[[Any], Tensor] = timm.data.create_transform(
-            **data_config, is_training=augment == "resized_crop", scale=(0.35, 1), color_jitter=None, normalize=False
-        )
-        self.shape, self.whole = tuple(data_config["input_size"]), data_config.get("crop_pct") == 1
+        self.preprocessing = Preprocessing(preprocessing) if isinstance(preprocessing, Mapping) else preprocessing
+        self.shape = self.preprocessing.input_size
+        self.transform: Callable[[Any], Tensor] = self.preprocessing.pixels
+        if augment == "resized_crop":
+            self.transform = timm.data.create_transform(
+                **self.preprocessing.data_config, is_training=True, scale=(0.35, 1), color_jitter=None, normalize=False
+            )
         self.in_memory = augment != "resized_crop" and bool(len(images) * np.prod(self.shape) <= _CACHE_BYTES)
 
     @functools.cached_property
     def cache(self) -> Tensor:
-        table = self.images.table
-        if isinstance(table, np.ndarray) and self.whole and table.shape[1:3] == self.shape[1:]:
+        table, uncropped = self.images.table, self.preprocessing.data_config["crop_pct"] == 1
+        if isinstance(table, np.ndarray) and uncropped and table.shape[1:] == (*self.shape[1:], self.shape[0]):
             return torch.from_numpy(table[self.images.rows]).permute(0, 3, 1, 2).contiguous()
         cache = torch.empty(len(self.images), *self.shape, dtype=torch.uint8)
         for index in tqdm(range(len(self.images)), desc="Decoding", leave=False, disable=None):
-            cache[index] = self.transform(self.images.open(index))
+            cache[index] = self._decode(index)
         return cache
+
+    def _decode(self, index: int) -> Tensor:
+        return self.transform(self.images.open(index, self.shape[0]))
 
     def __len__(self) -> int:
         return len(self.images)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        image = self.cache[index] if self.in_memory else self.transform(self.images.open(index))
+        image = self.cache[index] if self.in_memory else self._decode(index)
         if self.augment in ("crop", "crop_flip"):
             height, width = image.shape[1:]
             margin = min(height, width) // 8
@@ -94,7 +103,8 @@ class AugMixViews(torch.utils.data.Dataset[tuple[Tensor, int]]):
         return torch.stack([image, pil_to_tensor(self.mix(picture)), pil_to_tensor(self.mix(picture))]), label
 
 
-def normalise(pixels: Tensor, data_config: Mapping[str, Any]) -> Tensor:
-    mean, std = (torch.tensor(data_config[key]).to(pixels.device, non_blocking=True) for key in ("mean", "std"))
-    images = (pixels / 255 - mean[:, None, None]) / std[:, None, None]
-    return images.contiguous(memory_format=torch.channels_last)
+def normalise(pixels: Tensor, preprocessing: Preprocessing | Mapping[str, Any]) -> Tensor:
+    """A batch of pixels [N, C, H, W] as the model's input, in the channels-last layout."""
+    if isinstance(preprocessing, Mapping):
+        preprocessing = Preprocessing(preprocessing)
+    return preprocessing.normalise(pixels).contiguous(memory_format=torch.channels_last)

@@ -1,5 +1,6 @@
 """Labelled images from tables: a Hub id, Parquet files, image folders or the built-in digits."""
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from fgr_accel._core.arrays import Array
-from fgr_accel._datasets._catalogue import BENCHMARKS, CAMELYON17_COPY, how_to_get, official_reader
+from fgr_accel._datasets._catalogue import benchmark_on_hub, how_to_get, official_reader
 from fgr_accel._datasets._folders import SPLIT_NAMES, read_domain_folders, read_image_folder, split_role
-from fgr_accel._datasets._images import IN_DOMAIN, Images, Parts, draw_share
+from fgr_accel._datasets._images import Images, Parts, draw_share
 
 DIGITS = "digits"
 _LABEL_COLUMNS = ("label", "labels", "fine_label")
@@ -32,18 +33,24 @@ def load_labelled(
     folder = Path(source).expanduser()
     if folder.is_dir() and (reader := official_reader(folder)) is not None:
         return read_official(reader, folder)
-    if source == CAMELYON17_COPY:
-        domain_column = "center"
+    benchmark = benchmark_on_hub(source)
+    if benchmark is not None:
+        domain_column = benchmark.hub_domain_column or domain_column
     tables = open_tables(source, by_domain=domain_column is not None)
     roles: dict[str, Any] = {}
+    unused = set(tables)
     for role, usual in SPLIT_NAMES.items():
         found = [name for name in tables if name.lower() in usual] or [n for n in tables if split_role(n) == role]
         if len(found) > 1:
             raise ValueError(f"{source} has several {role} splits: {found}. Keep one.")
         if found:
             roles[role] = tables[found[0]]
+            unused.remove(found[0])
     if not roles:
         raise ValueError(f"{source} has no split named train, validation or test, only {list(tables)}.")
+    if unused:
+        counts = ", ".join(f"{name} ({len(tables[name]):,} rows)" for name in sorted(unused))
+        warnings.warn(f"Only one train, validation and test split of {source} are used, not {counts}.", stacklevel=2)
     parts: dict[str, Images] = {}
     classes: list[str] = []
     for role, table in roles.items():  # the training split comes first, and names the classes
@@ -57,6 +64,12 @@ def load_labelled(
         rows = np.flatnonzero(values >= 0)
         if not len(rows):  # such as a benchmark's test split with hidden labels
             continue
+        if len(rows) < len(values):
+            warnings.warn(
+                f"Left out {len(values) - len(rows):,} row(s) of the {role} split with no label.", stacklevel=2
+            )
+        if role != "train" and "train" not in roles and classes:  # no training split names the classes
+            classes = classes + [name for name in names if name not in classes]
         classes = classes or names
         index = {name: position for position, name in enumerate(classes)}
         unknown = [names[value] for value in np.unique(values[rows]) if names[value] not in index]
@@ -74,9 +87,8 @@ def load_labelled(
         if domain_column is not None:
             column = _column(table, domain_column, (), "--domain-column", source)
             parts[role].domains = _domains(table, column)[rows]
-    if source == CAMELYON17_COPY:  # its validation split mixes the held-out hospital with the training ones
-        mixed: Any = parts["validation"]
-        parts |= {"validation": mixed.subset(mixed.domains == "1"), IN_DOMAIN: mixed.subset(mixed.domains != "1")}
+    if benchmark is not None and benchmark.correct_hub_splits is not None:
+        parts = benchmark.correct_hub_splits(parts)
     return parts, classes
 
 
@@ -92,6 +104,12 @@ def data_name(source: str) -> str:
     """A Hub id, or a folder's own name: its path is nobody else's business."""
     path = Path(source).expanduser()
     return path.resolve().name if path.exists() else source
+
+
+def is_image_folder(source: str) -> bool:
+    """Whether the classes of `source` are the names of its folders, which have no order of their own."""
+    path = Path(source).expanduser()
+    return path.is_dir() and not has_parquet(path) and official_reader(path) is None
 
 
 def has_parquet(folder: Path) -> bool:
@@ -116,7 +134,8 @@ def open_tables(source: str, by_domain: bool = False) -> dict[str, Any]:
     try:
         return dict(datasets.load_dataset(source))
     except (OSError, RuntimeError) as error:  # the latter for a loading script, which is never run
-        cure = "".join(f" {how_to_get(known)}" for known in BENCHMARKS.values() if known.hub == source)
+        benchmark = benchmark_on_hub(source)
+        cure = "" if benchmark is None else f" {how_to_get(benchmark)}"
         raise ValueError(f"{source} is not a folder, and could not be loaded from the Hub ({error}).{cure}") from None
 
 

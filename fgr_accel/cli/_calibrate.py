@@ -89,7 +89,6 @@ def _is_calibrator(path: Path) -> bool:
 
 def _run_on_checkpoint(arguments: Namespace, method: CalibratorInfo | None) -> None:
     from fgr_accel.cli._checkpoint import Job
-    from fgr_accel.hub import pair, write_checkpoint
 
     out = Path(arguments.out or "calibrated")
     job = Job(arguments, out, method)
@@ -97,21 +96,7 @@ def _run_on_checkpoint(arguments: Namespace, method: CalibratorInfo | None) -> N
         calibrator, evaluation = _fit_on_images(job, method, arguments.cord), None
     else:
         calibrator, evaluation = _fit(job.predict(), method, arguments, job.data_name)
-    digest = pair(job.model, calibrator)
-    fitted_on = f"{job.rows:,} images of {job.data_name}"
-    write_checkpoint(
-        job.model,
-        calibrator,
-        digest,
-        out,
-        arguments.fold,
-        job.labels,
-        job.preprocessing,
-        fitted_on,
-        evaluation,
-        job.folder,
-    )
-    print(f"\nWrote {out}")
+    job.save(calibrator, evaluation)
 
 
 def _fit_on_images(job: Any, method: CalibratorInfo, cord: bool) -> Calibrator:

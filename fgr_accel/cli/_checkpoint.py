@@ -1,48 +1,49 @@
-"""The model and the images that `fgr-accel calibrate --data` works on."""
+"""The model and the images that `fgr-accel calibrate --data` works on, and the checkpoint that it writes."""
 
 import sys
+import warnings
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from timm.utils import natural_key
 
+from fgr_accel._core.arrays import Array
+from fgr_accel._core.folders import restore_if_interrupted
 from fgr_accel._core.image_files import image_files
 from fgr_accel._core.models import weights_digest
-from fgr_accel._datasets import Images, data_name, load_labelled, match_classes, unlabelled_images
-from fgr_accel.calibrators import FILE_NAME, CalibratorInfo
+from fgr_accel._datasets import Images, data_name, has_parquet, load_labelled, renumber_labels, unlabelled_images
+from fgr_accel.calibrators import FILE_NAME, Calibrator, CalibratorInfo
 from fgr_accel.cli._predict import best_device
 from fgr_accel.hub import (
     CONFIG,
     PROCESSOR,
     WEIGHTS,
-    TrainedModel,
-    Transform,
-    class_names,
-    default_preprocessing,
-    load_model,
-    load_timm_file,
-    locate,
-    normalisation,
-    output_count,
+    Contents,
+    Evaluation,
+    ImageDigests,
+    Preprocessing,
+    library_of,
+    load_checkpoint,
+    pair,
     refuse_folded,
+    write_checkpoint,
 )
 from fgr_accel.predictions import Predictions, collect
 
 
 class _Inputs(torch.utils.data.Dataset[tuple[Any, ...]]):
-    def __init__(self, images: Images, transform: Callable[[Any], torch.Tensor]) -> None:
-        self.images, self.transform = images, transform
+    def __init__(self, images: Images, preprocessing: Preprocessing) -> None:
+        self.images, self.preprocessing = images, preprocessing
 
     def __len__(self) -> int:
         return len(self.images)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         domain = [] if self.images.domains is None else [str(self.images.domains[index])]
-        return self.transform(self.images.open(index)), int(self.images.labels[index]), *domain
+        image = self.images.open(index, self.preprocessing.channels)
+        return self.preprocessing(image), int(self.images.labels[index]), *domain
 
 
 class Job:
@@ -51,73 +52,140 @@ class Job:
     def __init__(self, arguments: Namespace, out: Path, method: CalibratorInfo | None) -> None:
         if min(arguments.batch_size, 1 if arguments.max_images is None else arguments.max_images) < 1:
             raise ValueError("--batch-size and --max-images must be at least 1.")
-        self.labelled = method is None or method.needs_labels
         if method is not None and method.needs_domains and arguments.domain_column is None:
             raise ValueError(f"{arguments.method} needs each image's domain. Give --domain-column.")
         if out.is_file() or out.suffix == ".safetensors":
             raise ValueError(f"For a checkpoint, --out is a folder; got {out}.")
-        self._load_model(arguments)
-        in_place = self.folder is not None and out.resolve() == self.folder.resolve()
-        taken = any((out / name).exists() for name in (CONFIG, WEIGHTS))
-        if taken and not in_place and not (out / FILE_NAME).exists():
-            raise ValueError(f"{out} holds another model or config, which would be replaced. Give another --out.")
-        images = self._load_images(arguments)
-        # Shuffled, because PseudoCal pairs images within a batch.
-        images = images.subset(np.random.default_rng(0).permutation(len(images))[: arguments.max_images])
+        self.arguments, self.out = arguments, out
+        self._load_model()
+        self._check_out()
+        images = self._load_images(labelled=method is None or method.needs_labels)
+        images, self.digests = self._new_to_the_model(images)
         self.rows, self.progress = len(images), sys.stderr.isatty()
-        inputs = _Inputs(images, Transform(self.preprocessing))
         self.loader = torch.utils.data.DataLoader(
-            inputs, arguments.batch_size, num_workers=4 * torch.cuda.is_available()
+            _Inputs(images, self.preprocessing), arguments.batch_size, num_workers=4 if torch.cuda.is_available() else 0
         )
 
     def predict(self) -> Predictions:
         return collect(self.model, self.loader, progress=self.progress)
 
     def normalisation(self) -> tuple[Any, Any]:
-        return normalisation(self.model, self.preprocessing)
+        return self.preprocessing.mean, self.preprocessing.std
 
-    def _load_model(self, arguments: Namespace) -> None:
-        self.folder: Path | None = None
-        if Path(arguments.source).is_file():
-            trained = load_timm_file(Path(arguments.source), arguments.model, not arguments.no_ema)
-        else:
-            self.folder = locate(arguments.source, (CONFIG, WEIGHTS), arguments.revision, None)
-            model = load_model(self.folder)
-            trained = TrainedModel(model, default_preprocessing(model))
-        if trained.preprocessing is None:
-            raise ValueError(f"{arguments.source} has no {PROCESSOR}. Save the image processor into it.")
-        if trained.class_map and not arguments.labels:
-            raise ValueError(f"The model was trained with the class map {trained.class_map}. Give that as --labels.")
-        refuse_folded(trained.model, weights_digest(trained.model))
-        self.model, self.preprocessing = trained.model.to(best_device()), trained.preprocessing
-        self.outputs, self.labels = max(output_count(self.model) or 0, 2), class_names(self.model)
+    def save(self, calibrator: Calibrator, evaluation: Evaluation | None) -> None:
+        """Write the checkpoint, and say what became of the old one and who will apply the calibrator."""
+        contents = Contents(
+            self.model,
+            calibrator,
+            pair(self.model, calibrator),
+            labels=self.labels,
+            preprocessing=self.preprocessing,
+            fitted_on=f"{self.rows:,} images of {self.data_name}",
+            evaluation=evaluation,
+            digests=ImageDigests(trained=self.checkpoint.digests.trained, calibrated=self.digests[: self.rows]),
+            source=self.checkpoint.folder,
+        )
+        kept = write_checkpoint(contents, self.out, fold=self.arguments.fold, keep_replaced=True)
+        print(f"\nWrote {self.out}")
+        if kept is not None:
+            print(f"It held other weights. That checkpoint is now in {kept}")
+        if not self.arguments.fold:
+            print(
+                f"Plain {library_of(self.model)} and transformers.pipeline serve it without its calibrator. Load it "
+                "with fgr_accel.load_calibrated, or calibrate with --fold."
+            )
+
+    def _load_model(self) -> None:
+        arguments, labels = self.arguments, None
         if arguments.labels:
             lines = Path(arguments.labels).read_text(encoding="utf-8-sig").splitlines()
-            self.labels = [line.strip() for line in lines if line.strip()]
-            if len(self.labels) != self.outputs:
-                raise ValueError(f"{arguments.labels} has {len(self.labels)} names for {self.outputs} classes.")
+            labels = [line.strip() for line in lines if line.strip()]
+        self.checkpoint = load_checkpoint(
+            arguments.source,
+            model=arguments.model,
+            labels=labels,
+            ema=not arguments.no_ema,
+            revision=arguments.revision,
+        )
+        if self.checkpoint.preprocessing is None:
+            raise ValueError(f"{arguments.source} has no {PROCESSOR}. Save the image processor into it.")
+        refuse_folded(self.checkpoint.model, weights_digest(self.checkpoint.model))
+        self.model = self.checkpoint.model.to(best_device())
+        self.preprocessing, self.labels = self.checkpoint.preprocessing, self.checkpoint.labels
 
-    def _load_images(self, arguments: Namespace) -> Images:
-        self.data_name = data_name(arguments.data)
-        files = image_files(Path(arguments.data))
-        if not self.labelled and files and arguments.split is None:
+    def _check_out(self) -> None:
+        restore_if_interrupted(self.out)
+        in_place = self.checkpoint.folder is not None and self.out.resolve() == self.checkpoint.folder.resolve()
+        taken = any((self.out / name).exists() for name in (CONFIG, WEIGHTS))
+        if taken and not in_place and not (self.out / FILE_NAME).exists():
+            raise ValueError(f"{self.out} holds another model or config, which would be replaced. Give another --out.")
+
+    def _load_images(self, labelled: bool) -> Images:
+        arguments = self.arguments
+        self.data_name, folder = data_name(arguments.data), Path(arguments.data).expanduser()
+        if not labelled and arguments.split is None and not has_parquet(folder) and (files := image_files(folder)):
+            self._say_if_unrecorded("train")
             return unlabelled_images(files)
         columns = arguments.image_column, arguments.label_column, arguments.domain_column
-        parts, names = load_labelled(arguments.data, *columns, labelled=self.labelled)
+        parts, names = load_labelled(arguments.data, *columns, labelled=labelled)
         split = arguments.split or (next(iter(parts)) if len(parts) == 1 else "validation")
         if split not in parts:
             raise ValueError(
                 f"{arguments.data} has no {split} split, only {list(parts)}. Choose one with --split: one that the "
                 "model was not trained on, and that you do not report results on."
             )
-        self.data_name += f" ({split})" * (len(parts) > 1)
-        images = parts[split]
-        if not self.labelled:
-            return images
-        if self.labels is None and files and self.folder is None and len(names) == self.outputs:
-            self.labels = sorted(names, key=natural_key)  # as timm's train.py numbers folders
-        order = match_classes(names, self.labels, self.outputs)
-        if self.labels is None and len(names) == self.outputs:
-            self.labels = [names[index] for index in np.argsort(order)]
-        images.labels = order[images.labels]
-        return images
+        self._say_if_unrecorded(split)
+        if len(parts) > 1:
+            self.data_name += f" ({split})"
+        if labelled:
+            match = renumber_labels(
+                arguments.data,
+                [parts[split]],
+                names,
+                known=self.labels,
+                outputs=self.checkpoint.num_classes or 0,
+                folder_order=self.checkpoint.folder_order,
+            )
+            print(match.describe())
+            self.labels = match.output_names
+        return parts[split]
+
+    def _say_if_unrecorded(self, split: str) -> None:
+        """Without digests, only a name can show that these are the training images."""
+        if len(self.checkpoint.digests.trained):
+            return
+        print("The checkpoint does not record its training images, so these are taken to be new to it.")
+        if split == "train" and self.data_name in (self.checkpoint.training_data, "train", "training"):
+            warnings.warn(
+                f"By its name, {self.arguments.data} holds the model's training images. A calibrator that is fitted "
+                "on those stays overconfident, and its card overstates the accuracy. Use held-out images.",
+                stacklevel=2,
+            )
+
+    def _new_to_the_model(self, images: Images) -> tuple[Images, Array]:
+        """At most --max-images that the model was not trained on, and their digests.
+
+        They are shuffled, because PseudoCal pairs images within a batch.
+        """
+        images = images.subset(np.random.default_rng(0).permutation(len(images)))
+        wanted, known = self.arguments.max_images or len(images), self.checkpoint.digests
+        digests, new = np.zeros(0, np.int64), np.zeros(0, np.int64)
+        while len(new) < wanted and len(digests) < len(images):
+            more = images.subset(np.arange(len(digests), min(len(digests) + wanted, len(images))))
+            digests = np.concatenate([digests, more.digests()])
+            new = np.flatnonzero(~known.was_trained_on(digests))
+        if not len(new):
+            raise ValueError(f"The model was trained on all {len(images):,} images of {self.data_name}. Give new ones.")
+        if len(new) < len(digests):
+            warnings.warn(
+                f"Left out {len(digests) - len(new):,} of {len(digests):,} images, as the model was trained on them.",
+                stacklevel=2,
+            )
+        new = new[:wanted]
+        if copies := len(new) - len(np.unique(digests[new])):
+            warnings.warn(
+                f"{copies:,} of the {len(new):,} images are copies of others among them, so held-out results may look "
+                "better than they are.",
+                stacklevel=2,
+            )
+        return images.subset(new), digests[new]

@@ -15,8 +15,15 @@ class DomainBatchSampler(torch.utils.data.Sampler[list[int]]):
     Accelerate to share out.
 
     Args:
-        domains: each row's domain, as numbers or names.
-        domains_per_batch: by default all of them, but no more than leaves 8 rows for each, and at least two.
+        domains: Each row's domain, as numbers or names, of shape [N].
+        batch_size: The number of rows in a batch.
+        domains_per_batch: By default all of them, but no more than leaves 8 rows for each, and at least two.
+        seed: The seed of the draws. Give every process the same.
+
+    Example:
+        >>> domains = ["photo"] * 6 + ["sketch"] * 2
+        >>> [sorted(domains[row] for row in batch) for batch in DomainBatchSampler(domains, batch_size=4)]
+        [['photo', 'photo', 'sketch', 'sketch'], ['photo', 'photo', 'sketch', 'sketch']]
     """
 
     drop_last = True
@@ -39,7 +46,11 @@ class DomainBatchSampler(torch.utils.data.Sampler[list[int]]):
         self.batch_size, self.seed, self.epoch = batch_size, seed, 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that of `epoch`, as on resuming."""
+        """Choose which epoch's batches the next pass draws, as on resuming.
+
+        Args:
+            epoch: The epoch's number, from 0.
+        """
         self.epoch = epoch
 
     def __len__(self) -> int:

@@ -2,10 +2,8 @@
 
 import sys
 
+from fgr_accel._core.messages import run_command
 from fgr_accel.experiments import parse_config, run_experiment
 
 if __name__ == "__main__":
-    try:
-        run_experiment(parse_config(description=__doc__))
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+    sys.exit(run_command(lambda: run_experiment(parse_config(description=__doc__))))

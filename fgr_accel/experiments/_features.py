@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from tqdm.auto import tqdm
 
 from fgr_accel._core.files import check_stamp, read_tensors, write_tensors
-from fgr_accel._core.models import find_head, weights_digest
+from fgr_accel._core.models import find_head, on_head_input, weights_digest
 from fgr_accel._datasets import Pixels, normalise
 from fgr_accel.calibrators import find_layers, observe
 from fgr_accel.experiments._identity import digest
@@ -115,9 +115,7 @@ class Features:
     def _compute(self, pixels: Tensor) -> list[Tensor]:
         seen: list[tuple[Tensor, Tensor]] = []
         self.model.to(self.accelerator.device).to(memory_format=torch.channels_last)
-        hook = find_head(self.model)[0].register_forward_hook(
-            lambda _, inputs, output: seen.append((inputs[0], output))
-        )
+        hook = on_head_input(self.model, lambda features, output: seen.append((features, output)))
         with hook, torch.no_grad(), self.accelerator.autocast():
             logits, pooled = observe(
                 self.model, self.layers, normalise(pixels.to(self.accelerator.device), self.data_config)

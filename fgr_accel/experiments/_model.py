@@ -11,7 +11,7 @@ from torch import nn
 import fgr_accel.networks  # noqa: F401
 from fgr_accel._core.models import find_head
 from fgr_accel.experiments._config import Config
-from fgr_accel.hub import CONFIG, PROCESSOR, WEIGHTS, default_preprocessing, is_transformers, load_model
+from fgr_accel.hub import CONFIG, PROCESSOR, WEIGHTS, is_transformers, load_checkpoint, preprocessing_of
 
 TRANSFORMERS = "transformers:"
 
@@ -20,7 +20,7 @@ def build_model(config: Config, classes: int) -> nn.Module:
     """A fresh model, drawn from the global generator. A checkpoint keeps its own head."""
     folder = checkpoint_folder(config)
     if folder is not None and "model_type" in json.loads((folder / CONFIG).read_bytes()):
-        model = load_model(folder)
+        model = load_checkpoint(folder).model
     elif config.model.startswith(TRANSFORMERS) and config.checkpoint is None:
         model = _from_transformers(config, classes)
     else:
@@ -103,21 +103,10 @@ def describe_preprocessing(model: Any, config: Config) -> dict[str, Any]:
         asked |= {"mean": config.mean, "std": config.std}
     if not is_transformers(model):
         return timm.data.resolve_data_config(asked, model=model)
-    processor = default_preprocessing(model)
-    if processor is None:
+    preprocessing = preprocessing_of(model)
+    if preprocessing is None:
         raise ValueError(f"{model.name_or_path} has no {PROCESSOR}. Save the image processor into it.")
-    size, crop = dict(processor.size), dict(processor.crop_size or {}) if processor.do_center_crop else {}
-    resized = size.get("shortest_edge") or size["height"]
-    side = crop.get("height") or resized
-    own = {
-        "input_size": (3, side, side),
-        "mean": processor.image_mean,
-        "std": processor.image_std,
-        "crop_pct": getattr(processor, "crop_pct", None) or side / resized,
-        "crop_mode": "center" if size.get("shortest_edge") else "squash",
-        "interpolation": "bilinear" if processor.resample == 2 else "bicubic",
-    }
-    return timm.data.resolve_data_config(asked, pretrained_cfg=own)
+    return timm.data.resolve_data_config(asked, pretrained_cfg=preprocessing.data_config)
 
 
 def stored_preprocessing(model: Any, data_config: dict[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fgr_accel._core.models import find_head
+from fgr_accel._core.models import on_head_input
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._methods import METHODS
 from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1
@@ -34,10 +34,10 @@ class Penalty:
             self.loss = IRMv1(unbiased=True, regression=regression)
         else:
             self.loss = DeepCORAL()
-            hooks.enter_context(find_head(model)[0].register_forward_pre_hook(self._keep))
+            hooks.enter_context(on_head_input(model, self._keep))
 
-    def _keep(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        self.features = inputs[0].flatten(1)
+    def _keep(self, features: Tensor, _: Tensor) -> None:
+        self.features = features.flatten(1)
 
     def __call__(self, logits: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
         inputs = (logits, labels) if self.features is None else (self.features,)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._core.models import evaluating, find_head
+from fgr_accel._core.models import evaluating, on_head_input
 from fgr_accel._datasets import Pixels, normalise
 from fgr_accel.calibrators import (
     Calibrator,
@@ -106,9 +106,7 @@ class PostHoc:
 
     def _head_inputs(self, batches: Any) -> Tensor:
         seen: list[Tensor] = []
-        hook = find_head(self.model)[0].register_forward_pre_hook(
-            lambda _, x: seen.append(x[0].flatten(1).float().cpu())
-        )
+        hook = on_head_input(self.model, lambda features, _: seen.append(features.flatten(1).float().cpu()))
         with hook, evaluating(self.model), torch.no_grad():
             for images, _ in batches:
                 self.model(images)

@@ -25,8 +25,8 @@ from fgr_accel._datasets import (
     find_folder,
     load_splits,
     locate,
-    match_classes,
     normalise,
+    renumber_labels,
 )
 from fgr_accel.calibrators import calibrator_info, list_calibrators
 from fgr_accel.experiments._checks import check_second_stage, try_model
@@ -34,7 +34,7 @@ from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._features import Features
 from fgr_accel.experiments._methods import Objective, objective
 from fgr_accel.experiments._model import build_model, describe_preprocessing
-from fgr_accel.hub import class_names, output_count
+from fgr_accel.hub import class_names, is_transformers, output_count
 
 CLEAN, UNSEEN = "clean", "unseen"
 Shift = tuple[str, int]
@@ -194,13 +194,16 @@ def _match_classes(splits: Splits, model: Any, config: Config) -> Array:
     """Number the labels as the checkpoint's head does."""
     known, outputs = class_names(model), output_count(model) or 0
     try:
-        order = match_classes(splits.classes, known, outputs)
+        source = locate(config.data, config.data_root)
+        folder_order: Any = "text" if is_transformers(model) else "natural"
+        match = renumber_labels(
+            source, splits.parts(), splits.classes, known=known, outputs=outputs, folder_order=folder_order
+        )
     except ValueError as error:
         raise ValueError(
             f"{error} To train a new head, give train_fgr.py --model local-dir:{config.checkpoint} --pretrained."
         ) from None
-    for part in splits.parts():
-        part.labels = order[part.labels]
+    order = match.outputs
     named = dict(zip(order.tolist(), splits.classes, strict=True))
     splits.classes = known or [named.get(index, str(index)) for index in range(outputs)]
     return order

@@ -1,26 +1,40 @@
 """A model joined with its calibrator."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
 from torch import Tensor, nn
 
 from fgr_accel._core.files import StrPath
-from fgr_accel._core.models import unwrap
-from fgr_accel.calibrators import FILE_NAME, Calibrator, load_calibrator
-from fgr_accel.hub import _model_libraries
+from fgr_accel._core.preprocessing import Preprocessing
+from fgr_accel.calibrators import Calibrator, load_calibrator
+from fgr_accel.hub._layout import CALIBRATOR, CONFIG, WEIGHTS
+from fgr_accel.hub._load import load_checkpoint
+from fgr_accel.hub._model_libraries import base_model, checked_labels, class_names, preprocessing_of
 from fgr_accel.hub._pairing import pair
 from fgr_accel.hub._remote import locate, push_to_hub
-from fgr_accel.hub._save import write_checkpoint
+from fgr_accel.hub._save import Contents, write_checkpoint
 
 
 class Calibrated(nn.Module):
-    """Any classifier followed by a fitted calibrator: images in, log-probabilities out.
+    """Any classifier followed by a fitted calibrator: images [N, C, H, W] in, log-probabilities [N, K] out.
 
-    It warns if the calibrator was fitted to other weights. `labels` and `preprocessing` are as in `save_calibrated`.
+    It warns if the calibrator was fitted to other weights.
+
+    Args:
+        model: A module that returns logits [N, K], or an output with `logits`.
+        calibrator: A calibrator that was fitted on this model.
+        labels: The class names in the order of the outputs. Default: the model's own.
+        preprocessing: timm's data config, a transformers image processor, or a `Preprocessing`. Default: the model's.
+
+    Example:
+        >>> from fgr_accel.calibrators import TemperatureScaling
+        >>> calibrator = TemperatureScaling().fit([[4.0, 0], [0, 4], [4, 0], [4, 0]], [0, 1, 0, 1])
+        >>> model = Calibrated(torch.nn.Identity(), calibrator, labels=["cat", "dog"])
+        >>> model(torch.tensor([[4.0, 0]])).exp()
+        tensor([[0.7500, 0.2500]])
     """
 
     def __init__(
@@ -32,23 +46,36 @@ class Calibrated(nn.Module):
         preprocessing: Any = None,
     ) -> None:
         super().__init__()
-        if isinstance(labels, Mapping | str | set):
-            raise ValueError("labels must be a list of names in the order of the model's outputs.")
         pair(model, calibrator)
         self.model, self.calibrator, self.training = model, calibrator, model.training
         if (weight := next(model.parameters(), None)) is not None:
             calibrator.to(weight.device)
-        self._labels, self._preprocessing = None if labels is None else list(labels), preprocessing
-        self._transform: _model_libraries.Transform | None = None
+        self._labels = None if labels is None else checked_labels(labels, calibrator.num_classes)
+        self._preprocessing = preprocessing
         self._source: Path | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Run the model and then the calibrator.
+
+        Args:
+            *args: The model's own arguments, usually a batch [N, C, H, W].
+            **kwargs: The model's own keyword arguments.
+
+        Returns:
+            Calibrated log-probabilities of shape [N, K].
+        """
         return self.calibrator.run(self.model, *args, **kwargs).log_probs
 
     def with_unfamiliarity(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """The log-probabilities and, from the same pass, how unlike the validation images each image is.
+        """Also say how unlike the validation images each image is. It needs a `ShiftAwareTemperature`.
 
-        That score [N] is about 0 ± 1 on new images like them. It needs a `ShiftAwareTemperature`.
+        Args:
+            *args: The model's own arguments, usually a batch [N, C, H, W].
+            **kwargs: The model's own keyword arguments.
+
+        Returns:
+            The log-probabilities [N, K] and, from the same pass, a score [N] that is about 0 ± 1 on new images like
+            the validation images.
         """
         output = self.calibrator.run(self.model, *args, **kwargs)
         if output.unfamiliarity is None:
@@ -58,42 +85,72 @@ class Calibrated(nn.Module):
     @property
     def labels(self) -> list[str]:
         """The class names in the order of the outputs; their numbers if the model has none."""
-        names, count = (
-            self._labels or _model_libraries.class_names(unwrap(self.model)),
-            self.calibrator.num_classes or 0,
-        )
-        return names if names and len(names) == count else [str(index) for index in range(count)]
+        names = self._labels or class_names(base_model(self.model))
+        return names or [str(index) for index in range(self.calibrator.num_classes or 0)]
 
     @property
-    def transform(self) -> Callable[[Image.Image], Tensor]:
-        """The checkpoint's preprocessing: a PIL image of any mode to a tensor [C, H, W]."""
-        if self._transform is None:
-            self._preprocessing = self._preprocessing or _model_libraries.default_preprocessing(unwrap(self.model))
-            if self._preprocessing is None:
-                raise ValueError("This model's preprocessing is not known. Give it as preprocessing= when saving.")
-            self._transform = _model_libraries.Transform(self._preprocessing)
-        return self._transform
+    def transform(self) -> Preprocessing:
+        """The checkpoint's preprocessing: call it on a PIL image of any mode to get a tensor [C, H, W]."""
+        self._preprocessing = preprocessing_of(base_model(self.model), self._preprocessing)
+        if self._preprocessing is None:
+            raise ValueError("This model's preprocessing is not known. Give it as preprocessing= when saving.")
+        return self._preprocessing
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, fold: bool = False, token: str | None = None) -> str:
-        """Send model, calibrator and card to the Hub in one commit, and return that commit's address.
+        """Send the model, the calibrator and the card to the Hub in one commit.
 
-        A new repository is private unless asked otherwise. `fold` is as in `save_calibrated`.
+        Args:
+            repo_id: The repository, as owner/name.
+            private: The visibility of a new repository. An existing one keeps its own.
+            fold: Merge the calibrator into the head that is sent, so that serving needs no fgr_accel.
+            token: A Hub token with write access. Default: that of `hf auth login`.
+
+        Returns:
+            The address of the commit.
         """
-        digest = pair(self.model, self.calibrator)
+        weights = pair(self.model, self.calibrator)
+        contents = Contents(
+            self.model,
+            self.calibrator,
+            weights,
+            labels=self._labels,
+            preprocessing=self._preprocessing,
+            source=self._source,
+        )
         with tempfile.TemporaryDirectory() as scratch:
-            folder, saved = Path(scratch, "checkpoint"), (self._labels, self._preprocessing)
-            write_checkpoint(self.model, self.calibrator, digest, folder, fold, *saved, None, None, self._source)
+            folder = Path(scratch, "checkpoint")
+            write_checkpoint(contents, folder, fold=fold)
             return push_to_hub(folder, repo_id, private=private, token=token)
 
 
-def load_calibrated(source: StrPath, *, revision: str | None = None, token: str | None = None) -> Calibrated:
-    """A calibrated model, in eval mode on the CPU, from a folder or a Hub id. No code from it is run.
+def load_calibrated(
+    source: StrPath, *, revision: str | None = None, token: str | None = None, model: nn.Module | None = None
+) -> Calibrated:
+    """Load a model with its calibrator. No code from the checkpoint is run.
 
     Args:
-        revision: a branch, tag or commit of the Hub repository.
+        source: A folder that `save_calibrated`, `fgr-accel calibrate` or the recipe wrote, or a Hub id.
+        revision: A branch, tag or commit of the Hub repository.
+        token: A Hub token. Default: that of `hf auth login`.
+        model: For a model from neither timm nor transformers, the same module built again. The weights go into it.
+
+    Returns:
+        A `Calibrated` in eval mode on the CPU, with the checkpoint's `labels` and `transform`.
+
+    Example:
+        >>> import torchvision
+        >>> from fgr_accel import save_calibrated
+        >>> from fgr_accel.calibrators import TemperatureScaling
+        >>> calibrator = TemperatureScaling().fit([[4.0, 0], [0, 4], [4, 0], [4, 0]], [0, 1, 0, 1])
+        >>> save_calibrated(torchvision.models.squeezenet1_1(num_classes=2), calibrator, "own", labels=["cat", "dog"])
+        >>> load_calibrated("own", model=torchvision.models.squeezenet1_1(num_classes=2)).labels
+        ['cat', 'dog']
     """
-    folder = locate(source, (FILE_NAME, _model_libraries.CONFIG, _model_libraries.WEIGHTS), revision, token)
-    calibrator = load_calibrator(folder / FILE_NAME)
-    calibrated = Calibrated(_model_libraries.load_model(folder), calibrator).eval()
+    folder = locate(source, (CALIBRATOR, CONFIG, WEIGHTS), revision, token)
+    calibrator = load_calibrator(folder / CALIBRATOR)
+    checkpoint = load_checkpoint(folder, model=model)
+    calibrated = Calibrated(
+        checkpoint.model, calibrator, labels=checkpoint.labels, preprocessing=checkpoint.preprocessing
+    )
     calibrated._source = folder
-    return calibrated
+    return calibrated.eval()

@@ -1,6 +1,7 @@
 """The model card. One marked section and its evaluation results are ours; all else is the user's and is kept."""
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,7 @@ def _eval_results(evaluation: dict[str, Any]) -> list[EvalResult]:
     return [
         EvalResult(
             task_type="image-classification",
-            dataset_type=re.sub(r"[^\w./-]+", "-", evaluation["data"].split(" (")[0]).strip("-") or "unknown",
+            dataset_type=_dataset_type(evaluation["data"]),
             dataset_name=evaluation["data"] if name == "all" else f"{evaluation['data']}, {name}",
             dataset_config=name.replace(" ", "_"),
             metric_type=metric,
@@ -78,6 +79,14 @@ def _eval_results(evaluation: dict[str, Any]) -> list[EvalResult]:
         for metric in SHOWN
         if group["after"][metric] is not None
     ]
+
+
+def _dataset_type(data: str) -> str:
+    """The Hub refuses a whole push unless this is an id of its own: ASCII, as name or owner/name."""
+    name = unicodedata.normalize("NFKD", data.split(" (")[0]).encode("ascii", "ignore").decode()
+    if re.fullmatch(r"([\w-]+/)?[\w.-]+", name):
+        return name
+    return re.sub(r"[^\w.-]+", "-", name).strip("-") or "unknown"
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The figures that a checkpoint's card is drawn from."""
+"""The metrics that a checkpoint's card is drawn from."""
 
 import hashlib
 import json
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from fgr_accel._core.files import read_json
 from fgr_accel.calibrators import Calibrator
+from fgr_accel.hub._layout import RESULTS
 from fgr_accel.metrics import METRICS, Table, count_changes, measure, measure_domains, metrics_shown_in
 from fgr_accel.predictions import Predictions
 
-RESULTS, DIAGRAM = "calibration.json", "reliability.png"
 SHOWN = tuple(info.name for info in metrics_shown_in("card"))
 
 
@@ -24,7 +24,7 @@ class Evaluation(NamedTuple):
     cross_validated: bool = False
 
     def groups(self) -> dict[str, tuple[Predictions, Predictions, bool]]:
-        """Each group's rows, and whether its figures are means over domains. Clean and shifted are never pooled."""
+        """Each group's rows, and whether its metrics are means over domains. Clean and shifted are never pooled."""
         domains = self.before.domains
         if domains is None or len(set(domains.tolist())) == 1:
             return {"all": (self.before, self.after, False)}
@@ -82,7 +82,7 @@ def results_table(figures: dict[str, Any]) -> str:
 
 
 def subject(calibrator: Calibrator, weights: str) -> str:
-    """A digest of what the figures are about, so that they are dropped once either part has changed."""
+    """A digest of what the metrics are about, so that they are dropped once either part has changed."""
     digest = hashlib.sha256(json.dumps([calibrator.kind, calibrator.settings, weights], sort_keys=True).encode())
     for _, tensor in sorted(calibrator.state_dict().items()):
         digest.update(tensor.cpu().contiguous().numpy().tobytes())
@@ -93,4 +93,4 @@ def stored_results(folder: Path | None, about: str) -> dict[str, Any] | None:
     if folder is None or not (folder / RESULTS).is_file():
         return None
     results = read_json(folder / RESULTS, "calibration")
-    return results if results["subject"] == about else None
+    return results if results.get("subject") == about else None

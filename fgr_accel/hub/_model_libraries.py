@@ -1,33 +1,40 @@
-"""Where timm and transformers keep a model's class names, preprocessing and weights."""
+"""What a model in memory says about itself: its library, outputs, class names, preprocessing, and any folding."""
 
-import copy
-import json
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from PIL import Image
-from safetensors import SafetensorError
-from torch import Tensor
+from fgr_accel._core.models import unwrap
+from fgr_accel._core.preprocessing import Preprocessing
+from fgr_accel.hub._layout import CONFIG
 
-from fgr_accel._core.rgb import to_rgb
-
-WEIGHTS, CONFIG, PROCESSOR = "model.safetensors", "config.json", "preprocessor_config.json"
 _FOLDED = "A calibrator is folded into this head by fgr-accel; do not calibrate it again. Weights: "
 
 
+def has_adapters(model: Any) -> bool:
+    return hasattr(model, "peft_config") and hasattr(model, "get_base_model")
+
+
+def base_model(model: Any) -> Any:
+    """The model inside any compile, data-parallel and PEFT wrappers."""
+    model = unwrap(model)
+    return model.get_base_model() if has_adapters(model) else model
+
+
 def is_transformers(model: Any) -> bool:
-    return hasattr(model, "save_pretrained") and hasattr(model, "config")
+    return hasattr(model, "save_pretrained") and hasattr(getattr(model, "config", None), "id2label")
 
 
-def require_host(model: Any) -> None:
-    if not is_transformers(model) and "architecture" not in getattr(model, "pretrained_cfg", {}):
-        raise ValueError(
-            f"A checkpoint needs a timm or transformers model, not {type(model).__name__}. For any other, save "
-            "the weights yourself and the calibrator with calibrator.save()."
-        )
+def library_of(model: Any) -> Literal["transformers", "timm", "pytorch"]:
+    """The library that can build the model again from its config; "pytorch" if only its owner can."""
+    if is_transformers(model):
+        return "transformers"
+    return "timm" if "architecture" in getattr(model, "pretrained_cfg", {}) else "pytorch"
+
+
+def architecture_of(model: Any) -> str:
+    return model.pretrained_cfg["architecture"] if library_of(model) == "timm" else type(model).__name__
 
 
 def output_count(model: Any) -> int | None:
@@ -38,11 +45,32 @@ def output_count(model: Any) -> int | None:
     return getattr(model.get_classifier(), "out_features", model.num_classes)  # a head set by hand leaves that stale
 
 
+def refuse_multi_label(model: Any) -> None:
+    config = model.config if is_transformers(model) else None
+    if config is not None and config.problem_type == "multi_label_classification" and config.num_labels > 1:
+        raise ValueError(
+            "This is a multi-label model, with a sigmoid for each class, but calibrators here apply a softmax. "
+            'If each image does have one class, set config.problem_type to "single_label_classification".'
+        )
+
+
+def checked_labels(labels: Sequence[str], classes: int | None) -> list[str]:
+    if isinstance(labels, Mapping | str | set):
+        raise ValueError("labels must be a list of names in the order of the model's outputs.")
+    names = [str(name) for name in labels]
+    if classes is not None and len(names) != classes:
+        raise ValueError(f"There are {len(names)} class names for {classes} classes.")
+    return names
+
+
 def class_names(model: Any) -> list[str] | None:
+    """A name for each class, or None. A single output stands for two classes."""
     count = output_count(model) or 0
     if is_transformers(model):
         by_index = model.config.id2label
-        return None if by_index[0] == "LABEL_0" else [by_index[index] for index in range(count)]
+        if count < 2 or by_index.get(0) == "LABEL_0" or set(by_index) != set(range(count)):
+            return None
+        return [str(by_index[index]) for index in range(count)]
     config = getattr(model, "pretrained_cfg", {})
     names = config.get("label_names")
     if isinstance(names, Mapping):
@@ -57,14 +85,41 @@ def class_names(model: Any) -> list[str] | None:
     return None
 
 
+def preprocessing_of(model: Any, given: Any = None) -> Preprocessing | None:
+    """The preprocessing that is `given` in any form, completed from the model's config; or else the model's own."""
+    if isinstance(given, Preprocessing):
+        return given
+    if library_of(model) == "timm" and (given is None or isinstance(given, Mapping)):
+        from timm.data import resolve_input_data_config
+
+        given = dict(given or {})
+        if isinstance(given.get("input_size"), int):
+            raise ValueError("input_size must be (channels, height, width).")
+        return Preprocessing(given | resolve_input_data_config(model, given))
+    if given is None and is_transformers(model) and model.name_or_path:
+        given = stored_processor(model.name_or_path)
+    if given is None:
+        return None
+    config = getattr(model, "config", None)
+    return Preprocessing(given, getattr(getattr(config, "vision_config", config), "num_channels", 3))
+
+
+def stored_processor(source: str | Path) -> Any:
+    from transformers import AutoImageProcessor
+
+    try:
+        return AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    except OSError:
+        return None
+
+
 def folded_weights(model: Any) -> str | None:
     """The digest that the model's weights had when a calibrator was folded into them, if one was."""
-    own = (
-        getattr(model.config, "fgr_accel", "")
-        if is_transformers(model)
-        else getattr(model, "pretrained_cfg", {}).get("notes")
-    )
-    match = re.search(re.escape(_FOLDED) + r"(\w+)", str(own))
+    if library_of(model) == "timm":
+        note = model.pretrained_cfg.get("notes")
+    else:
+        note = getattr(model.config if is_transformers(model) else model, "fgr_accel", "")
+    match = re.search(re.escape(_FOLDED) + r"(\w+)", str(note))
     return match[1] if match else None
 
 
@@ -73,105 +128,11 @@ def is_folded(folder: Path) -> bool:
 
 
 def mark_folded(model: Any, digest: str) -> None:
-    """In a field of the config that the host's own loading and saving keep."""
-    if is_transformers(model):
-        model.config.fgr_accel = _FOLDED + digest
-    else:
+    """In a field of the config that the library's own loading and saving keep."""
+    if library_of(model) == "timm":
         notes = model.pretrained_cfg.get("notes") or []
         notes = [note for note in ([notes] if isinstance(notes, str) else notes) if not note.startswith(_FOLDED)]
         model.pretrained_cfg["notes"] = [*notes, _FOLDED + digest]
-
-
-def default_preprocessing(model: Any) -> Any:
-    """timm's data config, or the image processor stored where a transformers model came from. None if unknown."""
-    if is_transformers(model):
-        from transformers import AutoImageProcessor
-
-        try:
-            return (
-                AutoImageProcessor.from_pretrained(model.name_or_path, trust_remote_code=False)
-                if model.name_or_path
-                else None
-            )
-        except OSError:
-            return None
-    if not hasattr(model, "pretrained_cfg"):
-        return None
-    from timm.data import resolve_model_data_config
-
-    return resolve_model_data_config(model)
-
-
-def normalisation(model: Any, preprocessing: Any) -> tuple[Any, Any]:
-    """The mean and std; None for images that stay in [0, 1]."""
-    own = getattr(preprocessing, "data_config", preprocessing)  # a timm model inside transformers has one
-    if isinstance(own, Mapping):
-        from timm.data import resolve_model_data_config
-
-        own = resolve_model_data_config(model, own)
-        return own["mean"], own["std"]
-    return (own.image_mean, own.image_std) if own.do_normalize else (None, None)
-
-
-class Transform:
-    """A PIL image of any mode to a model's input [C, H, W]."""
-
-    def __init__(self, preprocessing: Any) -> None:
-        self.processor, self.steps, self.grey = preprocessing, None, False
-        if isinstance(preprocessing, Mapping):
-            from timm.data import create_transform
-
-            self.steps, self.grey = create_transform(**preprocessing), preprocessing["input_size"][0] == 1
-
-    def __call__(self, image: Image.Image) -> Tensor:
-        image = to_rgb(image)
-        if self.steps is None:
-            return self.processor(image, return_tensors="pt")["pixel_values"][0]
-        return self.steps(image.convert("L") if self.grey else image)
-
-
-def save_model(model: Any, folder: Path, labels: Sequence[str] | None, preprocessing: Any) -> None:
-    """Write the host's own files. `model` is a copy on the CPU, which this may change."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.contiguous()
-    if is_transformers(model):
-        if labels is not None and len(labels) == model.config.num_labels:
-            model.config.id2label = dict(enumerate(labels))
-            model.config.label2id = {name: index for index, name in enumerate(labels)}
-        model.save_pretrained(folder)
-        if preprocessing is None:
-            warnings.warn("No image processor is known, so none is saved. Give it as preprocessing=.", stacklevel=3)
-        else:
-            preprocessing.save_pretrained(folder)
-        return
-    from timm.models import save_for_hf
-
-    extra = {"label_names": list(labels)} if labels is not None else {}
-    save_for_hf(model, str(folder), extra, safe_serialization=True, data_config=preprocessing)
-    config = json.loads((folder / CONFIG).read_bytes())
-    config.get("model_args", {}).pop("num_classes", None)  # transformers would pass it twice
-    (folder / CONFIG).write_text(json.dumps(config, indent=2))
-
-
-def load_model(folder: Path) -> Any:
-    """The model of a timm or transformers folder, in eval mode. Only safetensors are read, and no code is run."""
-    if not (folder / CONFIG).is_file() or not any(folder.glob("model*.safetensors")):
-        raise FileNotFoundError(f"{folder} is no timm or transformers checkpoint: it needs {CONFIG} and {WEIGHTS}.")
-    try:
-        if "model_type" in json.loads((folder / CONFIG).read_bytes()):
-            from transformers import AutoModelForImageClassification as Auto
-
-            model, found = Auto.from_pretrained(
-                folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-            )
-            if found["missing_keys"]:
-                raise ValueError(f"it lacks the weights {sorted(found['missing_keys'])[:3]}")
-            # Weights mapped from the file are aligned as its header happens to leave them, which moves the last digit.
-            return copy.deepcopy(model).eval()
-        import timm
-
-        import fgr_accel.networks  # noqa: F401
-
-        return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-    except (LookupError, RuntimeError, SafetensorError, TypeError, ValueError) as error:
-        raise ValueError(f"The classifier in {folder} is cut off or cannot be built ({str(error)[:300]}).") from None
+    else:
+        owner = model.config if is_transformers(model) else model
+        owner.fgr_accel = _FOLDED + digest

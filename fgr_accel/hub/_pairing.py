@@ -4,9 +4,9 @@ import warnings
 
 from torch import nn
 
-from fgr_accel._core.models import unwrap, weights_digest
+from fgr_accel._core.models import weights_digest
 from fgr_accel.calibrators import Calibrator, Folded
-from fgr_accel.hub._model_libraries import folded_weights, output_count
+from fgr_accel.hub._model_libraries import base_model, folded_weights, output_count, refuse_multi_label
 
 
 def pair(model: nn.Module, calibrator: Calibrator) -> str:
@@ -14,7 +14,8 @@ def pair(model: nn.Module, calibrator: Calibrator) -> str:
     if not isinstance(model, nn.Module) or not isinstance(calibrator, Calibrator):
         raise TypeError("Give a model and then a fitted calibrator of fgr_accel.calibrators.")
     calibrator.require_fitted()
-    outputs = output_count(unwrap(model))
+    refuse_multi_label(base_model(model))
+    outputs = output_count(base_model(model))
     if outputs is not None and max(outputs, 2) != calibrator.num_classes:
         raise ValueError(
             f"The calibrator was fitted on {calibrator.num_classes} classes, but the model has {outputs}. "
@@ -35,7 +36,7 @@ def pair(model: nn.Module, calibrator: Calibrator) -> str:
 
 
 def refuse_folded(model: nn.Module, digest: str) -> None:
-    if folded_weights(unwrap(model)) == digest:
+    if folded_weights(base_model(model)) == digest:
         raise ValueError(
             "A calibrator is already folded into this model's head, so it would be calibrated twice. Use the model "
             "as it is, or start from the unfolded checkpoint."

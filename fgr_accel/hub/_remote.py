@@ -5,41 +5,67 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fgr_accel._core.files import StrPath
-from fgr_accel.calibrators import FILE_NAME, load_calibrator
-from fgr_accel.hub._card_metrics import DIAGRAM, RESULTS
-from fgr_accel.hub._model_libraries import CONFIG, PROCESSOR, WEIGHTS
-from fgr_accel.hub._save import CARD
-
-_OPTIONAL = (PROCESSOR, RESULTS, DIAGRAM, CARD)
+from fgr_accel._core.folders import restore_if_interrupted
+from fgr_accel.calibrators import load_calibrator
+from fgr_accel.hub._layout import ADAPTER_CONFIG, CALIBRATOR, CARD, CONFIG, PUBLISHED, WEIGHTS
 
 
 def locate(source: StrPath, needed: Sequence[str], revision: str | None, token: str | None) -> Path:
-    """The folder `source`, or a local copy of the Hub repository of that name, all from one commit."""
+    """The checkpoint in the folder `source`, or a local copy of the Hub repository, which must have `needed`."""
     path = Path(source).expanduser()
     if path.is_dir():
         if revision is not None:
             raise ValueError(f"{source} is a folder, which has no revisions. Leave the revision out.")
-        return path
-    if not isinstance(source, str) or source.startswith((".", "/", "~")) or source.count("/") != 1 or path.exists():
+        return _checkpoint_in(path)
+    if path.is_file():
+        raise FileNotFoundError(f"{source} is a file, with no calibrator. Give a checkpoint folder, or a Hub id.")
+    if not isinstance(source, str) or source.startswith((".", "/", "~")) or source.count("/") != 1:
         raise FileNotFoundError(f"There is no folder {source}. Give a checkpoint folder, or a Hub id: owner/name.")
+    return _download(source, needed, revision, token)
+
+
+def _checkpoint_in(folder: Path) -> Path:
+    """The folder itself, or the one checkpoint of a recipe's run."""
+    restore_if_interrupted(folder)
+    if any((folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG, CALIBRATOR)):
+        return folder
+    if (folder / "checkpoint").is_dir():
+        return _checkpoint_in(folder / "checkpoint")
+    found = sorted(folder.glob("*-seed*/checkpoint"))
+    if len(found) > 1:
+        raise ValueError(f"{folder} has several checkpoints. Give one of {[str(path.parent) for path in found[:10]]}.")
+    return _checkpoint_in(found[0]) if found else folder
+
+
+def _download(repo_id: str, needed: Sequence[str], revision: str | None, token: str | None) -> Path:
+    """All files come from one commit."""
     from huggingface_hub import errors, hf_hub_download
 
-    folder = path
-    for name in (*needed, *_OPTIONAL):
+    folder, lacking = None, None
+    for name in dict.fromkeys([*needed, *PUBLISHED]):
         try:
-            folder = Path(hf_hub_download(source, name, revision=revision, token=token)).parent
+            folder = Path(hf_hub_download(repo_id, name, revision=revision, token=token)).parent
             revision = folder.name
         except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-            absent = isinstance(error, errors.RemoteEntryNotFoundError)
-            if name in needed and absent:
-                cure = " Fit one with `fgr-accel calibrate`." if name == FILE_NAME else ""
-                raise FileNotFoundError(f"The Hub repository {source} has no {name}.{cure}") from None
-            if name in needed or not isinstance(error, errors.EntryNotFoundError):
+            absent = isinstance(error, errors.EntryNotFoundError)
+            if name in needed and isinstance(error, errors.RemoteEntryNotFoundError):
+                raise FileNotFoundError(_lacks(repo_id, name)) from None
+            if absent and name == CALIBRATOR and name in needed:
+                lacking = name  # offline, or behind a mirror: whether the config can be had shows the cause
+            elif name in needed or not absent:
                 raise OSError(
-                    f"{source} is no folder, and its {name} could not be had from the Hub ({type(error).__name__}). "
+                    f"{repo_id} is no folder, and its {name} could not be had from the Hub ({type(error).__name__}). "
                     "Check the name, the revision and the connection; a private repository needs `hf auth login`."
                 ) from None
+        if lacking and folder:
+            raise FileNotFoundError(_lacks(repo_id, lacking))
+    assert folder is not None
     return folder
+
+
+def _lacks(repo_id: str, name: str) -> str:
+    cure = " Fit one with `fgr-accel calibrate`." if name == CALIBRATOR else ""
+    return f"The Hub repository {repo_id} has no {name}.{cure}"
 
 
 def check_push(repo_id: str, token: str | None) -> None:
@@ -52,34 +78,48 @@ def check_push(repo_id: str, token: str | None) -> None:
 
 
 def push_to_hub(folder: StrPath, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
-    """Send a checkpoint folder to the Hub in one commit, and return that commit's address.
+    """Send a checkpoint folder to the Hub in one commit.
 
-    Only the checkpoint's own files are sent. Text that the repository's card already has is kept.
+    Only the checkpoint's own files are sent, and never its digests of images. Text that the repository's card
+    already has is kept.
 
     Args:
-        private: the visibility of a new repository. An existing one keeps its own.
+        folder: A folder that `save_calibrated`, `fgr-accel calibrate` or the recipe wrote.
+        repo_id: The repository, as owner/name.
+        private: The visibility of a new repository. An existing one keeps its own.
+        token: A Hub token with write access. Default: that of `hf auth login`.
+
+    Returns:
+        The address of the commit.
     """
-    from huggingface_hub import CommitOperationAdd, HfApi, errors
-
-    from fgr_accel.hub._card import PLACEHOLDER, merge_cards
-
-    folder = Path(folder)
-    load_calibrator(folder / FILE_NAME)
+    folder = _checkpoint_in(Path(folder))
+    load_calibrator(folder / CALIBRATOR)
     for name in (CONFIG, WEIGHTS):
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder} has no {name}. Write the folder with save_calibrated first.")
     check_push(repo_id, token)
+    try:
+        return _commit(folder, repo_id, private, token)
+    except Exception as error:
+        # The HTTP client's errors are no OSError, and which client it is depends on huggingface_hub's version.
+        if isinstance(error, OSError) or not type(error).__module__.startswith("httpx"):
+            raise
+        raise ConnectionError(f"The connection to the Hub failed ({error!r}). Push again.") from None
+
+
+def _commit(folder: Path, repo_id: str, private: bool, token: str | None) -> str:
+    from huggingface_hub import CommitOperationAdd, HfApi, errors
+
+    from fgr_accel.hub._card import PLACEHOLDER, merge_cards
+
     api = HfApi(token=token, library_name="fgr-accel")
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-    files: dict[str, Path | bytes] = {
-        name: folder / name for name in (CONFIG, WEIGHTS, FILE_NAME, *_OPTIONAL) if (folder / name).is_file()
-    }
+    files: dict[str, Path | bytes] = {name: folder / name for name in PUBLISHED if (folder / name).is_file()}
     if CARD in files:
         card = (folder / CARD).read_text(encoding="utf-8-sig").replace(PLACEHOLDER, repo_id)
         with contextlib.suppress(errors.RemoteEntryNotFoundError, errors.RevisionNotFoundError):
-            card = merge_cards(
-                Path(api.hf_hub_download(repo_id, CARD, force_download=True)).read_text(encoding="utf-8-sig"), card
-            )
+            published = Path(api.hf_hub_download(repo_id, CARD, force_download=True))
+            card = merge_cards(published.read_text(encoding="utf-8-sig"), card)
         files[CARD] = card.encode()
     operations = [CommitOperationAdd(name, content) for name, content in files.items()]
     return api.create_commit(repo_id, operations, commit_message="Add the model with its calibrator").commit_url

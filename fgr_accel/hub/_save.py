@@ -1,26 +1,49 @@
 """Writes a checkpoint folder."""
 
 import copy
+import itertools
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
-from fgr_accel._core.files import StrPath, atomic_files, write_json
-from fgr_accel._core.models import logits_of, unwrap
-from fgr_accel.calibrators import FILE_NAME, Calibrator, Folded, apply_to
-from fgr_accel.hub import _model_libraries
-from fgr_accel.hub._card_metrics import DIAGRAM, RESULTS, Evaluation, stored_results, subject
+from fgr_accel._core.digests import ImageDigests, read_digests, write_digests
+from fgr_accel._core.files import StrPath, write_json
+from fgr_accel._core.folders import atomic_files, restore_if_interrupted
+from fgr_accel._core.models import unwrap, weights_digest
+from fgr_accel._core.preprocessing import Preprocessing
+from fgr_accel.calibrators import Calibrator, Folded, apply_to
+from fgr_accel.hub._card_metrics import Evaluation, stored_results, subject
+from fgr_accel.hub._checkpoint import TRAINED_ON
 from fgr_accel.hub._fold import fold_into
+from fgr_accel.hub._layout import (
+    CALIBRATOR,
+    CARD,
+    DIAGRAM,
+    DIGESTS,
+    PRIVATE,
+    PROCESSOR,
+    PUBLISHED,
+    RESULTS,
+    UNFOLDED,
+    WEIGHTS,
+)
+from fgr_accel.hub._model_files import check_reload, copy_to_save, holds_weights, write_model
+from fgr_accel.hub._model_libraries import (
+    architecture_of,
+    checked_labels,
+    class_names,
+    has_adapters,
+    is_folded,
+    library_of,
+    preprocessing_of,
+)
 from fgr_accel.hub._pairing import pair
 from fgr_accel.predictions import Predictions
-
-CARD = "README.md"
-_UNFOLDED = "unfolded.safetensors"
 
 
 def save_calibrated(
@@ -34,125 +57,202 @@ def save_calibrated(
     fitted_on: str | None = None,
     evaluation: Predictions | tuple[Predictions, Predictions] | None = None,
     evaluated_on: str = "held-out images",
+    digests: ImageDigests | None = None,
 ) -> None:
-    """Write a timm or transformers model, its calibrator and a model card. The host alone still loads the folder.
+    """Write a model, its calibrator and a model card. Plain timm or transformers still loads the folder.
 
-    The model is not changed. Other files in the folder, and your own text in its README.md, are kept. If the save
-    fails or is interrupted, the folder stays as it was.
+    The model is not changed. A checkpoint in the folder is replaced; other files, and your own text in its README.md,
+    are kept. If the save fails or is interrupted, the folder stays as it was.
 
     Args:
-        fold: merge the calibrator into the saved head, so that serving needs no fgr_accel.
-        labels: the class names. Default: the model's own.
-        preprocessing: as the model was trained: timm's data config, or a transformers image processor. Default:
-            that of the model's config, or of the place that it was loaded from.
-        fitted_on: a description of the calibration data, for the card.
-        evaluation: the uncalibrated model's predictions on other rows, for the card's table and diagram. For
-            `ShiftAwareTemperature`, a pair: the predictions of the model, and those of `Calibrated`.
-        evaluated_on: a description of those rows.
+        model: A timm or transformers image classifier, with or without PEFT adapters, which are saved merged. Any
+            other module is saved too, and loads with `load_calibrated(folder, model=...)`.
+        calibrator: A calibrator that was fitted on this model.
+        folder: Where to write.
+        fold: Merge the calibrator into the saved head, so that serving needs no fgr_accel.
+        labels: The class names in the order of the outputs. Default: those of `evaluation`, or the model's own.
+        preprocessing: As the model was trained: timm's data config, a transformers image processor, or a
+            `Preprocessing`. Default: that of the model's config, or of the place that it was loaded from.
+        fitted_on: A description of the calibration data, for the card.
+        evaluation: The uncalibrated model's predictions on images that fitted nothing, for the card's table and
+            diagram. For a calibrator that looks at the model, a pair: the predictions of the model, and those of
+            `Calibrated`.
+        evaluated_on: A description of those images.
+        digests: The images that the model was trained and calibrated on, so that commands know them again. Default:
+            the training images that are on record for this model.
+
+    Example:
+        >>> import timm
+        >>> from fgr_accel.calibrators import TemperatureScaling
+        >>> model = timm.create_model("test_resnet", num_classes=2)
+        >>> calibrator = TemperatureScaling().fit([[4.0, 0], [0, 4], [4, 0], [4, 0]], [0, 1, 0, 1])
+        >>> save_calibrated(model, calibrator, "saved", labels=["cat", "dog"])
+        >>> sorted(file.name for file in Path("saved").iterdir())
+        ['README.md', 'calibration.json', 'calibrator.safetensors', 'config.json', 'model.safetensors']
     """
-    digest = pair(model, calibrator)
+    weights = pair(model, calibrator)
     if isinstance(evaluation, Predictions):
         evaluation = evaluation, apply_to(calibrator, evaluation)
-    evaluated = None if evaluation is None else Evaluation(*evaluation, evaluated_on)
-    labels = evaluation[0].classes if labels is None and evaluation is not None else labels
-    write_checkpoint(model, calibrator, digest, Path(folder), fold, labels, preprocessing, fitted_on, evaluated)
+    if labels is None and evaluation is not None:
+        labels = evaluation[0].classes
+    contents = Contents(
+        model,
+        calibrator,
+        weights,
+        labels=labels,
+        preprocessing=preprocessing,
+        fitted_on=fitted_on,
+        evaluation=None if evaluation is None else Evaluation(*evaluation, evaluated_on),
+        digests=digests,
+    )
+    write_checkpoint(contents, Path(folder), fold=fold)
 
 
-def write_checkpoint(
-    model: nn.Module,
-    calibrator: Calibrator,
-    digest: str,
-    folder: Path,
-    fold: bool,
-    labels: Sequence[str] | None,
-    preprocessing: Any,
-    fitted_on: str | None,
-    evaluation: Evaluation | None,
-    source: Path | None = None,
-) -> None:
-    """`digest` is from `pair`. `source` is a folder that the model came from, whose card and results carry over."""
-    from fgr_accel.hub._card import merge_cards, new_card
+@dataclass
+class Contents:
+    """What goes into a checkpoint. Most fields are as in `save_calibrated`.
 
-    _model_libraries.require_host(unwrap(model))
+    Attributes:
+        weights: The digest of the model's weights, as `pair` returns it.
+        source: A folder that the model came from, whose card and results carry over.
+    """
+
+    model: nn.Module
+    calibrator: Calibrator
+    weights: str
+    labels: Sequence[str] | None = None
+    preprocessing: Any = None
+    fitted_on: str | None = None
+    evaluation: Evaluation | None = None
+    digests: ImageDigests | None = None
+    source: Path | None = None
+
+
+def write_checkpoint(contents: Contents, folder: Path, *, fold: bool, keep_replaced: bool = False) -> Path | None:
+    """With `keep_replaced`, a checkpoint of other weights in `folder` moves to a subfolder, which is returned."""
     if folder.is_file():
         raise ValueError(f"{folder} is a file. A checkpoint is a folder.")
-    twin: Any = copy.deepcopy(unwrap(model)).cpu()
-    vars(twin).pop("forward", None)  # Accelerate puts a mixed-precision wrapper there
-    if isinstance(labels, Mapping | str | set):
-        raise ValueError("labels must be a list of names in the order of the model's outputs.")
-    if labels is not None and len(labels) != calibrator.num_classes:
-        raise ValueError(f"There are {len(labels)} class names for {calibrator.num_classes} classes.")
-    labels = _model_libraries.class_names(twin) if labels is None else [str(name) for name in labels]
-    if preprocessing is None:
-        preprocessing = _model_libraries.default_preprocessing(twin)
-    elif not (
-        hasattr(preprocessing, "save_pretrained")
-        if _model_libraries.is_transformers(twin)
-        else isinstance(preprocessing, dict)
-    ):
-        raise ValueError("preprocessing is a data config (a dict) for timm, and an image processor for transformers.")
+    restore_if_interrupted(folder)
+    model, calibrator, weights = copy_to_save(contents.model), contents.calibrator, contents.weights
+    labels = class_names(model) if contents.labels is None else checked_labels(contents.labels, calibrator.num_classes)
+    preprocessing = _checked_preprocessing(model, contents.preprocessing)
+    probe = _probe(model, preprocessing)
+    if has_adapters(unwrap(contents.model)):
+        calibrator, weights = _for_merged_model(calibrator, model)
+    if calibrator.reads_model and preprocessing is not None:
+        calibrator.check_preprocessing(preprocessing.mean, preprocessing.std, preprocessing.input_size[1:])
 
-    about = subject(calibrator, digest)
-    earlier = next((place for place in (folder, source) if stored_results(place, about)), None)
-    results = stored_results(earlier, about) or {
-        "library": "transformers" if _model_libraries.is_transformers(twin) else "timm",
-        "architecture": type(twin).__name__
-        if _model_libraries.is_transformers(twin)
-        else twin.pretrained_cfg["architecture"],
+    holds = {name: holds_weights(folder / name, model) for name in (WEIGHTS, UNFOLDED)}
+    same_model = any(holds.values())
+    about = subject(calibrator, weights)
+    earlier = next((place for place in (folder, contents.source) if stored_results(place, about)), None)
+    results = stored_results(earlier, about) or _new_results(model, calibrator)
+    digests = _digests_to_save(contents, folder if same_model else None, same_calibrator=earlier == folder)
+    folding = fold and not isinstance(calibrator, Folded)
+    if folding:
+        if probe is None:
+            raise ValueError("A fold is checked on images of the model's size. Give preprocessing= to fold this model.")
+        calibrator = fold_into(model, calibrator, probe)
+        about = subject(calibrator, str(calibrator.weights_digest))
+    results |= {"subject": about, "folded": isinstance(calibrator, Folded)}
+    results["gives_unfamiliarity"] = calibrator.gives_unfamiliarity
+    results["fitted_on"] = contents.fitted_on or results["fitted_on"]
+
+    outdated = [DIAGRAM, DIGESTS]
+    if not (same_model and results["folded"]):
+        outdated.append(UNFOLDED)
+    if library_of(model) != "transformers":
+        outdated.append(PROCESSOR)
+    loses_weights = any((folder / name).is_file() and not held for name, held in holds.items())
+    if holds[WEIGHTS] and is_folded(folder):
+        loses_weights = False
+    kept = _unused_name(folder) if keep_replaced and loses_weights else None
+
+    with atomic_files(folder, remove=outdated) as scratch:
+        write_model(model, scratch, labels, preprocessing)
+        check_reload(model, scratch, probe)
+        if kept is not None:
+            _copy_checkpoint(folder, scratch / kept.name)
+        if folding and (folder / WEIGHTS).is_file() and not is_folded(folder) and (same_model or kept is None):
+            shutil.copyfile(folder / WEIGHTS, scratch / UNFOLDED)
+        calibrator.save(scratch / CALIBRATOR)
+        if len(digests.trained) or len(digests.calibrated):
+            write_digests(scratch / DIGESTS, digests)
+        if contents.evaluation is not None:
+            results["evaluation"] = contents.evaluation.figures()
+            contents.evaluation.draw(scratch / DIAGRAM)
+        elif earlier is not None and (earlier / DIAGRAM).is_file():
+            shutil.copyfile(earlier / DIAGRAM, scratch / DIAGRAM)
+        write_json(scratch / RESULTS, "calibration", results)
+        (scratch / CARD).write_text(_card(results, folder, contents.source), encoding="utf-8")
+    return kept
+
+
+def _checked_preprocessing(model: Any, given: Any) -> Preprocessing | None:
+    stored = given.stored if isinstance(given, Preprocessing) else given
+    is_config, is_processor = isinstance(stored, Mapping), hasattr(stored, "save_pretrained")
+    suits = {"timm": is_config, "transformers": is_processor, "pytorch": is_config or is_processor}
+    if given is not None and not suits[library_of(model)]:
+        raise ValueError(
+            "preprocessing is an image processor for transformers, and otherwise a data config: a dict of input_size, "
+            "mean, std, crop_pct and interpolation."
+        )
+    return preprocessing_of(model, given)
+
+
+def _probe(model: Any, preprocessing: Preprocessing | None) -> Tensor | None:
+    """A few random images of the model's size and precision, if that size is known."""
+    if preprocessing is not None:
+        shape = preprocessing.input_size
+    elif library_of(model) == "transformers":
+        size = getattr(model.config, "image_size", 224)
+        shape = (getattr(model.config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+    else:
+        return None
+    return torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).to(next(model.parameters()).dtype)
+
+
+def _for_merged_model(calibrator: Calibrator, merged: nn.Module) -> tuple[Calibrator, str]:
+    """A copy of the calibrator that belongs to the merged weights, and their digest."""
+    if calibrator.reads_model:
+        raise ValueError("This calibrator looks at layers that merging renames. Fit it on model.merge_and_unload().")
+    calibrator = copy.deepcopy(calibrator)
+    calibrator.weights_digest = weights_digest(merged)
+    return calibrator, calibrator.weights_digest
+
+
+def _digests_to_save(contents: Contents, own_folder: Path | None, same_calibrator: bool) -> ImageDigests:
+    """`own_folder` is the folder that is being replaced, if it holds this model."""
+    if contents.digests is not None:
+        return contents.digests
+    if own_folder is not None and (own_folder / DIGESTS).is_file():
+        stored = read_digests(own_folder / DIGESTS)
+        return stored if same_calibrator else ImageDigests(trained=stored.trained)
+    return TRAINED_ON.get(unwrap(contents.model), ImageDigests())
+
+
+def _unused_name(folder: Path) -> Path:
+    candidates = (folder / f"replaced-{number}" for number in itertools.count(1))
+    return next(path for path in candidates if not path.exists())
+
+
+def _copy_checkpoint(folder: Path, target: Path) -> None:
+    target.mkdir()
+    for name in (*PUBLISHED, *PRIVATE):
+        if (folder / name).is_file():
+            shutil.copyfile(folder / name, target / name)
+
+
+def _new_results(model: Any, calibrator: Calibrator) -> dict[str, Any]:
+    return {
+        "library": library_of(model),
+        "architecture": architecture_of(model),
         "classes": calibrator.num_classes,
         "method": _method(calibrator),
         "preserves": calibrator.preserves_prediction,
         "fitted_on": None,
         "evaluation": None,
     }
-    probe, folding = _probe(twin, preprocessing), fold and not isinstance(calibrator, Folded)
-    if calibrator.reads_model and preprocessing is not None:
-        calibrator.check_preprocessing(*_model_libraries.normalisation(twin, preprocessing), probe.shape[2:])
-    if folding:
-        calibrator = fold_into(twin, calibrator, probe)
-        about = subject(calibrator, str(calibrator.weights_digest))
-    results |= {
-        "subject": about,
-        "folded": isinstance(calibrator, Folded),
-        "fitted_on": fitted_on or results["fitted_on"],
-    }
-
-    with atomic_files(folder) as scratch:
-        _model_libraries.save_model(twin, scratch, labels, preprocessing)
-        _check_reload(twin, scratch, probe)
-        shutil.copymode(
-            scratch / _model_libraries.CONFIG, scratch / _model_libraries.WEIGHTS
-        )  # safetensors lets only the owner read
-        if folding and (folder / _model_libraries.WEIGHTS).is_file() and not _model_libraries.is_folded(folder):
-            shutil.copyfile(folder / _model_libraries.WEIGHTS, scratch / _UNFOLDED)
-        calibrator.save(scratch / FILE_NAME)
-        if evaluation is not None:
-            results["evaluation"] = evaluation.figures()
-            evaluation.draw(scratch / DIAGRAM)
-        elif earlier is not None and (earlier / DIAGRAM).is_file():
-            shutil.copyfile(earlier / DIAGRAM, scratch / DIAGRAM)
-        write_json(scratch / RESULTS, "calibration", results)
-        own = next((place / CARD for place in (folder, source) if place and (place / CARD).is_file()), None)
-        card = merge_cards(
-            own.read_text(encoding="utf-8-sig") if own else "", new_card(results), first=own != folder / CARD
-        )
-        (scratch / CARD).write_text(card, encoding="utf-8")
-
-
-def _check_reload(model: Any, folder: Path, probe: torch.Tensor) -> None:
-    """A host rebuilds a model from its config, which knows nothing of layers that were swapped by hand."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        try:
-            outputs = [
-                logits_of(side.float().eval()(probe.float())) for side in (model, _model_libraries.load_model(folder))
-            ]
-        except ValueError:
-            outputs = None
-    if outputs is None or not (outputs[0] - outputs[1]).abs().max() <= 1e-3 * outputs[0].abs().max():
-        raise ValueError(
-            "This model would not load as it is: its layers differ from what its config builds. Make changes through "
-            "the host's arguments (num_classes=, reset_classifier), or save the calibrator alone with its save()."
-        )
 
 
 def _method(calibrator: Calibrator) -> str:
@@ -163,16 +263,9 @@ def _method(calibrator: Calibrator) -> str:
     return calibrator.kind + (f"({', '.join(parts + options)})" if parts or options else "")
 
 
-def _probe(model: Any, preprocessing: Any) -> torch.Tensor:
-    """A few random images of the model's size and precision."""
-    if isinstance(preprocessing, dict):
-        from timm.data import resolve_model_data_config
+def _card(results: dict[str, Any], folder: Path, source: Path | None) -> str:
+    from fgr_accel.hub._card import merge_cards, new_card
 
-        if isinstance(preprocessing.get("input_size"), int):
-            raise ValueError("input_size must be (channels, height, width).")
-        shape = resolve_model_data_config(model, preprocessing)["input_size"]
-    elif preprocessing is not None:
-        shape = _model_libraries.Transform(preprocessing)(Image.new("RGB", (64, 64))).shape
-    else:
-        shape = (model.config.num_channels, *[getattr(model.config, "image_size", 224)] * 2)
-    return torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).to(next(model.parameters()).dtype)
+    own = next((place / CARD for place in (folder, source) if place and (place / CARD).is_file()), None)
+    text = "" if own is None else own.read_text(encoding="utf-8-sig")
+    return merge_cards(text, new_card(results), first=own != folder / CARD)

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 from fgr_accel import load_calibrated, save_calibrated
-from fgr_accel._datasets._classes import match_classes
 from fgr_accel.calibrators import TemperatureScaling, load_calibrator
 from fgr_accel.cli import main
 from fgr_accel.predictions import Predictions
@@ -154,13 +153,3 @@ def test_a_transformers_folder_with_domains_pseudocal_and_folding(tmp_path, caps
     assert run("calibrate model --data data --fold --out folded") == 0
     assert run("calibrate folded --data data --out twice") == 1
     assert "calibrated twice" in capsys.readouterr().err
-
-
-def test_classes_are_matched_by_name_number_or_order():
-    assert match_classes(["OWL", "cat"], NAMES, 3).tolist() == [2, 0]
-    assert match_classes(["0", "10", "2"], None, 11).tolist() == [0, 10, 2]
-    assert match_classes(["x", "y"], None, 2).tolist() == [0, 1]
-    assert match_classes(["n01443537"], ["tench"] * 1000, 1000).tolist() == [1]
-    for names, known, message in ((["cat", "dog", "emu"], NAMES, "no class 'emu'"), (["x"], None, "head has 3")):
-        with pytest.raises(ValueError, match=message):
-            match_classes(names, known, 3)

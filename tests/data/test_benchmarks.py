@@ -7,9 +7,8 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from fgr_accel._datasets._catalogue import BENCHMARKS, locate
+from fgr_accel._datasets import BENCHMARKS, locate, write_miniature
 from fgr_accel._datasets._corrupted import Corrupted
-from fgr_accel._datasets._miniatures import write_miniature
 from fgr_accel._datasets._splits import load_splits
 
 
@@ -135,6 +134,16 @@ def test_the_hub_copy_of_camelyon17_has_its_validation_split_parted(monkeypatch)
     monkeypatch.setattr(datasets, "load_dataset", {BENCHMARKS["camelyon17"].hub: tables}.get)
     splits = load_splits(locate("camelyon17", None))
     assert [part.domains.tolist() for part in splits.parts()[1:]] == [["1", "1"], ["0", "3"], ["2"] * 4]
+
+
+def test_the_hub_copy_of_camelyon17_may_name_its_hospitals(monkeypatch):
+    centres = {"train": [0] * 4, "validation": [0, 1, 1, 1], "test": [2] * 4}
+    names = datasets.ClassLabel(names=["train-center1", "validation-center", "test-center"])
+    tables = {
+        name: table(label=[0, 1, 0, 1], center=values).cast_column("center", names) for name, values in centres.items()
+    }
+    monkeypatch.setattr(datasets, "load_dataset", {BENCHMARKS["camelyon17"].hub: tables}.get)
+    assert load_splits(locate("camelyon17", None)).validation.domains.tolist() == ["validation-center"] * 3
 
 
 def test_corrupted_sets(miniature, tmp_path):

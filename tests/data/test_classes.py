@@ -3,6 +3,7 @@ import warnings
 
 import numpy as np
 import pytest
+from timm.data import ImageNetInfo
 
 from fgr_accel._core.classes import match_classes, warn_if_near_chance
 
@@ -24,6 +25,7 @@ FROM_ONE = sorted(str(number) for number in range(1, 13))
         (FROM_ONE, None, 12, "text", [int(name) - 1 for name in FROM_ONE]),
         (TWELVE, None, 12, "natural", [int(name[5:]) for name in TWELVE]),
         (TWELVE, None, 12, "text", list(range(12))),
+        (["n01443537"], ImageNetInfo().label_descriptions(), 1000, "text", [1]),
         (["z", "a"], None, 2, "given", [0, 1]),
     ],
 )

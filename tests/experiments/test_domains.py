@@ -7,8 +7,7 @@ from safetensors.torch import load_file
 from scipy import optimize
 from sklearn.isotonic import IsotonicRegression
 
-from fgr_accel._datasets._civilcomments_poverty import read_civilcomments, read_poverty
-from fgr_accel._datasets._miniatures import write_miniature
+from fgr_accel._datasets import read_civilcomments, read_poverty, write_miniature
 from fgr_accel._datasets._splits import load_splits
 from fgr_accel._papers._studies import colored_mnist
 from fgr_accel.calibrators import TemperatureScaling

@@ -28,7 +28,10 @@ class Hub(BaseHTTPRequestHandler):
     def do_POST(self):
         body, server = self.rfile.read(int(self.headers["Content-Length"])), self.server
         if self.path == "/api/validate-yaml":
-            return self.answer({})
+            types = re.findall(r"dataset:\n(?: +.*\n)*? +type: (.*)", json.loads(body)["content"])
+            if all(re.fullmatch(r"([\w-]+/)?[\w.-]+", name, re.ASCII) for name in types):
+                return self.answer({})
+            return self.answer({"errors": [{"message": "dataset.type is not an id"}]}, 400)
         if self.headers["Authorization"] != "Bearer test":
             return self.answer({"error": "no token"}, 401)
         if self.path == "/api/repos/create":

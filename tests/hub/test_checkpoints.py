@@ -198,7 +198,6 @@ def test_refusals(tmp_path):
         (lambda: save_calibrated(model, fitted(classes=4), tmp_path), "4 classes, but the model has 3"),
         (lambda: save_calibrated(model, fitted(), tmp_path, labels=["a"]), "1 class names"),
         (lambda: save_calibrated(model, fitted(), tmp_path, labels={"b": 1, "a": 0, "c": 2}), "list of names"),
-        (lambda: save_calibrated(nn.Linear(2, 3), fitted(), tmp_path), "timm or transformers"),
         (lambda: load_calibrated(tmp_path), "no calibrator"),
         (lambda: load_calibrated(tmp_path / "absent"), "no folder"),
     ):

@@ -7,6 +7,7 @@ import torch
 
 from fgr_accel import Calibrated, save_calibrated
 from fgr_accel.cli import main
+from fgr_accel.hub import ImageDigests
 from fgr_accel.predictions import Predictions
 from tests.helpers import ROOT, python, synthetic
 from tests.hub.models import NAMES, SMALL_RESNET, fitted, make
@@ -41,7 +42,8 @@ def test_there_and_back(hub, tmp_path):
     for host in ("timm", "transformers"):
         (model, preprocessing), calibrator = make(host), fitted()
         held_out = Predictions(logits=logits, labels=labels, classes=NAMES)
-        save_calibrated(model, calibrator, tmp_path / host, preprocessing=preprocessing, evaluation=held_out)
+        options = {"evaluation": held_out, "evaluated_on": "données, 12/03/2026", "digests": ImageDigests([1, 2])}
+        save_calibrated(model, calibrator, tmp_path / host, preprocessing=preprocessing, **options)
         (tmp_path / host / "secret.txt").write_text("stays here")
         expected[host] = Calibrated(model, calibrator)(torch.ones(1, 3, 16, 16)).tolist()
     hub.commits = {"me/bare": [{}], "me/transformers": [{"README.md": b"---\nlicense: mit\n---\nWritten on the Hub\n"}]}
@@ -51,7 +53,8 @@ def test_there_and_back(hub, tmp_path):
     assert outputs["transformers"][0] == pytest.approx(expected["transformers"][0], abs=1e-5)
     assert hub.private == {"me/timm": True, "me/transformers": False}
     assert (len(hub.commits["me/timm"]), len(hub.commits["me/transformers"])) == (3, 2)
-    assert set(hub.commits["me/timm"][1]) == {path.name for path in (tmp_path / "timm").iterdir()} - {"secret.txt"}
+    unsent = {path.name for path in (tmp_path / "timm").iterdir()} ^ set(hub.commits["me/timm"][1])
+    assert unsent == {"secret.txt", "image_digests.safetensors"}
     card = hub.commits["me/transformers"][1]["README.md"].decode()
     for text in ("license: mit", "Written on the Hub", 'load_calibrated("me/transformers")', "model-index", "folded"):
         assert text in card

@@ -1,12 +1,13 @@
 import itertools
 import math
 from collections import Counter
+from fractions import Fraction
 
 import pytest
 import torch
 from torch.nn import functional as F
 
-from fgr_accel._datasets._colored_mnist import colour, two_bit
+from fgr_accel._datasets import colour
 from fgr_accel.data import DomainBatchSampler
 from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1
 from tests.helpers import python
@@ -69,6 +70,16 @@ def test_coral_against_the_definition():
     assert torch.autograd.gradcheck(DeepCORAL(), (features, domains))
     assert DeepCORAL()(features, [0] * 21) == 0
     assert DeepCORAL()(torch.tensor([[0.0], [2], [1], [5]]), ["a", "a", "b", "b"]) == (3 - 1) ** 2 + (8 - 2) ** 2
+
+
+def two_bit(alpha, beta):
+    """The smallest set of rows in which two bits flip the label at exactly these rates: bits [N, 2], and labels [N]."""
+    first, second = (Fraction(rate).limit_denominator(1000) for rate in (alpha, beta))
+    cases = list(itertools.product((0, 1), repeat=3))
+    shares = [(first if a else 1 - first) * (second if b else 1 - second) for _, a, b in cases]
+    total = math.lcm(*(share.denominator for share in shares))
+    rows = torch.tensor(cases).repeat_interleave(torch.tensor([int(share * total) for share in shares]), dim=0)
+    return rows[:, 1:] ^ rows[:, :1], rows[:, 0]
 
 
 @pytest.mark.parametrize("classwise", [False, True])

@@ -25,18 +25,27 @@ def corrupt(
     strengths: Literal["cifar", "tiny_imagenet", "imagenet"] | None = None,
     frost: StrPath | None = None,
 ) -> Tensor:
-    """A corrupted copy of `images` [..., C, H, W], with 1 or 3 channels: uint8, or floats in [0, 1].
+    """Make a corrupted copy of a batch of images.
 
-    The result has the input's shape, dtype and device. It is generated, and close to but not the same as the
-    official corrupted sets, so label figures from it as such.
+    The result is generated, and close to but not the same as the official corrupted sets, so say so beside any
+    metrics from it.
 
     Args:
-        name: one of `CORRUPTIONS` or `EXTRA_CORRUPTIONS`.
-        severity: from 1 to 5.
-        seed: the same seed and batch give the same draws on any device. Use another seed for each batch.
-        strengths: whose settings to use. By default those of CIFAR-10-C below 48 px, of Tiny-ImageNet-C below
+        images: A tensor [..., C, H, W] with 1 or 3 channels: uint8, or floats in [0, 1].
+        name: One of `CORRUPTIONS` or `EXTRA_CORRUPTIONS`.
+        severity: From 1 to 5.
+        seed: The same seed and batch give the same draws on any device. Use another seed for each batch.
+        strengths: Whose settings to use. By default those of CIFAR-10-C below 48 px, of Tiny-ImageNet-C below
             112 px, and of ImageNet-C from there on.
-        frost: a folder of frost photographs at the images' scale. Without one, a texture is made.
+        frost: A folder of frost photographs at the images' scale. Without one, a texture is made.
+
+    Returns:
+        A tensor with the shape, dtype and device of `images`.
+
+    Example:
+        >>> grey = torch.full((1, 3, 32, 32), 100, dtype=torch.uint8)
+        >>> corrupt(grey, "brightness", severity=4).unique()
+        tensor([151], dtype=torch.uint8)
     """
     if name not in STRENGTHS:
         raise ValueError(f"There is no corruption {name!r}. Choose one of {list(STRENGTHS)}.")

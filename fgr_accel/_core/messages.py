@@ -1,0 +1,27 @@
+"""Turns a command's errors and warnings into one line each."""
+
+import io
+import sys
+import warnings
+from collections.abc import Callable
+
+
+def run_command(command: Callable[[], object]) -> int:
+    """Run `command` and return the exit status: 0, or 1 after bad input, which is a ValueError or an OSError.
+
+    Errors and warnings go to standard error. Any other exception is a bug, and keeps its traceback.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a character of a table or a file name
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _print_line("warning", message)
+            command()
+    except (ValueError, OSError) as error:
+        _print_line("error", error)
+        return 1
+    return 0
+
+
+def _print_line(kind: str, message: object) -> None:
+    print(f"{kind}: {' '.join(str(message).split())}", file=sys.stderr)

@@ -1,0 +1,13 @@
+"""The names of a checkpoint's files."""
+
+from fgr_accel.calibrators import FILE_NAME
+
+CALIBRATOR = FILE_NAME
+WEIGHTS, CONFIG, PROCESSOR = "model.safetensors", "config.json", "preprocessor_config.json"
+CARD, RESULTS, DIAGRAM = "README.md", "calibration.json", "reliability.png"
+UNFOLDED, DIGESTS = "unfolded.safetensors", "image_digests.safetensors"
+ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+
+# Only these travel to the Hub and back.
+PUBLISHED = (CONFIG, WEIGHTS, CALIBRATOR, PROCESSOR, RESULTS, DIAGRAM, CARD)
+PRIVATE = (UNFOLDED, DIGESTS)

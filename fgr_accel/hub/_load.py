@@ -1,0 +1,201 @@
+"""The one loader: any checkpoint becomes a model, its preprocessing and its class names."""
+
+import contextlib
+import copy
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from torch import nn
+
+from fgr_accel._core.digests import ImageDigests
+from fgr_accel._core.files import StrPath, check_stamp, read_json_object, read_tensors, stamp
+from fgr_accel._core.preprocessing import Preprocessing
+from fgr_accel.hub._checkpoint import TRAINED_ON, Checkpoint
+from fgr_accel.hub._layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, RESULTS, WEIGHTS
+from fgr_accel.hub._model_libraries import (
+    checked_labels,
+    class_names,
+    mark_folded,
+    preprocessing_of,
+    refuse_multi_label,
+    stored_processor,
+)
+from fgr_accel.hub._remote import locate
+from fgr_accel.hub._weights_file import load_weights, load_weights_file
+
+
+def load_checkpoint(
+    source: StrPath,
+    *,
+    model: str | nn.Module | None = None,
+    model_args: Mapping[str, Any] | None = None,
+    image_size: int | None = None,
+    labels: Sequence[str] | None = None,
+    ema: bool = True,
+    revision: str | None = None,
+    token: str | None = None,
+) -> Checkpoint:
+    """Load any image classifier with its own preprocessing and class names. No code from it is run.
+
+    Args:
+        source: A timm, transformers or PEFT adapter folder, a calibrated checkpoint, a run's folder, a Hub id, a file
+            of timm's train.py, or a file of weights.
+        model: For a file, the name of a timm architecture, in place of any that the file names. Or a module that you
+            built again, such as a torchvision model, to load the weights into.
+        model_args: More arguments for `timm.create_model`.
+        image_size: The side of a square input, in place of the checkpoint's.
+        labels: The class names in the order of the outputs, in place of the checkpoint's.
+        ema: Take a file's averaged weights, if it has them.
+        revision: A branch, tag or commit of the Hub repository.
+        token: A Hub token. Default: that of `hf auth login`.
+
+    Returns:
+        The `Checkpoint`, with `model`, `preprocessing`, `labels`, `calibrator` and `digests`.
+
+    Example:
+        >>> import timm
+        >>> trained = timm.create_model("test_resnet", num_classes=2)
+        >>> timm.models.save_for_hf(trained, "pets", {"label_names": ["cat", "dog"]}, safe_serialization=True)
+        >>> checkpoint = load_checkpoint("pets")
+        >>> checkpoint.labels, checkpoint.preprocessing.input_size, checkpoint.calibrator
+        (['cat', 'dog'], (3, 160, 160), None)
+    """
+    path = Path(source).expanduser()
+    if path.name == WEIGHTS and path.with_name(CONFIG).is_file():
+        source = path = path.parent
+    if path.is_file():
+        checkpoint = load_weights_file(
+            path, model, model_args=model_args or {}, image_size=image_size, ema=ema, named=labels is not None
+        )
+    else:
+        folder = locate(source, (CONFIG, WEIGHTS), revision, token)
+        module = model if isinstance(model, nn.Module) else None
+        checkpoint = load_folder(folder, module, model_args=model_args, image_size=image_size, token=token)
+        checkpoint.training_data = _training_data(folder)
+        TRAINED_ON[checkpoint.model] = ImageDigests(trained=checkpoint.digests.trained)
+    refuse_multi_label(checkpoint.model)
+    if labels is not None:
+        checkpoint.labels = checked_labels(labels, checkpoint.num_classes)
+    if checkpoint.preprocessing is not None:
+        checkpoint.preprocessing = checkpoint.preprocessing.changed(image_size=image_size)
+    return checkpoint
+
+
+def load_folder(
+    folder: Path,
+    module: nn.Module | None = None,
+    *,
+    model_args: Mapping[str, Any] | None = None,
+    image_size: int | None = None,
+    token: str | None = None,
+) -> Checkpoint:
+    """Only safetensors are read."""
+    has_weights = any(folder.glob("model*.safetensors"))
+    if not has_weights and (folder / ADAPTER_CONFIG).is_file():
+        return _load_adapter(folder, token)
+    if not has_weights or not (folder / CONFIG).is_file():
+        raise FileNotFoundError(f"{folder} is no timm or transformers checkpoint: it needs {CONFIG} and {WEIGHTS}.")
+    config = read_json_object(folder / CONFIG)
+    if config.get("format") == stamp("module")["format"]:
+        return _load_module(folder, config, module)
+    if module is not None:
+        raise ValueError(f"{folder} builds its own model from its {CONFIG}. Leave out model=.")
+    if "model_type" in config:
+        model = _load_transformers(folder)
+        return Checkpoint(model, preprocessing_of(model), class_names(model), folder)
+    import timm
+
+    import fgr_accel.networks  # noqa: F401
+
+    with _building(folder):
+        options = {"pretrained": True, **(model_args or {})}
+        arguments = timm.models.resolve_model_input_args(f"local-dir:{folder}", {"img_size": image_size}, **options)
+        model = timm.create_model(**arguments).eval()
+        return Checkpoint(model, preprocessing_of(model), class_names(model), folder, folder_order="natural")
+
+
+@contextlib.contextmanager
+def _building(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, RuntimeError, SafetensorError, TypeError, ValueError) as error:
+        raise ValueError(f"The classifier in {folder} is cut off or cannot be built ({str(error)[:300]}).") from None
+
+
+def _load_transformers(folder: Path, supplied: Sequence[str] = (), **options: Any) -> Any:
+    """`supplied` names the weights that an adapter brings, which the folder may lack."""
+    from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, AutoConfig, AutoModelForImageClassification
+
+    with _building(folder):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if type(config) not in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        raise ValueError(f"{folder} holds a {config.model_type} model. Checkpoints are for image classifiers only.")
+    with _building(folder):
+        model, found = AutoModelForImageClassification.from_pretrained(
+            folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
+        )
+        if missing := sorted(set(found["missing_keys"]) - set(supplied)):
+            raise ValueError(f"it lacks the weights {missing[:3]}")
+    # Weights mapped from the file are aligned as its header happens to leave them, which moves the last digit.
+    return copy.deepcopy(model).eval()
+
+
+def _load_adapter(folder: Path, token: str | None) -> Checkpoint:
+    """A PEFT adapter of a transformers model, merged into its base."""
+    try:
+        import peft
+    except ImportError:
+        raise ValueError(f"{folder} holds a PEFT adapter. Run `pip install peft` to load it.") from None
+
+    base = read_json_object(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not base or not (folder / ADAPTER_WEIGHTS).is_file():
+        raise ValueError(
+            f"An adapter needs {ADAPTER_WEIGHTS}, and base_model_name_or_path in {folder / ADAPTER_CONFIG}."
+        )
+    base_folder = locate(base, (CONFIG, WEIGHTS), None, token)
+    weights, _ = read_tensors(folder / ADAPTER_WEIGHTS)
+    whole = {name.removeprefix("base_model.model."): tensor for name, tensor in weights.items()}
+    heads = [tensor for name, tensor in whole.items() if re.fullmatch(r"classifier(\.\w+)?\.weight", name)]
+    heads = [tensor for tensor in heads if tensor.ndim == 2]
+    options: dict[str, Any] = {}
+    if len(heads) == 1 and len(heads[0]) != len(read_json_object(base_folder / CONFIG).get("id2label", "01")):
+        names = {index: f"LABEL_{index}" for index in range(len(heads[0]))}  # the base's names are for another head
+        options = {"id2label": names, "label2id": None, "ignore_mismatched_sizes": True}
+    model = _load_transformers(base_folder, list(whole), **options)
+    with _building(folder):
+        adapted = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))
+        result = peft.set_peft_model_state_dict(adapted, weights)
+        if unused := result.unexpected_keys:
+            raise ValueError(f"its base has no place for {unused[:3]}")
+        model = adapted.merge_and_unload().requires_grad_(True).eval()
+    return Checkpoint(model, preprocessing_of(model, stored_processor(folder)), class_names(model), folder)
+
+
+def _load_module(folder: Path, config: Mapping[str, Any], module: nn.Module | None) -> Checkpoint:
+    check_stamp(config, "module", folder / CONFIG)
+    if module is None:
+        raise ValueError(
+            f"{folder} holds the weights of a {config.get('class')}, which only you can build. In Python, build it "
+            "again and pass it: load_calibrated(folder, model=module)."
+        )
+    load_weights(module, read_tensors(folder / WEIGHTS)[0], folder / WEIGHTS)
+    if config.get("folded_weights"):
+        mark_folded(module, config["folded_weights"])
+    preprocessing = None
+    if config.get("data_config"):
+        preprocessing = Preprocessing(config["data_config"])
+    elif config.get("processor_channels"):
+        preprocessing = Preprocessing(stored_processor(folder), config["processor_channels"])
+    return Checkpoint(module.eval(), preprocessing, config.get("label_names"), folder)
+
+
+def _training_data(folder: Path) -> str | None:
+    """The recipe names its data in the card's record, which is all that its older checkpoints say about it."""
+    with contextlib.suppress(OSError, ValueError):
+        fitted_on = str(read_json_object(folder / RESULTS).get("fitted_on"))
+        if match := re.fullmatch(r"[\d,]+ validation images of (.+)", fitted_on):
+            return match[1]
+    return None

@@ -1,0 +1,134 @@
+"""Writes a model's own files, as its library expects them, and compares weights with those in a file."""
+
+import copy
+import hashlib
+import json
+import shutil
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from fgr_accel._core.files import read_json_object, write_json
+from fgr_accel._core.models import logits_of, unwrap
+from fgr_accel._core.preprocessing import Preprocessing
+from fgr_accel.hub._layout import CONFIG, WEIGHTS
+from fgr_accel.hub._load import load_folder
+from fgr_accel.hub._model_libraries import folded_weights, has_adapters, library_of
+
+
+def copy_to_save(model: nn.Module) -> Any:
+    """A copy on the CPU without wrappers, with any PEFT adapters merged into its weights."""
+    twin: Any = copy.deepcopy(unwrap(model)).cpu()
+    vars(twin).pop("forward", None)  # Accelerate puts a mixed-precision wrapper there
+    if has_adapters(twin):
+        if not hasattr(twin, "merge_and_unload"):
+            raise ValueError("This kind of PEFT adapter cannot be merged. Save the calibrator alone, with its save().")
+        twin = twin.merge_and_unload()
+    if getattr(twin, "main_input_name", "pixel_values") != "pixel_values":
+        raise ValueError(
+            f"Checkpoints are for image classifiers only, and {type(twin).__name__} takes {twin.main_input_name}. "
+            "Save the calibrator alone, with its save()."
+        )
+    return twin
+
+
+def write_model(model: Any, folder: Path, labels: Sequence[str] | None, preprocessing: Preprocessing | None) -> None:
+    """`model` is from `copy_to_save`, and this may change it."""
+    writers = {"transformers": _write_transformers, "timm": _write_timm, "pytorch": _write_module}
+    writers[library_of(model)](model, folder, labels, preprocessing)
+    for file in folder.glob("model*.safetensors"):
+        shutil.copymode(folder / CONFIG, file)  # safetensors lets only the owner read
+
+
+def _write_transformers(model: Any, folder: Path, labels: Any, preprocessing: Preprocessing | None) -> None:
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.contiguous()
+    if labels is not None and len(labels) == model.config.num_labels:
+        model.config.id2label = dict(enumerate(labels))
+        model.config.label2id = {name: index for index, name in enumerate(labels)}
+    if preprocessing is None:
+        warnings.warn("No image processor is known, so none is saved. Give it as preprocessing=.", stacklevel=5)
+    elif hasattr(model, "timm_model"):  # its preprocessing is part of its config
+        model.config.pretrained_cfg = getattr(model.config, "pretrained_cfg", {}) | preprocessing.data_config
+    else:
+        preprocessing.stored.save_pretrained(folder)
+    model.save_pretrained(folder)
+
+
+def _write_timm(model: Any, folder: Path, labels: Any, preprocessing: Preprocessing | None) -> None:
+    from timm.models import save_for_hf
+
+    _separate_shared_weights(model)
+    extra = {} if labels is None else {"label_names": list(labels)}
+    save_for_hf(model, str(folder), extra, safe_serialization=True, data_config=preprocessing and preprocessing.stored)
+    config = read_json_object(folder / CONFIG)
+    config.get("model_args", {}).pop("num_classes", None)  # transformers would pass it twice
+    (folder / CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def _write_module(model: Any, folder: Path, labels: Any, preprocessing: Preprocessing | None) -> None:
+    _separate_shared_weights(model)
+    save_file(model.state_dict(), folder / WEIGHTS)
+    config = {"class": type(model).__name__, "label_names": labels, "folded_weights": folded_weights(model)}
+    if preprocessing is not None and isinstance(preprocessing.stored, Mapping):
+        config["data_config"] = preprocessing.data_config
+    elif preprocessing is not None:
+        config["processor_channels"] = preprocessing.channels
+        preprocessing.stored.save_pretrained(folder)
+    write_json(folder / CONFIG, "module", config)
+
+
+def _separate_shared_weights(model: nn.Module) -> None:
+    """Give each entry of the state dict its own contiguous memory, which safetensors requires."""
+
+    def separate(_: nn.Module, state: dict[str, Any], *__: Any) -> None:
+        seen = set()
+        for name, tensor in state.items():
+            if not isinstance(tensor, Tensor):
+                raise ValueError(f"The model's state holds {name}, which is no tensor. Save the calibrator alone.")
+            storage = tensor.untyped_storage().data_ptr()
+            state[name] = tensor.contiguous().clone() if storage in seen else tensor.contiguous()
+            seen.add(storage)
+
+    model.register_state_dict_post_hook(separate)
+
+
+def check_reload(model: Any, folder: Path, probe: Tensor | None) -> None:
+    """A library builds a model from its config, which knows nothing of layers that were swapped by hand."""
+    if probe is None or library_of(model) == "pytorch":
+        return
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        try:
+            sides = (model, load_folder(folder).model)
+            own, reloaded = (logits_of(side.float().eval()(probe.float())) for side in sides)
+            same = bool((own - reloaded).abs().max() <= 1e-3 * own.abs().max())
+        except (ValueError, FileNotFoundError):
+            same = False
+    if not same:
+        raise ValueError(
+            "This model would not load as it is: its layers differ from what its config builds. Make changes through "
+            "its library (num_classes=, reset_classifier), or save the calibrator alone with its save()."
+        )
+
+
+def holds_weights(file: Path, model: nn.Module) -> bool:
+    """Whether `file` holds the model's weights. Names do not count, as transformers changes some when it saves."""
+    if not file.is_file():
+        return False
+    try:
+        with safe_open(file, "pt") as stored:
+            in_file = _fingerprints(map(stored.get_tensor, stored.keys()))
+    except SafetensorError:
+        return False
+    return in_file == _fingerprints(model.state_dict().values())
+
+
+def _fingerprints(tensors: Iterable[Any]) -> set[bytes]:
+    floats = (tensor for tensor in tensors if isinstance(tensor, Tensor) and tensor.is_floating_point())
+    return {hashlib.sha256(tensor.float().contiguous().flatten().numpy().data).digest() for tensor in floats}
