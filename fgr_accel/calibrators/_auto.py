@@ -213,4 +213,4 @@ def _choose(trials: Sequence[Trial], errors: int, default_sharpens: bool) -> tup
         return none, "Temperature scaling would raise the confidence, and the held-out rows speak against that."
     if errors < _MIN_ERRORS:
         return default, f"Methods with more parameters need {_MIN_ERRORS} misclassified rows, and there are {errors}."
-    return default, "No other method beats it by more than noise."
+    return default, f"No other method beats it by more than noise, and by {_MIN_RELATIVE_GAIN:.1%} of its NLL."
