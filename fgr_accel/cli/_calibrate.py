@@ -15,6 +15,7 @@ from fgr_accel.calibrators import (
     compare_calibrators,
     list_calibrators,
 )
+from fgr_accel.cli._calibrate_on_images import fit_on_images
 from fgr_accel.hub import Evaluation, results_table
 from fgr_accel.predictions import Predictions
 
@@ -57,6 +58,8 @@ def register(commands: Any) -> None:
 
 def run(arguments: Namespace) -> None:
     method = None if arguments.method == "auto" else calibrator_info(arguments.method)
+    if arguments.cord and method is not None and method.needs_images and not method.preserves_prediction:
+        raise ValueError(f"CORD cannot wrap {method.name}, which is fitted on images. Leave out --cord.")
     if arguments.fold and (arguments.cord or (method is not None and not method.foldable)):
         foldable = ", ".join(list_calibrators(foldable=True))
         raise ValueError(f"Only {foldable} can be folded, and not with --cord. Leave out --fold.")
@@ -93,24 +96,10 @@ def _run_on_checkpoint(arguments: Namespace, method: CalibratorInfo | None) -> N
     out = Path(arguments.out or "calibrated")
     job = Job(arguments, out, method)
     if method is not None and method.needs_images:
-        calibrator, evaluation = _fit_on_images(job, method, arguments.cord), None
+        calibrator, evaluation = fit_on_images(job, method)
     else:
         calibrator, evaluation = _fit(job.predict(), method, arguments, job.data_name)
     job.save(calibrator, evaluation)
-
-
-def _fit_on_images(job: Any, method: CalibratorInfo, cord: bool) -> Calibrator:
-    if cord and not method.preserves_prediction:
-        method = method.with_cord()
-    mean, std = job.normalisation()
-    calibrator = method.create(mean=mean, std=std).fit(job.model, job.loader, progress=job.progress)  # type: ignore[call-arg]
-    job.rows = min(job.rows, calibrator.settings.get("max_images", job.rows))
-    print(f"Fitted {method.name} on {job.rows:,} images: {calibrator.summary()}.")
-    if method.needs_labels:
-        print("Nothing was measured: the gain is on shifted images, and these were used for the fit.")
-    else:
-        print("It used no labels, so nothing was measured.")
-    return calibrator
 
 
 def _fit(

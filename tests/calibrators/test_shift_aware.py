@@ -132,6 +132,10 @@ def test_checkpoint_and_commands(digits, tmp_path, capsys):
 
     command = ["calibrate", str(tmp_path / "saved"), "--data", "digits", "--method", "shift_aware"]
     main([*command, "--max-images", "200", "--out", str(tmp_path / "again")])
+    assert "on 160 images" in capsys.readouterr().out
+    groups = json.loads((tmp_path / "again" / "calibration.json").read_text())["evaluation"]["groups"]
+    assert {name: group["rows"] for name, group in groups.items()} == {"clean": 40, "mean of shifts": 160}
+    assert groups["clean"]["before"]["accuracy"] == groups["clean"]["after"]["accuracy"]
     Image.new("RGB", (16, 16), "red").save(tmp_path / "red.png")
     main(["predict", str(tmp_path / "again"), str(tmp_path / "red.png"), "--json"])
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["unfamiliarity"] > 2

@@ -104,7 +104,7 @@ class ShiftAwareTemperature(ImageCalibrator, kind="shift_aware"):
     ) -> None:
         # Other preprocessing than in fitting would make every image look unfamiliar.
         fitted = self.settings["mean"], self.settings["std"], self.image_size.int().tolist()
-        given = [0.0] if mean is None else list(mean), [1.0] if std is None else list(std), list(size)
+        given: tuple[Any, ...] = [0.0] if mean is None else list(mean), [1.0] if std is None else list(std), list(size)
         if not all(np.allclose(first, second, atol=1e-3) for first, second in zip(fitted, given, strict=True)):
             raise ValueError(
                 f"The calibrator was fitted with the mean, std and size {fitted}, but the checkpoint's preprocessing "
