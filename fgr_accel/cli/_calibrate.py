@@ -16,6 +16,7 @@ from fgr_accel.calibrators import (
     list_calibrators,
 )
 from fgr_accel.cli._calibrate_on_images import fit_on_images
+from fgr_accel.cli._predictions_file import add_file_flags, load_predictions, refuse_file_flags
 from fgr_accel.hub import Evaluation, results_table
 from fgr_accel.predictions import Predictions
 
@@ -44,8 +45,6 @@ def register(commands: Any) -> None:
     group.add_argument("--data", help="images that the model was not trained on: a folder, Parquet or a Hub id")
     group.add_argument("--split", choices=["train", "validation", "test"], help="default: validation, or the only one")
     group.add_argument("--image-column")
-    group.add_argument("--label-column")
-    group.add_argument("--domain-column", help="for the robust methods and a table by domain")
     group.add_argument("--max-images", type=int, help="use a random sample of this many")
     group.add_argument("--batch-size", type=int, default=64)
     group.add_argument("--fold", action="store_true", help="merge the calibrator into the head")
@@ -53,6 +52,7 @@ def register(commands: Any) -> None:
     group.add_argument("--model", help="the timm architecture, for bare weights")
     group.add_argument("--no-ema", action="store_true", help="take a timm checkpoint's plain weights, not its EMA")
     group.add_argument("--labels", metavar="FILE", help="class names, one a line, in the order of the model's outputs")
+    add_file_flags(parser)
     parser.set_defaults(run=run)
 
 
@@ -64,6 +64,7 @@ def run(arguments: Namespace) -> None:
         foldable = ", ".join(list_calibrators(foldable=True))
         raise ValueError(f"Only {foldable} can be folded, and not with --cord. Leave out --fold.")
     if arguments.data is not None:
+        refuse_file_flags(arguments)
         return _run_on_checkpoint(arguments, method)
     source, out = Path(arguments.source), Path(arguments.out or FILE_NAME)
     if method is not None and method.needs_images:
@@ -75,7 +76,7 @@ def run(arguments: Namespace) -> None:
         )
     if out.suffix != ".safetensors" or out.is_dir() or (out.exists() and not _is_calibrator(out)):
         raise ValueError(f"--out must be a .safetensors file that is new or holds a calibrator; {out} is not.")
-    calibrator, _ = _fit(Predictions.load(source), method, arguments, source.name)
+    calibrator, _ = _fit(load_predictions(arguments.source, arguments), method, arguments, source.name)
     calibrator.save(out)
     print(f"\nWrote {out}")
 

@@ -5,10 +5,7 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from fgr_accel._core.files import stamp
-from fgr_accel.predictions import Predictions
-
-FILE_HELP = "safetensors, .npz, Parquet or CSV, with logits or probs, labels and, optionally, domains"
+from fgr_accel.cli._predictions_file import FILE_HELP, add_file_flags, load_predictions
 
 
 def register(commands: Any) -> None:
@@ -17,38 +14,36 @@ def register(commands: Any) -> None:
     parser.add_argument("--against", metavar="BASELINE", help="also test the difference from this file, row by row")
     parser.add_argument("--bins", type=int, default=15, help="default: 15")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with fractions")
+    add_file_flags(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: Namespace) -> None:
+    from fgr_accel import report
+    from fgr_accel._core.files import stamp
     from fgr_accel.metrics import Table
-    from fgr_accel.report import (
-        compare,
-        describe_changes,
-        difference_table,
-        domain_table,
-        markdown_table,
-        metric_table,
-        summarise,
-        verdict,
-    )
 
-    predictions, comparison = Predictions.load(arguments.predictions), None
+    predictions = load_predictions(arguments.predictions, arguments, quiet=arguments.json)
     table = Table.of(predictions, arguments.bins)
+    table.warn_if_near_chance()
+    comparison = None
     if arguments.against is not None:
-        comparison = compare(table, Table.of(Predictions.load(arguments.against), arguments.bins))
-    summary = summarise(predictions, table)
+        baseline = load_predictions(arguments.against, arguments, quiet=arguments.json)
+        baseline_table = Table.of(baseline, arguments.bins)
+        baseline_table.warn_if_near_chance()
+        comparison = report.compare(table, baseline_table) | {"reading": baseline.reading}
+    summary = report.summarise(predictions, table) | {"reading": predictions.reading}
     if arguments.json:
-        print(
-            json.dumps(_finite(summary | ({"against": comparison} if comparison else {}) | stamp("metrics")), indent=1)
-        )
+        if comparison is not None:
+            summary["against"] = comparison
+        print(json.dumps(_finite(summary | stamp("metrics")), indent=1))
         return
-    parts = [markdown_table(*metric_table(summary)), verdict(summary)]
+    parts = [report.markdown_table(*report.metric_table(summary)), report.verdict(summary)]
     if "domains" in summary:
-        parts.append(markdown_table(*domain_table(summary)))
+        parts.append(report.markdown_table(*report.domain_table(summary)))
     if comparison is not None:
-        differences = markdown_table(*difference_table(comparison))
-        parts += [f"{arguments.predictions} minus {arguments.against}:", differences, describe_changes(comparison)]
+        parts.append(f"{arguments.predictions} minus {arguments.against}:")
+        parts += [report.markdown_table(*report.difference_table(comparison)), report.describe_changes(comparison)]
     print(*parts, sep="\n\n")
 
 

@@ -5,8 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from fgr_accel.cli._measure import FILE_HELP
-from fgr_accel.predictions import Predictions
+from fgr_accel.cli._predictions_file import FILE_HELP, add_file_flags, load_predictions
 
 
 def register(commands: Any) -> None:
@@ -15,6 +14,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--out", default="report.html", help="default: report.html")
     parser.add_argument("--names", nargs="+", metavar="NAME", help="one for each file; default: from their paths")
     parser.add_argument("--bins", type=int, default=15, help="default: 15")
+    add_file_flags(parser)
     parser.set_defaults(run=run)
 
 
@@ -28,6 +28,6 @@ def run(arguments: Namespace) -> None:
     names = arguments.names or [str(path.relative_to(common)) for path in paths]
     if not len(set(names)) == len(names) == len(paths):
         raise ValueError("Each file needs a name of its own. Give no file twice, or one --names entry for each.")
-    models = {name: Predictions.load(path) for name, path in zip(names, arguments.predictions, strict=True)}
+    models = {name: load_predictions(path, arguments) for name, path in zip(names, arguments.predictions, strict=True)}
     write_report(models, arguments.out, bins=arguments.bins)
     print(f"Wrote {arguments.out}")

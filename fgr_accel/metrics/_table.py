@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fgr_accel._core.arrays import IGNORE, Array, Scores, pick, softmax
+from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel.metrics._bins import Bins, width_edges
 from fgr_accel.metrics._classwise import add_class_gaps
 from fgr_accel.metrics._proper import row_brier, row_nll
@@ -59,6 +60,10 @@ class Table:
         if self.full_scores is None:
             raise ValueError("This metric needs every class's score, but the predictions hold the top class's alone.")
         return self.full_scores
+
+    def warn_if_near_chance(self) -> None:
+        """Warn if the predictions agree so poorly with the labels that the classes are probably mismatched."""
+        warn_if_near_chance(self.prediction, self.label, self.classes)
 
     def paired_with(self, other: "Table") -> "Table | None":
         """This table with its classes numbered as in `other`, or None if the two hold different rows.

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from fgr_accel._core.arrays import Array, Scores, Values, class_indices, fractions
 from fgr_accel._core.files import StrPath, write_tensors
-from fgr_accel.predictions._readers import read_fields
+from fgr_accel.predictions._options import FileOptions, Kind
 
 
 class Predictions:
@@ -18,13 +19,24 @@ class Predictions:
 
     Give exactly one of `logits` [N, K], `probs` [N, K], or `confidences` [N] together with `predictions` [N].
     The last form serves the top-label metrics alone. A single column is the score of class 1, and is widened to
-    two. Each field is then an attribute: a CPU tensor, or None if it was not given.
+    two. Each field is then an attribute: a CPU tensor, or None if it was not given. After `load`, the attribute
+    `reading` says how the file was read.
 
     Args:
         labels: class indices [N]; −100 marks a row to ignore.
-        domains: a name or number for each row, kept as a NumPy array of strings or integers. A name such as
-            "fog/3" is a shift and its severity.
+        logits: logits [N, K].
+        probs: probabilities [N, K].
+        confidences: the predicted class's probability [N].
+        predictions: the predicted class indices [N].
+        domains: a name or number for each row, kept as a NumPy array of strings or integers. A name such as "fog/3" is
+            a shift and its severity.
         classes: the class names, in order.
+
+    Example:
+        >>> from fgr_accel.predictions import Predictions
+        >>> predictions = Predictions(logits=torch.zeros(4, 3), labels=[0, 1, 2, 0], domains=["a", "a", "b", "b"])
+        >>> predictions[predictions.labels == 0]
+        Predictions(logits=[2, 3], labels=[2], 2 domains)
     """
 
     def __init__(
@@ -45,6 +57,7 @@ class Predictions:
         self.probs: Tensor | None = None
         self.confidences: Tensor | None = None
         self.predictions: Tensor | None = None
+        self.reading: str | None = None
         self.classes = None if classes is None else [str(name) for name in classes]
         count = None if self.classes is None else len(self.classes)
         if confidences is not None and predictions is not None:
@@ -66,7 +79,9 @@ class Predictions:
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name}={list(tensor.shape)}" for name, tensor in self._tensors().items())
-        return f"Predictions({shapes}{'' if self.domains is None else f', {len(np.unique(self.domains))} domains'})"
+        if self.domains is not None:
+            shapes += f", {len(np.unique(self.domains))} domains"
+        return f"Predictions({shapes})"
 
     def __getitem__(self, rows: Any) -> "Predictions":
         """The rows that a slice, a mask or a list of indices selects."""
@@ -76,7 +91,11 @@ class Predictions:
         return Predictions(**fields, domains=domains, classes=self.classes)
 
     def save(self, path: StrPath) -> None:
-        """Write a safetensors file, atomically."""
+        """Write a safetensors file, atomically.
+
+        Args:
+            path: the file, which must end in .safetensors. An existing one is replaced.
+        """
         if not str(path).lower().endswith(".safetensors"):
             raise ValueError(f"Predictions are written as safetensors. End the name {path} in .safetensors.")
         tensors, metadata = self._tensors(), {}
@@ -88,19 +107,75 @@ class Predictions:
         write_tensors(path, "predictions", tensors, metadata)
 
     @classmethod
-    def load(cls, path: StrPath) -> "Predictions":
-        """Read a safetensors, .npz, Parquet or CSV file. Nothing is unpickled."""
-        fields = read_fields(path)
-        try:
-            return cls(**fields)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+    def load(
+        cls,
+        path: StrPath,
+        *,
+        scores: Kind | None = None,
+        score_columns: Sequence[str] | None = None,
+        label_column: str | None = None,
+        prediction_column: str | None = None,
+        domain_column: str | None = None,
+        classes: Sequence[str] | None = None,
+        true_labels: StrPath | None = None,
+        encoding: str = "utf-8",
+        sheet: str | None = None,
+    ) -> "Predictions":
+        """Read a file of predictions, as this library or another tool wrote it. Nothing is unpickled.
+
+        The names of the columns or arrays usually say what they hold; the keyword arguments are for files in which
+        they do not. Error messages spell them as the commands' flags, so `--label-column` is `label_column=`.
+
+        Args:
+            path: a CSV, TSV, JSON, JSON lines, .xlsx, Parquet, .npz, .npy or safetensors file. Text may be compressed.
+            scores: "logits", "probs", or "confidence" for the probability of the predicted class.
+            score_columns: the columns of scores, or patterns such as "out_*". Numbered ones are sorted by number.
+            label_column: the column of true classes, as indices or names.
+            prediction_column: the column of predicted classes, beside one score a row.
+            domain_column: the column of domains.
+            classes: the class names in the order of the scores. For a single column, the scored class comes last.
+            true_labels: a file that holds the labels, if `path` does not.
+            encoding: the encoding of a text file.
+            sheet: the sheet of an Excel workbook.
+
+        Returns:
+            The predictions. Their `reading` is a sentence that says which columns were taken for what.
+
+        Example:
+            >>> import pathlib, tempfile
+            >>> from fgr_accel.predictions import Predictions
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     path = pathlib.Path(folder, "p.csv")
+            ...     _ = path.write_text("prob_dog,prob_cat,y_true\\n0.25,0.75,cat\\n")
+            ...     predictions = Predictions.load(path)
+            >>> predictions.classes, predictions.labels
+            (['dog', 'cat'], tensor([1]))
+        """
+        from fgr_accel.predictions._reading import read_fields, reading_file  # it imports pandas
+
+        options = FileOptions(
+            scores=scores,
+            score_columns=[score_columns] if isinstance(score_columns, str) else score_columns,
+            label_column=label_column,
+            prediction_column=prediction_column,
+            domain_column=domain_column,
+            classes=classes,
+            true_labels=true_labels,
+            encoding=encoding,
+            sheet=sheet,
+        )
+        with reading_file(Path(path)):
+            fields, reading = read_fields(Path(path), options)
+            predictions = cls(**fields)
+        predictions.reading = reading
+        return predictions
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
 def domain_array(domains: Values, rows: int) -> Array:
+    """One domain for each of `rows` rows, as int64 or strings."""
     array = np.asarray(domains.cpu() if isinstance(domains, Tensor) else domains)
     if array.shape != (rows,):
         raise ValueError(f"Unequal lengths: {rows} rows but domains of shape {list(array.shape)}. Give one for each.")

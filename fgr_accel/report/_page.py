@@ -34,6 +34,7 @@ def write_report(models: Mapping[str, Predictions], path: StrPath, *, bins: int 
     tables = [Table.of(predictions, bins) for predictions in models.values()]
     entries = []
     for index, ((name, predictions), table) in enumerate(zip(models.items(), tables, strict=True)):
+        table.warn_if_near_chance()
         summary, color = _summary.summarise(predictions, table), f"C{index}"
         paired = index > 0 and tables[0].paired_with(table) is not None
         entries.append(

@@ -1,0 +1,104 @@
+"""What the name of a column or array says about its content, in the spellings that common tools write."""
+
+import re
+from typing import Literal, NamedTuple
+
+# "scores" are logits or probabilities, without saying which. "index" is the predicted class in timm's results.
+Role = Literal["logits", "probs", "scores", "confidence", "prediction", "label", "domain", "index"]
+
+# Whole names, without letter case and separators. Where a file has several for one role, the earlier group wins.
+_WHOLE_NAMES: dict[Role, tuple[str, ...]] = {
+    "logits": ("logit logits", "ylogit ylogits predlogits"),
+    "probs": (
+        "prob probs proba probability probabilities",
+        "probas softmax yprob yprobs yproba ypredprob ypredprobs ypredproba predprob predprobs predproba predictproba "
+        "predprobability predictedprob predictedprobs predictedproba predictedprobability predictedprobabilities",
+    ),
+    "scores": ("score scores yscore yscores output outputs",),
+    "confidence": (
+        "confidence confidences",
+        "conf confidencescore maxprob maxproba maxprobability predictionscore top1prob",
+    ),
+    "prediction": (
+        "prediction predictions predlabel predictedlabel",
+        "pred preds predict predicted ypred ypreds yhat predclass predictedclass predictionlabel predlabels "
+        "predictedlabels",
+        "response",
+    ),
+    "label": (
+        "label labels target targets truelabel",
+        "labelid labelids truelabels ytrue ytest yval groundtruth gt gtlabel truth true trueclass actual actualclass "
+        "actuallabel obs observed reference references gold goldlabel",
+        "y class classid classindex classname labelname category outcome",
+    ),
+    "domain": ("domain domains",),
+    "index": ("index",),
+}
+_LOOKUP = {
+    name: (role, rank)
+    for role, groups in _WHOLE_NAMES.items()
+    for rank, group in enumerate(groups)
+    for name in group.split()
+}
+_SPLIT_PREFIX = re.compile(r"(?:test|validation|valid|val|eval|all)[\s._-]+", re.IGNORECASE)
+
+# The word that a family of columns shares, as in prob_0, prob_1 or prob_cat, prob_dog.
+_FAMILY_WORDS: dict[Role, str] = {
+    "logits": r"logits?",
+    "probs": r"(?:y_)?(?:pred(?:icted|iction|ict)?[ _])?(?:probabilit(?:y|ies)|probas?|probs?)|softmax",
+    "scores": r"prediction_score|scores?|conf(?:idence)?|(?:y_)?(?:predictions?|preds?)|outputs?|class|[pvx]",
+    "label": r"y_true|labels?|targets?|true|y",
+    "index": r"index",
+}
+_AFTER_THE_WORD = r"(?:[\s._:=]+|\s*-\s*|(?=[0-9]+$))(?P<member>.+)|\s*[(\[](?P<enclosed>.+)[)\]]"
+_FAMILY_PATTERNS: list[tuple[Role, re.Pattern[str]]] = [
+    (role, re.compile(rf"(?P<word>{word})(?:{_AFTER_THE_WORD})", re.IGNORECASE)) for role, word in _FAMILY_WORDS.items()
+]
+# The word may also come last, as in cat_prob. These are tried first, so that class_0_prob is a probability.
+_FAMILY_PATTERNS[2:2] = [
+    (role, re.compile(rf"(?P<member>.+?)[\s._-]+(?P<word>{_FAMILY_WORDS[role]})", re.IGNORECASE))
+    for role in ("logits", "probs")
+]
+_NUMBERED = re.compile(r"(?:(?:class|label)[\s._-]*)?([0-9]{1,18})(?:\.0)?", re.IGNORECASE)
+
+
+class Meaning(NamedTuple):
+    """What a name says.
+
+    Attributes:
+        role: what the column holds, or None if its name does not say.
+        rank: among whole names of one role, the lowest is preferred.
+        family: for one of a family of columns, the word that they share.
+        member: for one of a family of columns, the class that it stands for.
+    """
+
+    role: Role | None = None
+    rank: int = 0
+    family: str | None = None
+    member: str | None = None
+
+
+def meaning_of(name: str) -> Meaning:
+    """For example, "Prob 2" is the member "2" of a family of probabilities."""
+    name = name.strip("#. \t")
+    if (whole := _LOOKUP.get(_letters(name))) is not None:
+        return Meaning(*whole)
+    if _SPLIT_PREFIX.match(name) and (whole := _LOOKUP.get(_letters(_SPLIT_PREFIX.sub("", name, count=1)))):
+        return Meaning(whole[0], rank=3)
+    if name.isascii() and name.isdecimal():  # pandas' default names
+        return Meaning("scores", family="", member=name)
+    for role, pattern in _FAMILY_PATTERNS:
+        if match := pattern.fullmatch(name):
+            family = match["word"].lower() if role == "scores" else role
+            return Meaning(role, family=family, member=match["member"] or match["enclosed"])
+    return Meaning()
+
+
+def number_of(member: str) -> int | None:
+    """The class number in "2", "class_2" or "LABEL_2"; None for any other name."""
+    match = _NUMBERED.fullmatch(member)
+    return int(match[1]) if match else None
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())

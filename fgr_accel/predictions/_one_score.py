@@ -1,0 +1,187 @@
+"""Files with one score a row, which is either the predicted class's confidence or the score of one of two classes."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fgr_accel._core.arrays import IGNORE, Array
+from fgr_accel._core.classes import fold_case
+from fgr_accel.predictions._cells import Column, stack
+from fgr_accel.predictions._labels import distinct, has_names, indices_among, shared_classes
+from fgr_accel.predictions._names import number_of
+from fgr_accel.predictions._options import Kind
+
+_NEGATIVE_AND_POSITIVE = (("-1", "1"), ("no", "yes"), ("neg", "pos"), ("negative", "positive"), ("label_0", "label_1"))
+
+
+@dataclass
+class OneScore:
+    """The columns of such a file.
+
+    Attributes:
+        member: the class in the score's name, as in prob_1 or prob_tumor.
+        stated: whether the user gave the kind, so that it is not doubted.
+        classes: the class names that the user or the file gave.
+    """
+
+    score: Column
+    kind: Kind
+    member: str | None
+    stated: bool
+    labels: Column
+    prediction: Column | None
+    classes: list[str] | None
+
+    def read(self) -> tuple[dict[str, Any], str]:
+        """The keyword arguments of `Predictions`, and what the score was taken for."""
+        values = stack([self.score])
+        if self.kind == "confidence":
+            return self._confidence(values)
+        settled = self.member is not None and number_of(self.member) != 0
+        if self.prediction is None or self.stated or settled or (self.kind == "logits" and not has_names(self.labels)):
+            return self._binary(values)
+        fields = self._top_label(values, self.prediction)
+        predicted = _of_two_classes(fields)
+        like_a_confidence = predicted is None or (values.min() >= 0.5 and not predicted.all())
+        if self.kind == "probs" and self.member is None and like_a_confidence:
+            return fields, self._as_confidence()
+        if predicted is None:
+            return self._binary(values)
+        if (scored := _scored_class(values, predicted, 0.5 if self.kind == "probs" else 0)) is None:
+            raise ValueError(
+                f"{self.score.name} does not agree with {self.prediction.name}. Give --scores probs if it is the "
+                "probability of class 1, or --scores confidence if it is that of the predicted class."
+            )
+        return self._two_columns(values, _class_pair(fields), scored)
+
+    def _confidence(self, values: Array) -> tuple[dict[str, Any], str]:
+        if self.prediction is None:
+            raise ValueError(
+                f"{self.score.name} is a confidence, but there is no column of predicted classes. Name it with "
+                "--prediction-column, or give --scores probs if it is the probability of class 1."
+            )
+        fields = self._top_label(values, self.prediction)
+        predicted = _of_two_classes(fields)
+        if not self.stated and predicted is not None and values.min() < 0.49:
+            # Of two classes, the predicted one has at least half of the probability.
+            scored = _scored_class(values, predicted, 0.5)
+            if scored is not None and len(values) >= 20 and 0 < predicted.mean() < 1:
+                self.kind = "probs"
+                return self._two_columns(values, _class_pair(fields), scored)
+            warnings.warn(
+                f"Only two classes occur, yet {self.score.name} is below 0.5 in {(values < 0.5).sum():,} rows. If it "
+                "is the probability of class 1, give --scores probs.",
+                stacklevel=2,
+            )
+        return fields, self._as_confidence()
+
+    def _as_confidence(self) -> str:
+        assert self.prediction is not None
+        return f"the confidence in the predicted class, which is in {self.prediction.name}"
+
+    def _top_label(self, values: Array, prediction: Column) -> dict[str, Any]:
+        if prediction.classes.shape != self.labels.classes.shape:
+            raise ValueError(
+                f"Unequal lengths: {prediction.name} and {self.labels.name}. Give one of each for each row."
+            )
+        names = self.classes or shared_classes(self.labels, prediction)
+        labels, predictions = (
+            c.classes if names is None else indices_among(c, names) for c in (self.labels, prediction)
+        )
+        return {"confidences": values, "predictions": predictions, "labels": labels, "classes": names}
+
+    def _binary(self, values: Array) -> tuple[dict[str, Any], str]:
+        """The reading where no column of predictions says which class is scored."""
+        pair = self.classes or self._two_classes()
+        if len(pair) != 2:
+            raise ValueError(f"One column of scores is for two classes, but {len(pair)} class names were given.")
+        if self.member is not None and number_of(self.member) != 0:
+            return self._two_columns(values, pair, self._position_of(self.member, pair))
+        labels = indices_among(self.labels, pair)
+        if self.member is not None and self.classes is None:
+            self._doubt_column_zero(values, labels)
+        elif self.kind == "probs" and not self.stated and len(values) >= 20 and values.min() >= 0.5:
+            warnings.warn(
+                f"{self.score.name} is never below 0.5, yet it is taken for the probability of class {pair[1]}. If it "
+                "is that of the predicted class, give --prediction-column.",
+                stacklevel=2,
+            )
+        return self._two_columns(values, pair, 1)
+
+    def _two_classes(self) -> list[str]:
+        """The negative and the positive class, from the labels."""
+        found = {fold_case(str(value)): str(value) for value in distinct(self.labels)}
+        if found.keys() <= {"0", "1"}:
+            return ["0", "1"]
+        if len(found) > 2:
+            raise ValueError(
+                f"{self.labels.name} has {len(found):,} classes, but there is one score a row, which is out of range "
+                "for two classes. Add the predicted class (--prediction-column). If the labels are the model's own "
+                "answers, as timm writes them, give the true ones with --true-labels."
+            )
+        for pair in _NEGATIVE_AND_POSITIVE:
+            if found.keys() <= set(pair):
+                return [found.get(name, name) for name in pair]
+        if self.member is not None and len(found) == 2 and fold_case(self.member) in found:
+            return [found[name] for name in sorted(found, key=lambda name: name == fold_case(self.member or ""))]
+        raise ValueError(
+            f"It does not say which of {list(found.values())} is scored by {self.score.name}. Give --classes with both "
+            "names, the scored one last."
+        )
+
+    def _position_of(self, member: str, pair: list[str]) -> int:
+        folded = [fold_case(name) for name in pair]
+        if fold_case(member) in folded:
+            return folded.index(fold_case(member))
+        if number_of(member) != 1 and fold_case(member) not in ("true", "pos", "positive", "yes") and not self.classes:
+            warnings.warn(
+                f"{self.score.name} is taken for the score of class {pair[1]}. Give --classes, with the names in the "
+                "labels' order, to confirm or change that.",
+                stacklevel=2,
+            )
+        return 1
+
+    def _doubt_column_zero(self, values: Array, labels: Array) -> None:
+        """A lone prob_0 may be a network's only output, which scores class 1, or the score of class 0."""
+        cure = "Give --classes 0 1 if it scores class 1, or --classes 1 0 if it scores class 0."
+        negatives, positives = values[labels == 0], values[labels == 1]
+        if min(len(negatives), len(positives)) >= 5 and negatives.mean() > positives.mean():
+            raise ValueError(f"The lone column {self.score.name} is higher for class 0 than for class 1. {cure}")
+        warnings.warn(f"The lone column {self.score.name} is read as the score of class 1, not 0. {cure}", stacklevel=2)
+
+    def _two_columns(self, values: Array, pair: list[str], scored: int) -> tuple[dict[str, Any], str]:
+        if scored == 0:
+            values = -values.astype(np.float64) if self.kind == "logits" else 1 - values.astype(np.float64)
+        classes = None if pair == ["0", "1"] else pair
+        fields = {self.kind: values, "labels": indices_among(self.labels, pair), "classes": classes}
+        return fields, f"the {'logit' if self.kind == 'logits' else 'probability'} of class {pair[scored]}"
+
+
+def _classes_in(fields: dict[str, Any]) -> list[int]:
+    return [int(index) for index in np.union1d(fields["labels"], fields["predictions"]) if index != IGNORE]
+
+
+def _class_pair(fields: dict[str, Any]) -> list[str]:
+    found = _classes_in(fields)
+    if fields["classes"] is not None:
+        return fields["classes"]
+    return ["0", "1"] if set(found) <= {0, 1} else [str(index) for index in found]
+
+
+def _of_two_classes(fields: dict[str, Any]) -> Array | None:
+    """Whether each prediction is the second of two classes, or None if the classes are not two."""
+    found = _classes_in(fields)
+    if len(_class_pair(fields)) != 2:
+        return None
+    return fields["predictions"] == (1 if set(found) <= {0, 1} else found[-1])
+
+
+def _scored_class(values: Array, second: Array, middle: float) -> int | None:
+    """Which of two classes is predicted above some threshold on `values`, or None if no threshold explains `second`."""
+    if second.all() or not second.any():
+        return int(second[0] == (np.median(values) > middle))
+    if values[~second].max() <= values[second].min():
+        return 1
+    return 0 if values[second].max() <= values[~second].min() else None

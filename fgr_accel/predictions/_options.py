@@ -1,0 +1,51 @@
+"""What a user can say about a predictions file, and the limits on its size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from fgr_accel._core.files import StrPath
+
+Kind = Literal["logits", "probs", "confidence"]
+
+MOST_VALUES = 2_000_000_000  # in one array or column; ImageNet's training set has 1.3 billion scores
+MOST_BYTES_OF_CSV = 2 << 30
+MOST_BYTES_OF_JSON_OR_XLSX = 1 << 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileOptions:
+    """The keyword arguments of `Predictions.load`, which documents them. Each is also a flag of the commands."""
+
+    scores: Kind | None = None
+    score_columns: Sequence[str] | None = None
+    label_column: str | None = None
+    prediction_column: str | None = None
+    domain_column: str | None = None
+    classes: Sequence[str] | None = None
+    true_labels: StrPath | None = None
+    encoding: str = "utf-8"
+    sheet: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.scores not in (None, *get_args(Kind)):
+            raise ValueError(f"scores must be one of {get_args(Kind)}, got {self.scores!r}.")
+        if self.classes is not None and len(set(self.classes)) != len(self.classes):
+            raise ValueError("A name occurs twice among the classes. Give each class once, in the order of the scores.")
+
+    def named_columns(self) -> list[str]:
+        """All columns that the user named."""
+        single = (self.label_column, self.prediction_column, self.domain_column)
+        return [*(self.score_columns or ()), *(name for name in single if name is not None)]
+
+
+def check_values(name: str, count: int) -> None:
+    """Refuse an array that is too large, before it is read."""
+    if count > MOST_VALUES:
+        raise ValueError(f"{name} has {count:,} values; the limit is {MOST_VALUES:,}. Use a sample of the rows.")
+
+
+def check_bytes(size: int, limit: int) -> None:
+    """Refuse a text file or workbook that is too large, before it is parsed."""
+    if size > limit:
+        raise ValueError(f"It holds more than {limit:,} bytes, the limit for its format. Save it as Parquet or .npz.")

@@ -1,0 +1,236 @@
+"""Reads a predictions file into the fields of `Predictions`, and says which reading it took."""
+
+import json
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fgr_accel._core.arrays import IGNORE, Array
+from fgr_accel._core.classes import fold_case, match_classes
+from fgr_accel._core.files import check_stamp
+from fgr_accel.predictions._cells import Column, stack
+from fgr_accel.predictions._columns import (
+    find_labels,
+    find_prediction,
+    named,
+    preferred,
+    with_role,
+)
+from fgr_accel.predictions._labels import (
+    class_numbers,
+    has_names,
+    indices_among,
+    match_to_columns,
+    names_from_predictions,
+)
+from fgr_accel.predictions._one_score import OneScore
+from fgr_accel.predictions._options import FileOptions, Kind
+from fgr_accel.predictions._readers import read_columns
+from fgr_accel.predictions._score_columns import ScoreColumns, find_scores
+from fgr_accel.predictions._true_labels import read_true_labels
+
+_CLASS_LISTS = ("classes", "classes_", "class_names", "label_names")
+
+
+@contextmanager
+def reading_file(path: Path) -> Iterator[None]:
+    """Check that the file exists, and put its name before any complaint about its content."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give a file of predictions.")
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    if not path.stat().st_size:
+        raise ValueError(f"{path} is empty. Save it again.")
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    except MemoryError:
+        raise ValueError(f"{path} does not fit in this computer's memory. Use a sample of its rows.") from None
+
+
+def read_fields(path: Path, options: FileOptions) -> tuple[dict[str, Any], str]:
+    """The keyword arguments of `Predictions`, and a sentence that says how the file was read."""
+    columns = read_columns(path, options)
+    if (metadata := _own_metadata(path)) is not None:
+        return _own_fields(columns, metadata)
+    if options.true_labels is None:
+        labels = find_labels(columns, options)
+    else:
+        with reading_file(Path(options.true_labels)):
+            labels = read_true_labels(Path(options.true_labels), columns, options)
+    if options.domain_column is None:
+        domains = preferred(with_role(columns, "domain"), "--domain-column")
+    else:
+        domains = named(columns, options.domain_column)
+    columns = [column for column in columns if column is not labels and column is not domains]
+    scores = find_scores(columns, labels, options)
+    if len(scores.columns[0].values) != len(labels.values):
+        raise ValueError(
+            f"Unequal lengths: {len(scores.columns[0].values)} rows of scores but {len(labels.values)} labels."
+        )
+    taken = set(scores.columns)
+    prediction = find_prediction([column for column in columns if column not in taken], labels, options)
+    kind, reason = _kind_of(scores, labels, prediction, options)
+    classes = _class_list(columns, labels, options)
+
+    if prediction is not None and _is_ranked(scores, prediction):
+        if kind == "logits":
+            raise ValueError("It holds the logits of the top classes alone. Export probabilities, or all logits.")
+        scores, kind = ScoreColumns([scores.columns[0].first_entries()], "confidence", None), "confidence"
+    if scores.is_matrix:
+        if kind == "confidence":
+            raise ValueError(f"A confidence is one number a row, but {scores.title} holds several.")
+        fields = _matrix_fields(scores, kind, labels, prediction, classes)
+        taken_for = "logits" if kind == "logits" else "probabilities"
+    else:
+        fields, taken_for = OneScore(
+            score=scores.columns[0],
+            kind=kind,
+            member=scores.members[0] if scores.members else None,
+            stated=options.scores is not None,
+            labels=labels,
+            prediction=None if prediction is None else prediction.first_entries(),
+            classes=classes,
+        ).read()
+
+    parts = [f"{scores.title} as {taken_for}{reason}", f"{labels.name} as the true class"]
+    if domains is not None:
+        fields["domains"] = domains.values if domains.values.dtype.kind in "iu" else domains.text
+        parts.append(f"{domains.name} as the domain")
+    return fields, _sentence(parts, fields["classes"])
+
+
+def _sentence(parts: list[str], classes: Sequence[str] | None) -> str:
+    sentence = f"Read {'; '.join(parts)}."
+    if classes is None:
+        return sentence
+    shown = classes if len(classes) <= 6 else [*classes[:4], "...", classes[-1]]
+    return f"{sentence} The classes, in order: {', '.join(shown)}."
+
+
+def _own_metadata(path: Path) -> dict[str, str] | None:
+    """The header of a file that this library wrote, or None for any other file."""
+    if path.suffix.lower() != ".safetensors":
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+    except SafetensorError:
+        return None
+    if not metadata.get("format", "").startswith("fgr-accel/"):
+        return None
+    check_stamp(metadata, "predictions", "It")
+    return metadata
+
+
+def _own_fields(columns: list[Column], metadata: dict[str, str]) -> tuple[dict[str, Any], str]:
+    """Our own format says all that there is to say, so no option applies to it."""
+    known = ("logits", "probs", "confidences", "predictions", "labels", "domains")
+    fields = {column.name: column.stored for column in columns if column.name in known}
+    if "labels" not in fields:
+        raise ValueError("It has no labels. Save it again.")
+    parts = [", ".join(name for name in known if name in fields) + " as they were saved"]
+    try:
+        if "domains" in metadata:
+            fields["domains"] = np.array(json.loads(metadata["domains"]))[fields["domains"].numpy()]
+        fields["classes"] = json.loads(metadata.get("classes", "null"))
+    except (ValueError, LookupError) as error:
+        raise ValueError(f"It has a damaged list of domains or classes ({error}). Save it again.") from None
+    return fields, _sentence(parts, fields["classes"])
+
+
+def _kind_of(scores: ScoreColumns, labels: Column, prediction: Column | None, options: FileOptions) -> tuple[Kind, str]:
+    """The kind of the scores, and the reason for it if neither a name nor the user says."""
+    if (kind := options.scores or scores.kind) is not None:
+        return kind, ""
+    if scores.sum_to_one():
+        return "probs", " (every row lies in [0, 1] and sums to 1)"
+    if (fold_case(scores.title), fold_case(labels.name)) == ("predictions", "label_ids"):
+        return "logits", " (as transformers' Trainer writes them)"
+    if prediction is not None and fold_case(scores.title) == "score" and not scores.is_matrix:
+        return "probs", ""  # as a transformers pipeline writes it; anything outside [0, 1] is refused later
+    stack(scores.columns)  # a cell that is no number is the likelier cause
+    doubt = "their rows do not sum to 1" if scores.is_matrix else "one column cannot show it"
+    raise ValueError(
+        f"Nothing says whether the scores in {scores.title} are logits or probabilities, and {doubt}. Give --scores "
+        "logits or --scores probs."
+    )
+
+
+def _class_list(columns: list[Column], labels: Column, options: FileOptions) -> list[str] | None:
+    """The class names that the user gave, or that the file keeps in an array of their own."""
+    if options.classes is not None:
+        return [str(name) for name in options.classes]
+    for column in columns:
+        if fold_case(column.name) in _CLASS_LISTS:
+            try:
+                names = column.text.tolist()
+            except ValueError as error:
+                warnings.warn(f"The class names are not used: {error}", stacklevel=2)
+                return None
+            if column.values.ndim != 1 or len(set(names)) != len(names):
+                return None  # a name for each row
+            # Folders named 0, 1, 10, 2, ... are listed as text, and the labels are positions in that list.
+            reordered = sorted(class_numbers(names) or []) == list(range(len(names)))
+            return None if reordered and column.values.dtype == object and not has_names(labels) else names
+    return None
+
+
+def _is_ranked(scores: ScoreColumns, prediction: Column) -> bool:
+    """Whether the scores are those of the top classes from the highest down, as timm writes them with --topk."""
+    if not scores.is_matrix or (prediction.values.ndim == 1 and prediction.meaning.member is None):
+        return False
+    return bool((np.diff(stack(scores.columns), axis=1) <= 0).all())
+
+
+def _matrix_fields(
+    scores: ScoreColumns, kind: Kind, labels: Column, prediction: Column | None, classes: list[str] | None
+) -> dict[str, Any]:
+    """The fields of a file that has a score for every class."""
+    matrix, members = stack(scores.columns), scores.members
+    count, columns_have_names = matrix.shape[1], members is not None and class_numbers(members) is None
+    if prediction is not None and (
+        prediction.meaning.role != "prediction" or prediction.values.shape != matrix.shape[:1]
+    ):
+        prediction = None
+    if classes is None and prediction is not None and has_names(labels) and not columns_have_names:
+        classes = names_from_predictions(prediction, matrix.argmax(1), count)
+    if classes is None:
+        indices, classes = match_to_columns(labels, members, count)
+    else:
+        if len(classes) != count:
+            raise ValueError(f"There are {len(classes)} class names for {count} columns of scores.")
+        if columns_have_names and {*map(fold_case, classes)} & {*map(fold_case, members or ())}:
+            matrix = matrix[:, match_classes(classes, members, count).outputs]
+        indices = indices_among(labels, classes)
+    if prediction is not None:
+        _compare_predictions(prediction, matrix, classes)
+    stored = scores.columns[0].stored
+    if isinstance(stored, Tensor) and stored.shape == matrix.shape:
+        return {kind: stored, "labels": indices, "classes": classes}  # in its own precision
+    return {kind: matrix, "labels": indices, "classes": classes}
+
+
+def _compare_predictions(prediction: Column, matrix: Array, classes: list[str] | None) -> None:
+    """Warn if the file's own predictions are often not the class with the highest score."""
+    try:
+        stated = prediction.classes if classes is None else indices_among(prediction, classes)
+    except ValueError:  # the column is not needed
+        return
+    if stated.dtype.kind == "U":
+        return
+    own = matrix[np.arange(len(matrix)), stated.clip(0, matrix.shape[1] - 1)]
+    share = float(((own < matrix.max(1)) & (stated != IGNORE)).mean())
+    if share > 0.01:
+        warnings.warn(
+            f"In {share:.1%} of the rows, {prediction.name} is not the class with the highest score. The metrics use "
+            "the highest score. Check the order of the classes.",
+            stacklevel=2,
+        )
