@@ -205,8 +205,9 @@ class Preprocessing:
         centres = torch.stack([output[:, output.shape[1] // 2, output.shape[2] // 2] for output in outputs]).double()
         gain, order = (centres[1:] - centres[0]).max(0)
         measured = torch.stack([-centres[0] / gain, 1 / gain])
-        stated = [getattr(self.stored, name, None) for name in ("image_mean", "image_std")]
-        for candidate in (stated, [0.0, 1.0]):  # these are free of the measurement's rounding
+        stated: list[Any] = [getattr(self.stored, name, None) for name in ("image_mean", "image_std")]
+        unscaled: list[Any] = [0.0, 1.0]
+        for candidate in (stated, unscaled):  # these are free of the measurement's rounding
             if all(values is not None and np.size(values) in (1, self.channels) for values in candidate):
                 exact = torch.from_numpy(np.array([np.broadcast_to(v, self.channels) for v in candidate], np.float64))
                 if torch.allclose(exact, measured, atol=1e-5):

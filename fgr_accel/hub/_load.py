@@ -166,8 +166,8 @@ def _load_adapter(folder: Path, token: str | None) -> Checkpoint:
         options = {"id2label": names, "label2id": None, "ignore_mismatched_sizes": True}
     model = _load_transformers(base_folder, list(whole), **options)
     with _building(folder):
-        adapted = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))
-        result = peft.set_peft_model_state_dict(adapted, weights)
+        adapted = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(str(folder)))
+        result: Any = peft.set_peft_model_state_dict(adapted, weights)
         if unused := result.unexpected_keys:
             raise ValueError(f"its base has no place for {unused[:3]}")
         model = adapted.merge_and_unload().requires_grad_(True).eval()

@@ -8,9 +8,11 @@ import timm
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import save_file
 from torch import nn
 
 from fgr_accel import Calibrated, load_calibrated, save_calibrated
+from fgr_accel.cli import main
 from fgr_accel.hub import Preprocessing, load_checkpoint
 from tests.hub.models import DATA_CONFIG, NAMES, PHOTO, fitted, make
 
@@ -175,3 +177,33 @@ def test_multi_label_and_text_models_are_refused(tmp_path):
             save_calibrated(refused, fitted(), tmp_path / "out")
     with pytest.raises(ValueError, match="2 class names for 3"):
         Calibrated(nn.Identity(), fitted(), labels=np.array(["a", "b"]))
+
+
+def test_a_timm_model_inside_transformers_keeps_its_preprocessing(tmp_path):
+    model, preprocessing = make("timm")
+    save_calibrated(model, fitted(), tmp_path / "timm", labels=NAMES, preprocessing=preprocessing)
+    wrapper = transformers.AutoModelForImageClassification.from_pretrained(str(tmp_path / "timm"))
+    save_calibrated(wrapper, fitted(), tmp_path / "wrapper")
+    own, wrapped = load_checkpoint(tmp_path / "timm"), load_checkpoint(tmp_path / "wrapper")
+    assert wrapped.labels == NAMES
+    assert torch.equal(wrapped.preprocessing(PHOTO), own.preprocessing(PHOTO))
+    assert wrapped.preprocessing.changed(image_size=8)(PHOTO).shape == (3, 8, 8)
+
+
+def test_a_fixed_size_model_is_built_for_another_size(tmp_path):
+    model, preprocessing = make("distilled")
+    save_calibrated(model, fitted(), tmp_path, preprocessing=preprocessing)
+    checkpoint = load_checkpoint(tmp_path, image_size=32)
+    assert checkpoint.model(checkpoint.preprocessing(PHOTO)[None]).shape == (1, 3)
+    assert (checkpoint.preprocessing.input_size, checkpoint.preprocessing.mean) == ((3, 32, 32), DATA_CONFIG["mean"])
+
+
+def test_predict_refuses_a_model_that_gives_nan(tmp_path, capsys):
+    model, preprocessing = make("timm")
+    save_calibrated(model, fitted(), tmp_path, preprocessing=preprocessing)
+    model.fc.bias.data[0] = torch.nan
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    PHOTO.save(tmp_path / "photo.png")
+    assert main(["predict", str(tmp_path), str(tmp_path / "photo.png"), "--json"]) == 1
+    printed, messages = capsys.readouterr()
+    assert (printed, "gives NaN" in messages) == ("", True)
