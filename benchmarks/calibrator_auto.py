@@ -1,7 +1,7 @@
 """How well `auto` chooses on real scores, and how long `fgr-accel calibrate` takes with it.
 
-python benchmarks/calibrator_auto.py choice ../shared/data/logits --rows 50 200 --draws 100
-python benchmarks/calibrator_auto.py choice ../shared/data/logits --rows 5000 --draws 3
+python benchmarks/calibrator_auto.py choice FOLDER --rows 50 200 --draws 100
+python benchmarks/calibrator_auto.py choice FOLDER --rows 5000 --draws 3
 python benchmarks/calibrator_auto.py speed
 """
 
@@ -34,7 +34,7 @@ def load(path):
 def one_draw(predictions, rows, seed):
     """The choice of `auto`, and the NLL on all other rows of: none, temperature, the lowest held-out NLL, `auto`.
 
-    The lowest held-out NLL was the rule of version 0.1.0. From 1,000 rows on, its candidates are those of today.
+    The lowest held-out NLL was the rule of version 0.1.0. At 5,000 rows it had the same candidates.
     """
     order = np.random.default_rng(seed).permutation(len(predictions))
     fitting, test = predictions[order[:rows]], predictions[order[rows:]]

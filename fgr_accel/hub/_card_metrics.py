@@ -72,7 +72,8 @@ def results_table(figures: dict[str, Any]) -> str:
         [
             name,
             title,
-            *(show(key, group[side][key]) for key in SHOWN),
+            # JSON has no infinity, so an infinite NLL is stored as None.
+            *(show(key, math.inf if group[side][key] is None else group[side][key]) for key in SHOWN),
             f"{group['tpcr']:.2%}" if side == "after" else "",
         ]
         for name, group in figures["groups"].items()

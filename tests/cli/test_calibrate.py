@@ -74,6 +74,16 @@ def test_the_temperature_is_printed_and_harm_or_chance_draws_a_warning(capsys):
     assert capsys.readouterr().err.count("near chance") == 1
 
 
+def test_a_masked_label_is_named_and_its_nll_shown_as_infinite(capsys):
+    logits = LOGITS.clone()
+    logits[7, LABELS[7]] = -torch.inf
+    np.savez("masked.npz", logits=logits, labels=LABELS)
+    assert run("calibrate masked.npz --method temperature") == 0
+    printed, warned = capsys.readouterr()
+    assert (" inf " in printed, "row 7," in warned) == (True, True)
+    assert load_calibrator(".").temperature == pytest.approx(2, abs=0.15)
+
+
 def test_a_calibrator_of_ones_own_in_the_current_directory(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.path", list(sys.path))
     (tmp_path / "halving.py").write_text(
