@@ -24,12 +24,14 @@ def fit_on_images(job: Any, method: CalibratorInfo) -> tuple[Calibrator, Evaluat
     held_out = min(job.rows // 5, _MOST_HELD_OUT)
     if not method.needs_labels or held_out < _FEWEST_HELD_OUT or job.rows - held_out < method.min_rows:
         held_out = 0
-    fitting, scoring = _part(job.loader, range(held_out, job.rows)), _part(job.loader, range(held_out))
+    # The last images are held out, because the checkpoint records the first `job.rows` as those of the fit.
+    split = job.rows - held_out
+    fitting, scoring = _part(job.loader, range(split)), _part(job.loader, range(split, job.rows))
 
     mean, std = job.normalisation()
     calibrator: Any = method.create(mean=mean, std=std)
     calibrator.fit(job.model, fitting, progress=job.progress)
-    job.rows = min(job.rows - held_out, calibrator.settings.get("max_images", job.rows))
+    job.rows = min(split, calibrator.settings.get("max_images", split))
     print(f"Fitted {method.name} on {job.rows:,} images: {calibrator.summary()}.")
 
     if not held_out:
