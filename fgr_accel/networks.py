@@ -93,7 +93,7 @@ class CifarDenseNet(DenseNet):
 
 
 class PatchWhitening(nn.Module):
-    """Fixed 2×2 filters whose outputs on photographs are nearly uncorrelated and of unit variance, in both signs.
+    """Fixed 2×2 filters whose outputs on photographs are nearly uncorrelated and of similar size, in both signs.
 
     The principal components of such patches are close to Haar wavelets of the brightness and of two colour
     differences, so the filters are written down and need no pass over the data.
@@ -103,6 +103,8 @@ class PatchWhitening(nn.Module):
     # The standard deviation of each component on normalised CIFAR-10 training images. The rows are the brightness
     # and the two colour differences; the columns are the mean and the horizontal, vertical and diagonal differences.
     _DEVIATIONS = ((3.97, 0.72, 0.78, 0.29), (1.15, 0.15, 0.16, 0.05), (0.53, 0.081, 0.085, 0.03))
+    # Added to each variance. Without it the faintest components are amplified so much that noise swamps the rest.
+    _FLOOR = 0.1
     _COLOURS = {1: ((1.0,),), 3: ((1.0, 1.0, 1.0), (1.0, 0.0, -1.0), (1.0, -2.0, 1.0))}  # noqa: RUF012
 
     def __init__(self, in_chans: int) -> None:
@@ -112,7 +114,7 @@ class PatchWhitening(nn.Module):
         colours = F.normalize(torch.tensor(self._COLOURS[in_chans]))
         haar = F.normalize(torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
         variances = torch.tensor(self._DEVIATIONS[:in_chans]).view(-1, 1) ** 2
-        filters = torch.kron(colours, torch.kron(haar, haar)) / (variances + 5e-4).sqrt()
+        filters = torch.kron(colours, torch.kron(haar, haar)) / (variances + self._FLOOR).sqrt()
         self.register_buffer("filters", torch.cat([filters, -filters]).view(-1, in_chans, 2, 2))
 
     def forward(self, x: Tensor) -> Tensor:

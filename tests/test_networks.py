@@ -30,6 +30,7 @@ def residual_parameters(layers, channels, stem, bottleneck):
         ("cifar_resnet50", 23_520_842, (2048, 4, 4)),
         ("cifar_resnet110", residual_parameters((3, 4, 26, 3), (64, 128, 256, 512), 64, True), (2048, 4, 4)),
         ("cifar_wide_resnet26_10", residual_parameters((4, 4, 4), (160, 320, 640), 16, False), (640, 8, 8)),
+        ("cifar_fast", 9 * (24 * 64 + 64 * 64 + 64 * 128 + 3 * 128 * 128) + 4 * 320 + 1290, (128, 3, 3)),
         ("cifar_densenet121", 6_956_298, (1024, 4, 4)),
     ],
 )
@@ -45,6 +46,20 @@ def test_timms_usual_options():
     with torch.device("meta"):
         model = timm.create_model("cifar_wide_resnet26_10", features_only=True, drop_rate=0.1)
         assert [part.shape[1:3] for part in model(torch.zeros(2, 3, 32, 32))] == [(160, 32), (320, 16), (640, 8)]
+
+
+def test_the_fast_networks_stem_whitens_photographs_and_does_not_train():
+    from sklearn.datasets import load_sample_image
+
+    model = timm.create_model("cifar_fast")
+    photo = torch.tensor(load_sample_image("china.jpg")).permute(2, 0, 1)[None] / 255
+    photo = (torch.nn.functional.avg_pool2d(photo, 8) - 0.5) / 0.2
+    whitened = torch.nn.functional.conv2d(photo, model.stem.filters[:12])[0].flatten(1)
+    raw = torch.nn.functional.unfold(photo, 2)[0]
+    assert torch.corrcoef(whitened).abs().median() < 0.15 < 0.8 < torch.corrcoef(raw).abs().median()
+    assert not list(model.stem.parameters())
+    assert torch.allclose(model.stages[1][4](features := torch.rand(1, 128, 5, 5)), features)
+    assert timm.create_model("cifar_fast", in_chans=1)(torch.rand(2, 1, 28, 28)).shape == (2, 10)
 
 
 def test_the_tiny_imagenet_head():

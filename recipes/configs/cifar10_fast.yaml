@@ -1,13 +1,13 @@
-# Cross-entropy beside the two lines with RandomPerturbation, on a network that a CPU trains to 90% in half an hour.
+# Cross-entropy beside the two lines with RandomPerturbation, on a network that a CPU trains in half an hour.
 data: cifar10
 model: cifar_fast
 method: [ce, fgr_wide]
 gamma: 5  # the paper's, for --method fgr
-epochs: 8
+epochs: 6
 batch_size: 250
 optimizer: nmuon
 optimizer_args: {momentum: 0.6}
-lr: 0.02
+lr: 0.04
 weight_decay: 0.05
 warmup_epochs: 0.2
 clip_norm: 0

@@ -1,4 +1,4 @@
-# Fine-tuning on PACS photographs alone, with and without the wide views. Score it with train_fgr.py.
+# Fine-tuning on PACS photographs alone, with and without the wide views.
 data: pacs
 train_domain: photo
 holdout: 0.2
@@ -9,6 +9,8 @@ squash: true
 method: [ce, fgr_wide]
 epochs: 6
 batch_size: 32
+max_images: 1200
 shifts: all
+shift_images: 160
 save_shifted: false
 workers: 0
