@@ -1,6 +1,6 @@
 """The cost of a rectified training step, as a ratio to a plain step in the same run.
 
-    python benchmarks/step_overhead.py [--rounds 16] [--batch 32] [--size 224]
+    python benchmarks/step_overhead.py [--rounds 16] [--batch 32] [--size 224] [--models NAME ...] [--head-only]
 
 Each variant has its own copy of the model, and they take turns in a rotating order. Time is the ratio of the summed
 rounds, which should be a multiple of 8; on a CPU it is the process time of one thread. Memory is the peak of the
@@ -14,17 +14,16 @@ import time
 import timm
 import torch
 from torch.nn import functional as F
-from torchjd import autojac
-from torchjd.aggregation import DualProj
 
-from fgr_accel import DCTLowPass, GradientRectifier
+import fgr_accel.networks  # noqa: F401
+from fgr_accel import DCTLowPass, GradientRectifier, RandomPerturbation
 from fgr_accel.losses import SoftECE
 from fgr_accel.report._markdown import markdown_table
 from fgr_accel.training import _rectifier
 
 MEAN, STD = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-OURS = {"head": {}, "all, refresh=8": {"scope": "all", "refresh": 8}, "all": {"scope": "all"}}
+OURS = {"head": {}, "head, wide views": {}, "all, refresh=8": {"scope": "all", "refresh": 8}, "all": {"scope": "all"}}
 VARIANTS = ("plain", *OURS, "TorchJD, all")
 
 
@@ -51,10 +50,8 @@ def timed(owner, name):
 
 
 for owner, names in (
-    (GradientRectifier, ["_before_forward", "_after_forward", "_watch_logits"]),
-    (_rectifier.Constraints, ["values_and_slopes"]),
-    (_rectifier.Scope, ["closed_form", "back_propagate"]),
-    (_rectifier.Steps, ["join_backward", "_finish"]),
+    (GradientRectifier, ["_change_rows", "_mark_logits", "_watch_backward", "_on_backward"]),
+    (_rectifier.Steps, ["_finish"]),
 ):
     for name in names:
         timed(owner, name)
@@ -80,8 +77,13 @@ def make_step(name, variant, images, labels):
     model = timm.create_model(**timm.models.resolve_model_input_args(name, {"img_size": images.shape[-1]})).to(DEVICE)
     optimizer, criterion = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9), F.cross_entropy
     if variant in OURS:
-        criterion = GradientRectifier(model, DCTLowPass(mean=MEAN, std=STD), **OURS[variant])
-    projection = DualProj(torch.tensor([1.0, 0.0], device=DEVICE))  # this preference makes it FGR's projection
+        view = RandomPerturbation if "wide" in variant else DCTLowPass
+        criterion = GradientRectifier(model, view(mean=MEAN, std=STD), **OURS[variant])
+    elif variant.startswith("TorchJD"):
+        from torchjd import autojac
+        from torchjd.aggregation import DualProj
+
+        projection = DualProj(torch.tensor([1.0, 0.0], device=DEVICE))  # this preference makes it FGR's projection
 
     def step():
         logits = model(images)
@@ -97,21 +99,21 @@ def make_step(name, variant, images, labels):
     return step, copies * sum(parameter.nbytes for parameter in model.parameters()) + images.nbytes
 
 
-def compare(name, rounds, batch, size):
+def compare(name, variants, rounds, batch, size):
     pixels = torch.rand(batch, 3, size, size)
     images = ((pixels - torch.tensor(MEAN)[:, None, None]) / torch.tensor(STD)[:, None, None]).to(DEVICE)
-    labels = torch.randint(1000, (batch,), device=DEVICE)
-    steps = {variant: make_step(name, variant, images, labels) for variant in VARIANTS}
+    labels = torch.randint(10, (batch,), device=DEVICE)
+    steps = {variant: make_step(name, variant, images, labels) for variant in variants}
     memory = {variant: held + peak_bytes(step) for variant, (step, held) in steps.items()}  # warms up as well
-    times, inside = dict.fromkeys(VARIANTS, 0), dict.fromkeys(VARIANTS, 0)
+    times, inside = dict.fromkeys(variants, 0), dict.fromkeys(variants, 0)
     for turn in range(rounds):
-        for variant in VARIANTS[turn % len(VARIANTS) :] + VARIANTS[: turn % len(VARIANTS)]:
+        for variant in variants[turn % len(variants) :] + variants[: turn % len(variants)]:
             INSIDE.clear()
             began = now()
             steps[variant][0]()
             times[variant] += now() - began
             inside[variant] += sum(INSIDE)
-    for variant in VARIANTS:
+    for variant in variants:
         cost = [f"{times[variant] / times['plain']:.2f}×", f"{memory[variant] / memory['plain']:.2f}×"]
         if variant == "plain":
             cost = [f"{times[variant] / rounds:.2f} s", f"{memory[variant] / 2**20:.0f} MiB"]
@@ -123,7 +125,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default in (("--rounds", 16), ("--batch", 32), ("--size", 224)):
         parser.add_argument(flag, type=int, default=default)
+    parser.add_argument("--models", nargs="+", default=["resnet18", "vit_tiny_patch16_224"])
+    parser.add_argument("--head-only", action="store_true")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    rows = [row for name in ("resnet18", "vit_tiny_patch16_224") for row in compare(name, *vars(arguments).values())]
+    variants = VARIANTS[:3] if arguments.head_only else VARIANTS
+    sizes = arguments.rounds, arguments.batch, arguments.size
+    rows = [row for name in arguments.models for row in compare(name, variants, *sizes)]
     print(markdown_table(["Model", "Step", "Time", "Peak memory", "Time by the plugin's own share"], rows, 2))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fgr_accel import Calibrated, DCTLowPass, GradientRectifier, metrics
+from fgr_accel import Calibrated, DCTLowPass, GradientRectifier, RandomPerturbation, metrics
 from fgr_accel.calibrators import CORD, ShiftAwareTemperature, VectorScaling
 from fgr_accel.data import CORRUPTIONS, corrupt
 from fgr_accel.losses import SoftECE
@@ -60,3 +60,25 @@ def test_the_launch_configs(name, engine):
     assert f"2 process(es), {engine}: {{'steps': 8" in python(
         "-m", "accelerate.commands.launch", *command, env=environment
     )
+
+
+@pytest.mark.parametrize("backend", [None, "inductor"])
+@pytest.mark.parametrize("scope", ["head", "all"])
+@pytest.mark.parametrize("own_loss", [True, False])
+@pytest.mark.parametrize("host", ["accelerate", "trainer"])
+def test_fp16_with_the_hosts_own_scaler(host, own_loss, scope, backend, monkeypatch):
+    from tests.training import mixes
+
+    mixes.check(mixes.Mix(host, "fp16", backend, scope, own_loss, "cuda"), monkeypatch)
+
+
+def test_random_perturbation_is_the_cpus_and_never_waits():
+    images, results = torch.rand(128, 3, 32, 32), []
+    for batch in (images, images.cuda()):
+        torch.manual_seed(0)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results.append(RandomPerturbation()(batch))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert (results[0] - results[1].cpu()).abs().mean() < 1e-3

@@ -4,12 +4,15 @@ The tables are those of ITU-T T.81, Annex K. Padding and rounding follow libjpeg
 grey level before quantisation can move a coefficient by a whole step.
 """
 
-import math
-from functools import cache
+from functools import cache, lru_cache
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from fgr_accel._core.devices import send
 
 # fmt: off
 _LUMA = (
@@ -30,22 +33,99 @@ _CHROMA = (
 ) + (99,) * 32
 # fmt: on
 
+# Halves of luma round up. Those of chroma round down, which keeps 255.5 in range. The thousandths keep float32 error
+# from deciding them.
+_LUMA_ROW = np.array([0.299, 0.587, 0.114])
+_TO_YCC = np.stack([_LUMA_ROW, ([0, 0, 1] - _LUMA_ROW) / 1.772, ([1, 0, 0] - _LUMA_ROW) / 1.402])
+_TO_YCC_OFFSETS = np.array([0.501, 128.4999, 128.4999])
+_TO_RGB = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]])
+_TO_RGB_OFFSETS = 0.501 - 128 * _TO_RGB[:, 1:].sum(1)
+
 
 @cache
-def quantisation_tables() -> Tensor:
+def quantisation_tables() -> np.ndarray:
     """Step sizes [100, 2, 64], by quality − 1, then luma or chroma."""
-    scale = torch.tensor([5000 // q if q < 50 else 200 - 2 * q for q in range(1, 101)], device="cpu")
-    base = torch.tensor([_LUMA, _CHROMA], device="cpu")
-    return ((base * scale[:, None, None] + 50) // 100).clamp(1, 255).float()
+    scale = np.array([5000 // q if q < 50 else 200 - 2 * q for q in range(1, 101)])
+    return ((np.array([_LUMA, _CHROMA]) * scale[:, None, None] + 50) // 100).clip(1, 255)
+
+
+def jpeg_round_trip(pixels: Tensor, quality: np.ndarray | Tensor, subsample: bool) -> Tensor:
+    """Compress and decompress float32 `pixels` [N, 1 or 3, H, W] that hold whole numbers from 0 to 255.
+
+    `quality` is on the CPU, with one integer per image; `subsample` chooses 4:2:0 over 4:4:4.
+    """
+    channels, height, width = pixels.shape[1:]
+    constants = _constants(pixels.device)
+    tables = quantisation_tables()[np.asarray(quality) - 1]
+    if channels == 1:
+        return _quantise([pixels], tables[:, :1])[0]
+
+    planes = _mix_channels(pixels, *constants.to_ycc).floor_()
+    luma, chroma = planes.split([1, 2], dim=1)
+    if subsample:
+        luma, chroma = _quantise([luma, _halve(chroma)], tables)
+        chroma = _double(chroma, height, width)
+    else:
+        luma, chroma = _quantise([luma, chroma], tables)
+    return _mix_channels(torch.cat([luma, chroma], dim=1), *constants.to_rgb).floor_().clamp_(0, 255)
+
+
+class _Constants(NamedTuple):
+    """Each pair is a matrix and the offset that is added to its product."""
+
+    to_ycc: tuple[Tensor, Tensor]
+    to_rgb: tuple[Tensor, Tensor]
+    to_eighths: tuple[Tensor, Tensor]  # from a flattened block to eight times its DCT coefficients
+    to_pixels: tuple[Tensor, Tensor]
+    zero: Tensor
 
 
 @cache
-def _basis(device: torch.device) -> Tensor:
-    """The orthonormal 2-D DCT of a flattened 8×8 block, as one 64×64 matrix."""
-    index = torch.arange(8, dtype=torch.float64, device="cpu")
-    line = torch.cos((2 * index + 1) * index[:, None] * math.pi / 16) / 2
-    line[0] = math.sqrt(1 / 8)
-    return torch.kron(line, line).float().to(device)
+def _constants(device: torch.device) -> _Constants:
+    index = np.arange(8)
+    line = np.cos((2 * index + 1) * index[:, None] * np.pi / 16) / 2
+    line[0] = np.sqrt(1 / 8)
+    basis = np.kron(line, line)  # the orthonormal 2-D DCT of a flattened 8×8 block
+    pairs = (
+        (_TO_YCC[..., None, None], _TO_YCC_OFFSETS.reshape(3, 1, 1, 1) / 3),
+        (_TO_RGB[..., None, None], _TO_RGB_OFFSETS.reshape(3, 1, 1, 1) / 3),
+        (8 * basis.T, -128 * 8 * basis.sum(1)),
+        (basis, np.full(64, 128.501)),
+    )
+    to_ycc, to_rgb, to_eighths, to_pixels = ((send(matrix, device), send(offset, device)) for matrix, offset in pairs)
+    return _Constants(to_ycc, to_rgb, to_eighths, to_pixels, torch.zeros((), dtype=torch.float32, device=device))
+
+
+def _mix_channels(planes: Tensor, matrix: Tensor, offset: Tensor) -> Tensor:
+    """Not a matrix product, which TF32 would round too coarsely. Each term takes a third of the offset."""
+    return torch.addcmul(offset, matrix, planes[:, None]).sum(2)
+
+
+def _quantise(groups: list[Tensor], tables: np.ndarray) -> list[Tensor]:
+    """Each group of planes [N, C, H, W] after the DCT, rounding to multiples of its table [N, 64], and the inverse.
+
+    The blocks of all groups go through each step together.
+    """
+    count, device = len(groups[0]), groups[0].device
+    constants = _constants(device)
+    blocks = [_pad(planes, 8, 8).unfold(2, 8, 8).unfold(3, 8, 8) for planes in groups]  # [N, C, down, across, 8, 8]
+    sizes = [group.shape[1:4].numel() for group in blocks]
+    flat = torch.cat([group.reshape(count, -1, 64) for group in blocks], dim=1)
+    on_device = send(tables, device).split(1, dim=1)
+    steps = torch.cat([table.expand(-1, size, -1) for table, size in zip(on_device, sizes, strict=True)], dim=1)
+    steps = steps.view(-1, 64)
+
+    # libjpeg holds coefficients in eighths. Doing the same settles ties, which flat blocks hit exactly.
+    eighths = torch.addmm(constants.to_eighths[1], flat.view(-1, 64), constants.to_eighths[0]).round_()
+    # Halves round away from zero. The factor is too near 1 to move any other quotient past a half.
+    levels = torch.addcdiv(constants.zero, eighths, steps, value=(1 + 2e-5) / 8).round_()
+    flat = torch.addmm(constants.to_pixels[1], levels.mul_(steps), constants.to_pixels[0]).floor_().clamp_(0, 255)
+
+    results = []
+    for part, group, planes in zip(flat.view(count, -1, 64).split(sizes, dim=1), blocks, groups, strict=True):
+        padded = part.view(group.shape).transpose(3, 4).flatten(4, 5).flatten(2, 3)
+        results.append(padded[..., : planes.shape[2], : planes.shape[3]])
+    return results
 
 
 def _pad(planes: Tensor, rows: int, columns: int) -> Tensor:
@@ -54,61 +134,19 @@ def _pad(planes: Tensor, rows: int, columns: int) -> Tensor:
     return F.pad(planes, padding, mode="replicate") if any(padding) else planes
 
 
-def _quantise(planes: Tensor, steps: Tensor) -> Tensor:
-    """Planes [N, C, H, W] after DCT, rounding to multiples of `steps` [N, 64], and the inverse DCT."""
-    count, channels, height, width = planes.shape
-    planes = _pad(planes, 8, 8)
-    down, across = planes.shape[2] // 8, planes.shape[3] // 8
-    blocks = planes.reshape(count, channels * down, 8, across, 8).transpose(2, 3).reshape(count, -1, 64)
-    basis, steps = _basis(planes.device), steps[:, None]
-    # libjpeg holds coefficients in eighths. Doing the same settles ties, which flat blocks hit exactly.
-    eighths = ((blocks - 128) @ (8 * basis.T)).round_()
-    levels = eighths.abs().add_(4 * steps + 0.5).div_(8 * steps).floor_().copysign_(eighths)
-    blocks = _to_bytes((levels.mul_(steps) @ basis).add_(128))
-    planes = blocks.view(count, channels * down, across, 8, 8).transpose(2, 3).reshape(planes.shape)
-    return planes[..., :height, :width]
-
-
-def _to_bytes(values: Tensor) -> Tensor:
-    # Halves round up; the extra thousandth keeps float32 error from deciding them.
-    return values.add_(0.501).floor_().clamp_(0, 255)
-
-
 def _halve(chroma: Tensor) -> Tensor:
     means = F.avg_pool2d(_pad(chroma, 2, 16), 2)
-    means[..., 0::2] += 1 / 4  # the rounding bias alternates between columns
-    means[..., 1::2] += 2 / 4
-    return means.floor_()
+    return means.add_(_alternating(1 / 4, 2 / 4, means.shape[-1], means.device)).floor_()
 
 
 def _double(chroma: Tensor, height: int, width: int) -> Tensor:
     chroma = chroma[..., : (width + 1) // 2]
     mode = "bilinear" if width > 4 else "nearest"  # libjpeg does not interpolate planes this narrow
     full = F.interpolate(chroma, scale_factor=2, mode=mode)
-    full[..., 0::2] += 8 / 16
-    full[..., 1::2] += 7 / 16
-    return full.floor_()[..., :height, :width]
+    return full.add_(_alternating(8 / 16, 7 / 16, full.shape[-1], full.device)).floor_()[..., :height, :width]
 
 
-def jpeg_round_trip(pixels: Tensor, quality: Tensor, subsample: bool) -> Tensor:
-    """Compress and decompress float32 `pixels` [N, 1 or 3, H, W] that hold whole numbers from 0 to 255.
-
-    `quality` is a CPU tensor with one integer per image; `subsample` chooses 4:2:0 over 4:4:4.
-    """
-    steps = quantisation_tables()[quality - 1].to(pixels.device, non_blocking=True)
-    if pixels.shape[1] == 1:
-        return _quantise(pixels, steps[:, 0])
-
-    red, green, blue = pixels.split(1, dim=1)
-    luma = (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
-    chroma = torch.cat([(blue - luma).div_(1.772), (red - luma).div_(1.402)], dim=1)
-    chroma = chroma.add_(128.4999).floor_()  # unlike luma, halves round down, which keeps 255.5 in range
-    luma = _quantise(_to_bytes(luma), steps[:, 0])
-    if subsample:
-        chroma = _double(_quantise(_halve(chroma), steps[:, 1]), *pixels.shape[-2:])
-    else:
-        chroma = _quantise(chroma, steps[:, 1])
-
-    cb, cr = (chroma - 128).split(1, dim=1)
-    green = luma.add(cb, alpha=-0.344136).add_(cr, alpha=-0.714136)
-    return _to_bytes(torch.cat([luma.add(cr, alpha=1.402), green, luma.add(cb, alpha=1.772)], dim=1))
+@lru_cache(32)
+def _alternating(even: float, odd: float, width: int, device: torch.device) -> Tensor:
+    """libjpeg's rounding bias, which alternates between columns."""
+    return send(np.resize([even, odd], width), device)

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from fgr_accel._core.torch_private import uncompiled
+
 _HEAD_NAMES = ("fc", "classifier", "head", "score")
 _IMAGE_ARGUMENTS = ("pixel_values", "input", "x", "images")
 
@@ -16,8 +18,8 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The model inside any `torch.compile` and data-parallel wrappers."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrap(inner)
+    inner = uncompiled(model)
+    return model if inner is model else unwrap(inner)
 
 
 def find_head(model: nn.Module) -> list[nn.Module]:

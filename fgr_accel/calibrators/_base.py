@@ -1,7 +1,7 @@
 """The interface that all calibrators share."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from fgr_accel._core.arrays import Scores, Values
 from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel._core.files import StrPath
 from fgr_accel._core.models import logits_of, weights_digest
+from fgr_accel._core.torch_private import KeepsDtypes
 from fgr_accel.calibrators import _rows
 from fgr_accel.calibrators._rows import Rows
 from fgr_accel.calibrators._storage import register_kind, save_calibrator
@@ -36,7 +37,7 @@ class CalibratedOutput(NamedTuple):
     unfamiliarity: Tensor | None = None
 
 
-class Calibrator(nn.Module):
+class Calibrator(KeepsDtypes):
     """A map from a classifier's logits to calibrated probabilities, and the base class for your own.
 
     `fit` learns it, `predict_proba` gives probabilities, and calling it gives log-probabilities, so that it can
@@ -369,10 +370,6 @@ class Calibrator(nn.Module):
             return torch.zeros(0)
         logits = torch.randn(4, self.num_classes or 0, generator=torch.Generator().manual_seed(0))
         return self(logits.to(next(self.buffers(), logits).device))
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # `model.half()` must not round the fitted values, so they follow the device alone.
-        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)
 
 
 class Folded(Calibrator, kind="folded"):

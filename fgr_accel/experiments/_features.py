@@ -33,21 +33,6 @@ class HeadAlone(nn.Module):
         return self.head(views[:, 0])
 
 
-class FilteredView(DCTLowPass):
-    """Filters a row by putting the view at its quality first."""
-
-    def _filter_rows(self, images: Tensor, rows: Tensor, quality: Tensor) -> Tensor:
-        views = torch.tensor([1 + self.quality.index(q) for q in quality.tolist()], dtype=torch.long)
-        result = images.clone()
-        result[rows, 0] = images[rows, views]
-        return result
-
-    def _check_shape(self, images: Any) -> None:
-        """Features have no image's shape or range."""
-
-    _check_range = _check_shape
-
-
 class Features:
     """The head's input for an image, looked up by its pixels. Runs with other splits and seeds share the files.
 

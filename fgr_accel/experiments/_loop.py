@@ -18,13 +18,12 @@ from fgr_accel._core.models import find_head, logits_of, unwrap
 from fgr_accel.experiments import _regression, _state
 from fgr_accel.experiments._batches import Order, training_loader
 from fgr_accel.experiments._config import Config
-from fgr_accel.experiments._features import FilteredView
 from fgr_accel.experiments._folder import RunFolder, label
 from fgr_accel.experiments._methods import METHODS, Objective
 from fgr_accel.experiments._penalties import Penalty, penalty_at
 from fgr_accel.experiments._scoring import predict, summarise
 from fgr_accel.experiments._setup import Setup
-from fgr_accel.training import DCTLowPass, GradientRectifier, RandomPerturbation
+from fgr_accel.training import DCTLowPass, GradientRectifier, PrecomputedLowPass, RandomPerturbation
 
 _LARGE_GAP = 0.1
 
@@ -102,7 +101,7 @@ def _view_and_share(setup: Setup, method: str) -> tuple[nn.Module | None, float]
         return RandomPerturbation(mean, std, settings["kinds"]), settings["rho"]
     if not METHODS[method].filters:
         return None, config.rho
-    make = DCTLowPass if setup.features is None else FilteredView
+    make = DCTLowPass if setup.features is None else PrecomputedLowPass
     return make(config.quality, mean, std), config.rho
 
 

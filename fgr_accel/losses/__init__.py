@@ -12,7 +12,7 @@ from fgr_accel.losses._focal import BSCEGRALoss, DualFocalLoss, FLSD53Loss, Foca
 from fgr_accel.losses._inputs import check_target as check_target
 from fgr_accel.losses._maxent import MaxEntLoss
 from fgr_accel.losses._mmce import MMCEPenalty
-from fgr_accel.losses._soft_ece import SoftECE
+from fgr_accel.losses._soft_ece import SoftBins as SoftBins, SoftECE
 
 __all__ = [
     "BSCEGRALoss",

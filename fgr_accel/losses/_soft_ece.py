@@ -1,9 +1,13 @@
 """A differentiable calibration error."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor, nn
 
-from fgr_accel.losses._inputs import checked, top_label
+from fgr_accel.losses._inputs import checked, standardise, top_label
+
+_EMPTY_BIN = 1e-8  # added to each bin's mass
 
 
 class SoftECE(nn.Module):
@@ -17,6 +21,10 @@ class SoftECE(nn.Module):
         bins: the number of centres.
         temperature: t above.
         ignore_index: rows with this label are left out.
+
+    Example:
+        >>> SoftECE()(torch.tensor([[0.9, 0.1], [0.9, 0.1]]).log(), torch.tensor([0, 1]))  # 90% sure, 50% right
+        tensor(0.4000)
     """
 
     def __init__(self, bins: int = 15, temperature: float = 0.1, *, ignore_index: int = -100) -> None:
@@ -31,23 +39,68 @@ class SoftECE(nn.Module):
         return f"bins={self.bins}, temperature={self.temperature}"
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        return self._from_sums(self._bin_sums(logits, target))
+        """Compute the loss.
 
-    def _bin_sums(self, logits: Tensor, target: Tensor, rows: Tensor | None = None) -> Tensor:
-        """Each bin's mass and its summed correctness − confidence, [2, bins], over the rows where `rows` is true.
+        Args:
+            logits: [N, K], or one column that scores class 1.
+            target: class indices [N], or probabilities [N, K].
 
-        Unlike the loss, these add up over processes.
+        Returns:
+            A scalar.
         """
         logits, target, weight = checked(logits, target, self.ignore_index)
-        if rows is not None:
-            weight = weight * rows
         confidence, correct = (column[:, None] for column in top_label(logits, target))
         centres = torch.linspace(0, 1, self.bins, dtype=logits.dtype, device=logits.device)
         share = (-((confidence - centres) ** 2) / self.temperature).softmax(1) * weight[:, None]
-        return torch.stack([share.sum(0), (share * (correct - confidence)).sum(0)])
-
-    def _from_sums(self, sums: Tensor) -> Tensor:
-        mass, gap = sums
-        squared = (gap**2 / (mass + 1e-8)).sum() / mass.sum().detach().clamp_min(1)
-        floor = torch.finfo(squared.dtype).tiny  # the root has an infinite slope at 0
+        mass, gap = share.sum(0), (share * (correct - confidence)).sum(0)
+        squared = (gap**2 / (mass + _EMPTY_BIN)).sum() / mass.sum().detach().clamp_min(1)
+        floor = torch.finfo(squared.dtype).tiny  # the root has an infinite derivative at 0
         return squared.clamp_min(floor).sqrt() * (squared > floor)
+
+
+class SoftBins:
+    """`SoftECE` on M subsets of a batch, with its gradient in closed form. That takes half the kernels of autograd.
+
+    `sums` [M, 2, bins] holds each bin's mass and its summed correctness − confidence. Unlike the loss, these add up
+    over processes.
+    """
+
+    def __init__(self, loss: SoftECE, logits: Tensor, target: Tensor, masks: Tensor) -> None:
+        self._shape = logits.shape
+        logits, target, weight = standardise(logits, target, loss.ignore_index)
+        self._weights = masks.to(logits.device, non_blocking=True) * weight  # [M, N]
+        self._probabilities = logits.softmax(1)
+        self._confidence, self._prediction = self._probabilities.max(1, keepdim=True)
+        labels = target.argmax(1) if target.ndim == 2 else target
+        self._error = (self._prediction == labels[:, None]).to(logits.dtype).sub_(self._confidence)
+        # Of −(c − u)² / t, only the terms in the centre u matter to the softmax: they are a line in c.
+        intercepts, self._rates = _lines(loss.bins, loss.temperature, logits.dtype, logits.device)
+        self._share = torch.addcmul(intercepts, self._confidence, self._rates).softmax(1)  # [N, bins]
+        self.sums = torch.stack([self._weights, self._weights * self._error.T], dim=1) @ self._share
+
+    def values_and_gradients(self, totals: Tensor) -> tuple[Tensor, Tensor]:
+        """The losses [M], and their gradients [M, *logits.shape], given the `sums` over all processes.
+
+        With r = gap / mass in each bin and n rows, the loss is L = √(Σ r·gap / n). A row with the error e and the
+        shares s, whose logarithms grow with its confidence at the rates a − s·a, has the derivative
+        dL/dc = Σ s·r·((a − s·a)(e − r/2) − 1) / (n·L).
+        """
+        mass, gap = totals.split(1, dim=1)
+        ratio = gap / (mass + _EMPTY_BIN)
+        count = mass.sum(2, keepdim=True).clamp_min_(1)
+        values = (ratio @ gap.mT).div_(count).sqrt_()
+        growth = self._rates - self._share @ self._rates[:, None]
+        terms = torch.addcmul(self._share, self._error.sub(ratio, alpha=0.5).mul_(growth), self._share, value=-1)
+        derivative = (terms @ ratio.mT).mul_(self._weights[..., None]).div_(count.mul_(values))
+        # That is −dL/dc, and the derivative of c by the logits is −c·(probabilities − one-hot prediction).
+        away_from_top = self._probabilities.scatter(1, self._prediction, -1, reduce="add")
+        gradients = (derivative.mul_(self._confidence) * away_from_top).nan_to_num_(0, 0, 0)
+        if self._shape != self._probabilities.shape:  # one logit, which is that of class 1
+            gradients = gradients[..., 1]
+        return values.flatten().nan_to_num_(0, 0, 0), gradients.reshape(-1, *self._shape)
+
+
+@lru_cache(16)
+def _lines(bins: int, temperature: float, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    centres = torch.linspace(0, 1, bins, dtype=dtype, device=device)
+    return -(centres**2) / temperature, 2 * centres / temperature

@@ -1,6 +1,6 @@
 """FGR training: views of a batch, and gradient rectification."""
 
-from fgr_accel.training._lowpass import DCTLowPass
+from fgr_accel.training._lowpass import DCTLowPass, PrecomputedLowPass as PrecomputedLowPass
 from fgr_accel.training._perturbation import RandomPerturbation
 from fgr_accel.training._rectifier import GradientRectifier
 from fgr_accel.training._rectify import rectify

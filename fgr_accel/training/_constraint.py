@@ -1,40 +1,72 @@
 """The constraint losses on the clean rows of all processes, and their gradients on this process's logits."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1, SoftECE
+from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1, SoftBins, SoftECE, check_target
 from fgr_accel.training._distributed import process_count
 from fgr_accel.training._projection import MOST_CONSTRAINTS, wide
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-class Constraints:
-    """Each of the losses, on each of `domains` domains or on the whole batch."""
+class Rows(NamedTuple):
+    """One batch, cut off from the autograd graph."""
 
-    def __init__(self, given: Loss | Sequence[Loss] | None, domains: int | None) -> None:
-        self.losses = [SoftECE()] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-        if any(isinstance(loss, type) or not callable(loss) for loss in self.losses):
+    logits: Tensor
+    target: Tensor
+    clean: np.ndarray
+    domains: Tensor | None
+
+
+class Constraints:
+    """Each of the losses, on each of `domains` domains or on the whole batch. There are `count` in all."""
+
+    def __init__(self, given: Loss | Sequence[Loss] | None, domains: int | None, ignore_index: int) -> None:
+        if given is None:
+            given = SoftECE()
+        self._losses: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+        if any(isinstance(loss, type) or not callable(loss) for loss in self._losses):
             raise TypeError("A loss must be an instance or a function, not a class. Add parentheses: SoftECE().")
-        if any(isinstance(loss, CLOvE | DeepCORAL | IRMv1) for loss in self.losses):
+        if any(isinstance(loss, CLOvE | DeepCORAL | IRMv1) for loss in self._losses):
             raise TypeError(
                 "A penalty over domains is added to the main loss. For a constraint in each, set num_domains."
             )
-        self.domains, self.count = domains, len(self.losses) * (1 if domains is None else domains)
+        self.domains, self.count = domains, len(self._losses) * (1 if domains is None else domains)
         if not 1 <= self.count <= MOST_CONSTRAINTS:
             raise ValueError(
                 f"The rectifier takes 1 to {MOST_CONSTRAINTS} constraints, counting each domain's; got {self.count}. "
                 "Merge domains into larger groups."
             )
+        self.name = "soft_ece" if all(isinstance(loss, SoftECE) for loss in self._losses) else "constraint"
+        self._ignore_index = ignore_index
+        self._checked_first_batch = False
 
-    def check_domains(self, domains: object, rows: int, values: bool) -> Tensor | None:
-        """`values` reads from the device."""
-        if self.domains is None:
-            return None
-        expected = f"each row's domain as a number from 0 to {self.domains - 1}"
+    def take_domains(self, keywords: dict[str, Any], criterion: Any) -> Any:
+        """Remove `domains` from the keywords of a call, unless they are meant for the criterion."""
+        if self.domains is not None:
+            return keywords.pop("domains", None)
+        if "domains" in keywords and not _accepts_domains(criterion):
+            raise TypeError("To pass domains=, give their number when attaching: GradientRectifier(num_domains=...).")
+        return None
+
+    def rows(self, logits: Tensor, target: Tensor, clean: np.ndarray | None, domains: Any) -> Rows | None:
+        """Check a batch. Only the first has its values read from the device. Returns None if `clean` is None."""
+        if self._ignore_index != -100 and not target.is_floating_point():
+            target = target.long().masked_fill(target == self._ignore_index, -100)
+        domains = None if self.domains is None else self._checked_domains(domains, self.domains, len(logits))
+        if not self._checked_first_batch:
+            check_target(logits, target, -100)
+            self._checked_first_batch = True
+        return None if clean is None else Rows(logits.detach(), target, clean, domains)
+
+    def _checked_domains(self, domains: Any, count: int, rows: int) -> Tensor:
+        expected = f"each row's domain as a number from 0 to {count - 1}"
         if domains is None:
             raise ValueError(
                 f"With num_domains, pass {expected}: criterion(logits, target, domains=...). A Trainer "
@@ -42,54 +74,70 @@ class Constraints:
             )
         if not isinstance(domains, Tensor) or domains.shape != (rows,) or domains.is_floating_point():
             raise ValueError(f"domains must be a tensor with {expected}.")
-        if (values or domains.is_cpu) and not 0 <= domains.min() <= domains.max() < self.domains:
+        if (domains.is_cpu or not self._checked_first_batch) and not 0 <= domains.min() <= domains.max() < count:
             raise ValueError(f"domains must hold {expected}, but runs from {domains.min()} to {domains.max()}.")
         return domains
 
-    def values_and_slopes(
-        self, logits: Tensor, target: Tensor, clean: Tensor, domains: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """[M] and [M, *logits.shape]. `clean` is on the CPU. Every process must call this, clean rows or none."""
-        logits = wide(logits.detach()).requires_grad_()
-        masks = [clean]
-        if domains is not None:
-            masks = [clean.to(domains.device, non_blocking=True) & (domains == d) for d in range(self.domains or 0)]
-        cases = [(loss, mask) for loss in self.losses for mask in masks]
+    def values_and_gradients(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The values [M], and the gradients [M, *logits.shape]. Every process must call this, clean rows or none."""
+        masks = torch.from_numpy(rows.clean)[None]
+        if rows.domains is not None:
+            numbers = torch.arange(self.domains or 0, device=rows.domains.device)[:, None]
+            masks = masks.to(rows.domains.device, non_blocking=True) & (rows.domains == numbers)
+        terms = [
+            (SoftBins if type(loss) is SoftECE else _RowMean)(loss, rows.logits, rows.target, masks)
+            for loss in self._losses
+        ]
+        totals = _sum_over_processes([term.sums for term in terms])
+        results = [term.values_and_gradients(total) for term, total in zip(terms, totals, strict=True)]
+        if len(results) == 1:
+            return results[0]
+        values, gradients = zip(*results, strict=True)
+        return torch.cat(values), torch.cat(gradients)
+
+
+class _RowMean:
+    """Any loss, taken as a mean over rows, with the interface of `SoftBins`."""
+
+    def __init__(self, loss: Loss, logits: Tensor, target: Tensor, masks: Tensor) -> None:
+        self._logits = wide(logits).detach().requires_grad_()
         with torch.enable_grad():
-            shares = [_share(loss, logits, target, mask) for loss, mask in cases]  # type: ignore[arg-type]
-            totals = _total(torch.cat([share.flatten() for share in shares])).split([s.numel() for s in shares])
-            values, slopes = [], []
-            for (loss, _), share, total in zip(cases, shares, totals, strict=True):
-                if type(loss) is SoftECE:
-                    value = loss._from_sums(total.view(share.shape))
-                else:
-                    value = total[0] / total[1].detach().clamp_min(1)
-                slope = (
-                    torch.autograd.grad(value, logits, retain_graph=True)[0]
-                    if value.requires_grad
-                    else torch.zeros_like(logits)
-                )
-                values.append(value.detach().nan_to_num(0, 0, 0))
-                slopes.append(torch.where(slope.isfinite().all(), slope, 0))
-        return torch.stack(values), torch.stack(slopes)
+            self._parts = [self._sum_and_count(loss, target, mask) for mask in masks]
+        self.sums = torch.stack([torch.stack(part) for part in self._parts])
+
+    def _sum_and_count(self, loss: Loss, target: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self._logits
+        rows = mask.nonzero()[:, 0].to(logits.device, non_blocking=True)
+        value = loss(logits[rows], target[rows]) if len(rows) else logits.new_zeros(())
+        if value.ndim:
+            raise ValueError(
+                f'The constraint must return a scalar, got shape {list(value.shape)}. Use reduction="mean".'
+            )
+        count = (target[rows].reshape(len(rows), target[0].numel())[:, 0] != -100).sum().to(logits.dtype)
+        return torch.where(count > 0, value * count, 0), count
+
+    def values_and_gradients(self, totals: Tensor) -> tuple[Tensor, Tensor]:
+        counts = totals[:, 1].clamp_min(1)
+        gradients = []
+        for (part, _), count in zip(self._parts, counts, strict=True):
+            if part.requires_grad:
+                (gradient,) = torch.autograd.grad(part, self._logits, 1 / count, retain_graph=True)
+                gradients.append(torch.where(gradient.isfinite().all(), gradient, 0))
+            else:
+                gradients.append(torch.zeros_like(self._logits))
+        return (totals[:, 0] / counts).nan_to_num(0, 0, 0), torch.stack(gradients)
 
 
-def _share(loss: Loss, logits: Tensor, target: Tensor, mask: Tensor) -> Tensor:
-    """What adds up over the processes: Soft-ECE's bin sums, or any other loss times its rows, and their count."""
-    if type(loss) is SoftECE:
-        return loss._bin_sums(logits, target, mask.to(logits.device, non_blocking=True))
-    rows = mask.nonzero()[:, 0].to(logits.device, non_blocking=True)
-    value = loss(logits[rows], target[rows]) if len(rows) else logits.new_zeros(())
-    if value.ndim:
-        raise ValueError(f'The constraint must return a scalar, got shape {list(value.shape)}. Use reduction="mean".')
-    count = (target[rows].reshape(len(rows), target[0].numel())[:, 0] != -100).sum().to(logits.dtype)
-    return torch.stack([torch.where(count > 0, value * count, 0), count])
-
-
-def _total(local: Tensor) -> Tensor:
-    """The sum over the processes, with a gradient to this one's share."""
+def _sum_over_processes(tensors: list[Tensor]) -> list[Tensor]:
+    """In one all-reduce."""
     if process_count() == 1:
-        return local
-    total = local.detach().clone()
-    torch.distributed.all_reduce(total)
-    return total + (local - local.detach())
+        return tensors
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    torch.distributed.all_reduce(flat)
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def _accepts_domains(criterion: Any) -> bool:
+    parameters = inspect.signature(criterion.forward if isinstance(criterion, nn.Module) else criterion).parameters
+    return "domains" in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

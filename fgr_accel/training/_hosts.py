@@ -1,4 +1,7 @@
-"""Hooks on someone else's model or timm task that copies do not inherit and that come off cleanly."""
+"""The host is what a rectifier is attached to: a model, a timm task or a Trainer.
+
+Its hooks are not inherited by copies of the model, and come off cleanly.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -6,11 +9,12 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fgr_accel._core.models import unwrap
+from fgr_accel._core.models import logits_of, unwrap
 
-_attached: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# Each model that has a rectifier, and its host. The model's hooks keep the host alive.
+_hosts: weakref.WeakKeyDictionary[nn.Module, weakref.ref["Host"]] = weakref.WeakKeyDictionary()
 
 
 class Hook:
@@ -29,10 +33,12 @@ class Hook:
 class Hooks(NamedTuple):
     """What a host calls in the rectifier."""
 
-    before: Callable[..., Any]  # like a forward pre-hook with keywords
-    after: Callable[..., Any]  # like a forward hook with keywords
-    tell: Callable[[int, int, int], None]  # the step, the epoch and the batches a step, where the host counts them
+    before_forward: Callable[..., Any]  # like a forward pre-hook with keywords
+    after_forward: Callable[[Any], bool]  # takes the model's output, and says whether this was a training pass
+    after_loss: Callable[..., Tensor]  # for a host with a loss of its own; returns the loss to use in its place
+    set_position: Callable[[int, int, int], None]  # the step, the epoch and the batches per step, if the host counts
     stats: Callable[..., dict[str, float]]
+    remove: Callable[[], None]
     wants_domains: bool
 
 
@@ -53,19 +59,44 @@ class Host:
         problem = getattr(getattr(self.model, "config", None), "problem_type", None)
         if getattr(module, "multi_label", False) or problem == "multi_label_classification":
             raise ValueError("A multi-label task has no top-label confidence to calibrate. FGR needs one label a row.")
-        if any(part in _attached for part in self.model.modules()):
+        found = (_hosts[part]() for part in self.model.modules() if part in _hosts)
+        self._earlier = [host for host in found if host is not None]
+        if not all(map(self._may_replace, self._earlier)):
             raise ValueError("A GradientRectifier is already attached to this model. Call its remove() first.")
         self.changes = ExitStack()
+        self.attached = False
+
+    def _may_replace(self, earlier: "Host") -> bool:
+        return False
 
     def attach(self, hooks: Hooks) -> None:
-        _attached.add(self.model)
-        self.changes.callback(_attached.discard, self.model)
-        before, after = (Hook(torch.compiler.disable(function)) for function in hooks[:2])
-        self._connect(hooks._replace(before=before, after=after))
+        while self._earlier:
+            self._earlier.pop().hooks.remove()
+        _hosts[self.model] = weakref.ref(self)
+        self.changes.callback(_hosts.pop, self.model)
+        self.hooks: Hooks = hooks
+        self.attached = True
+        self._connect()
 
-    def _connect(self, hooks: Hooks) -> None:
-        self.changes.enter_context(self.module.register_forward_pre_hook(hooks.before, with_kwargs=True))
-        self.changes.enter_context(self.module.register_forward_hook(hooks.after, with_kwargs=True))
+    def detach(self) -> None:
+        self.changes.close()
+        self.attached = False
+
+    def wrapper(self, called: Any) -> nn.Module:
+        """What the loop calls to run the model, which may be DDP's wrapper. `called` is what a hook was given."""
+        return called.get_trainable_module() if self.is_task else called
+
+    def _connect(self) -> None:
+        before, after = (Hook(torch.compiler.disable(hook)) for hook in (self.hooks.before_forward, self._after))
+        self.changes.enter_context(self.module.register_forward_pre_hook(before, with_kwargs=True))
+        self.changes.enter_context(self.module.register_forward_hook(after, with_kwargs=True))
+
+    def _after(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if not self.is_task:
+            self.hooks.after_forward(output)
+        elif self.hooks.after_forward(output["output"]):
+            target = args[1] if len(args) > 1 else kwargs["target"]
+            output["loss"] = self.hooks.after_loss(logits_of(output["output"]), target, None, output["loss"], 1)
 
     def own_criterion(self) -> Any:
         return self.module.criterion if self.is_task else nn.CrossEntropyLoss()

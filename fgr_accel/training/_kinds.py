@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fgr_accel._core.devices import send
+
 Array = np.typing.NDArray[Any]
 
 NUMBERS_PER_KIND = 8
@@ -45,7 +47,7 @@ class Draws:
 def warp(images: Tensor, draws: Draws) -> Tensor:
     """Move the pixels along a smooth random field."""
     waves = draws.uniform(2, 12)
-    reach = draws.uniform(0.05, 0.4) / waves
+    reach = draws.uniform(0.05, 0.22) / waves
     moves = _smooth_field(images, draws, 2, waves, reach) + _pixel_centres(*images.shape[2:], images.device)
     return F.grid_sample(images, moves.permute(0, 2, 3, 1), padding_mode="reflection", align_corners=False)
 
@@ -56,12 +58,12 @@ def patches(images: Tensor, draws: Draws) -> Tensor:
     field = _smooth_field(images, draws, 1, draws.log_uniform(2, 24), hardness)
     threshold, opacity = _per_row(images, draws.uniform(0, 1.6) * hardness, draws.uniform(0.3, 0.9))
     paint = draws.uniform(0, 1)[:, None] + 0.1 * draws.normal(images.shape[1])
-    return images.lerp(_send(paint, images.device)[..., None, None], field.sub_(threshold).sigmoid_().mul_(opacity))
+    return images.lerp(send(paint, images.device)[..., None, None], field.sub_(threshold).sigmoid_().mul_(opacity))
 
 
 def low_pass(images: Tensor, draws: Draws) -> Tensor:
     """Weaken the high frequencies, with a random cut-off, steepness and aspect ratio."""
-    cutoff, stretch = draws.log_uniform(0.18 / _growth(images) ** 0.7, 0.8), draws.log_uniform(0.6, 1 / 0.6)
+    cutoff, stretch = draws.log_uniform(0.25 / _growth(images) ** 0.7, 0.8), draws.log_uniform(0.6, 1 / 0.6)
     tall, wide, steepness = _per_row(images, (cutoff * stretch) ** -2, (cutoff / stretch) ** -2, draws.uniform(1, 3))
     down, across = _squared_frequencies(*images.shape[2:], images.device)
     damping = (down * tall).addcmul(across, wide).pow_(steepness).add_(1)
@@ -69,28 +71,17 @@ def low_pass(images: Tensor, draws: Draws) -> Tensor:
     return rows.T @ (rows @ images @ columns.T).div_(damping) @ columns
 
 
-def convolution(images: Tensor, draws: Draws) -> Tensor:
-    """Apply a random 5×5 kernel that keeps the brightness. It sharpens some directions and smears others."""
-    count, channels, height, width = images.shape
-    kernels = draws.normal(5, 5) * np.outer(*[[0.4, 1, 1, 1, 0.4]] * 2) * draws.uniform(0.05, 0.3)[:, None, None]
-    kernels[:, 2, 2] += 1 - kernels.sum((1, 2))
-    spacing = max(round(_growth(images) ** 0.5), 1)
-    padded = F.pad(images.reshape(1, -1, height, width), [2 * spacing] * 4, mode="replicate")
-    weight = _send(kernels.repeat(channels, axis=0)[:, None], images.device)
-    return F.conv2d(padded, weight, dilation=spacing, groups=count * channels).reshape(images.shape)
-
-
 def colour(images: Tensor, draws: Draws) -> Tensor:
     """Change the saturation, and give each channel its own gamma."""
     (saturation,) = _per_row(images, draws.uniform(0, 1.8) ** 2)
     gamma = np.exp(draws.uniform(-0.7, 0.7)[:, None] + 0.15 * draws.normal(images.shape[1]))
     saturated = images.mean(1, keepdim=True).lerp(images, saturation).clamp_(0, 1)
-    return saturated.pow_(_send(gamma, images.device)[..., None, None])
+    return saturated.pow_(send(gamma, images.device)[..., None, None])
 
 
 def gain(images: Tensor, draws: Draws) -> Tensor:
     """Scale the values about the image's mean grey level, and move that level."""
-    factor, offset = _per_row(images, draws.log_uniform(0.15, 1.8), draws.uniform(-0.2, 0.2))
+    factor, offset = _per_row(images, draws.log_uniform(0.2, 1.8), draws.uniform(-0.2, 0.2))
     return images.mean((1, 2, 3), keepdim=True).lerp(images, factor).add_(offset)
 
 
@@ -103,7 +94,7 @@ def noise(images: Tensor, draws: Draws) -> Tensor:
     table, positions = _noise_source(channels, height, width, images.device)
     white = table[starts.to(images.device, non_blocking=True)[..., None, None] + positions]
     level = draws.uniform(0.01, 0.13) * _growth(images) ** 0.4
-    exponent, size = _per_row(images, draws.uniform(-0.5, 0.3), level * math.sqrt(height * width))
+    exponent, size = _per_row(images, draws.uniform(-0.35, 0.35), level * math.sqrt(height * width))
     down, across = _squared_frequencies(height, width, images.device)
     spectrum = (down + across).add_(min(height, width) ** -2).pow(exponent)
     spectrum.mul_(size / torch.linalg.vector_norm(spectrum, dim=(2, 3), keepdim=True))
@@ -113,20 +104,19 @@ def noise(images: Tensor, draws: Draws) -> Tensor:
 
 def blocks(images: Tensor, draws: Draws) -> Tensor:
     """Round the DCT coefficients of 8×8 blocks to one random step, which leaves ringing and block edges."""
-    (step,) = _per_row(images, draws.log_uniform(0.08, 0.5) * _growth(images) ** 0.3)
+    (step,) = _per_row(images, draws.log_uniform(0.06, 0.35) * _growth(images) ** 0.3)
     rows, columns = _dct_matrices(images, block=8)
     return rows.T @ (rows @ images @ columns.T).div_(step).round_().mul_(step) @ columns
 
 
 def posterise(images: Tensor, draws: Draws) -> Tensor:
     """Keep only a few levels in each channel."""
-    (steps,) = _per_row(images, np.floor(draws.log_uniform(3, 12)))
+    (steps,) = _per_row(images, np.floor(draws.log_uniform(4, 16)))
     return (images * steps).round_().div_(steps)
 
 
-# In the order in which a camera would meet them: the scene, the lens, the sensor, the file.
 KINDS: dict[str, Callable[[Tensor, Draws], Tensor]] = {
-    kind.__name__: kind for kind in (warp, patches, low_pass, convolution, colour, gain, noise, blocks, posterise)
+    kind.__name__: kind for kind in (warp, patches, low_pass, colour, gain, noise, blocks, posterise)
 }
 
 
@@ -137,7 +127,7 @@ def _growth(images: Tensor) -> float:
 
 def _per_row(images: Tensor, *settings: Array) -> tuple[Tensor, ...]:
     """Each setting [N] as a tensor [N, 1, 1, 1] on the images' device, in one copy."""
-    return _send(np.stack(settings), images.device)[..., None, None, None].unbind()
+    return send(np.stack(settings), images.device)[..., None, None, None].unbind()
 
 
 def _smooth_field(images: Tensor, draws: Draws, channels: int, waves: Array, deviation: Array) -> Tensor:
@@ -146,7 +136,7 @@ def _smooth_field(images: Tensor, draws: Draws, channels: int, waves: Array, dev
     envelope = np.exp(-(index[:, None] ** 2 + index**2) / waves[:, None, None] ** 2)
     envelope[:, 0, 0] = 0
     envelope *= (2 * deviation / np.linalg.norm(envelope, axis=(1, 2)))[:, None, None]
-    weights = _send(draws.normal(channels, _WAVES, _WAVES) * envelope[:, None], images.device)
+    weights = send(draws.normal(channels, _WAVES, _WAVES) * envelope[:, None], images.device)
     rows, columns = (_cosines(side, images.device) for side in images.shape[2:])
     return rows.T @ weights @ columns
 
@@ -159,13 +149,9 @@ def _cosine_table(waves: int, side: int) -> Array:
     return np.cos(np.pi * np.arange(waves)[:, None] * (np.arange(side) + 0.5) / side)
 
 
-def _send(values: Array, device: torch.device) -> Tensor:
-    return torch.from_numpy(values.astype(np.float32)).to(device, non_blocking=True)
-
-
 @lru_cache(32)
 def _cosines(side: int, device: torch.device) -> Tensor:
-    return _send(_cosine_table(_WAVES, side), device)
+    return send(_cosine_table(_WAVES, side), device)
 
 
 @lru_cache(32)
@@ -176,20 +162,20 @@ def _block_dct(side: int, block: int, device: torch.device) -> Tensor:
         size = min(block, side - start)
         table = _cosine_table(size, size)
         matrix[start : start + size, start : start + size] = table / np.linalg.norm(table, axis=1, keepdims=True)
-    return _send(matrix, device)
+    return send(matrix, device)
 
 
 @lru_cache(16)
 def _squared_frequencies(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Of the DCT's coefficients, [H, 1] and [W], where 1 is the highest frequency."""
-    down, across = (_send((np.arange(side) / side) ** 2, device) for side in (height, width))
+    down, across = (send((np.arange(side) / side) ** 2, device) for side in (height, width))
     return down[:, None], across
 
 
 @lru_cache(16)
 def _pixel_centres(height: int, width: int, device: torch.device) -> Tensor:
     """The grid [2, H, W] with which `grid_sample` changes nothing."""
-    return _send(np.stack(np.meshgrid(*((2 * np.arange(n) + 1) / n - 1 for n in (width, height)))), device)
+    return send(np.stack(np.meshgrid(*((2 * np.arange(n) + 1) / n - 1 for n in (width, height)))), device)
 
 
 @cache

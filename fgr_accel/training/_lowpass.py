@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from numbers import Integral
 from typing import Literal
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -57,29 +58,35 @@ class DCTLowPass(PixelView):
     def extra_repr(self) -> str:
         return f"quality={self.quality}, mean={self.mean}, std={self.std}, p={self.p}, subsampling={self.subsampling!r}"
 
-    def _draw(self, count: int) -> Tensor:
-        certain = self.p == 1 and len(self.quality) == 1
-        return (torch.zeros if certain else torch.rand)(count, 2, device="cpu")
+    def _draw(self, count: int) -> np.ndarray:
+        if self.p == 1 and len(self.quality) == 1:  # nothing is random, so the global generator is left alone
+            return np.zeros((count, 2))
+        return torch.rand(count, 2, device="cpu").numpy()
 
-    def _qualities(self, uniform: Tensor) -> Tensor:
-        return torch.tensor(self.quality, device="cpu")[(uniform[:, 0] * len(self.quality)).long()]
+    def _quality_index(self, uniform: np.ndarray) -> np.ndarray:
+        return (uniform[:, 0] * len(self.quality)).astype(np.int64)
 
-    def _change_opaque(self, image: Image.Image, uniform: Tensor) -> Image.Image:
+    def _change_opaque(self, image: Image.Image, uniform: np.ndarray) -> Image.Image:
         buffer = io.BytesIO()
-        image.save(buffer, "JPEG", quality=int(self._qualities(uniform)), subsampling=self.subsampling)
+        image.save(buffer, "JPEG", quality=self.quality[self._quality_index(uniform)[0]], subsampling=self.subsampling)
         return Image.open(buffer).convert(image.mode)
 
-    def _change_rows(self, images: Tensor, rows: Tensor, uniform: Tensor) -> Tensor:
-        return self._filter_rows(images, rows, self._qualities(uniform))
+    def _change(self, images: Tensor, uniform: np.ndarray) -> Tensor:
+        quality = np.array(self.quality)[self._quality_index(uniform)]
+        with torch.autocast(images.device.type, enabled=False):
+            pixels = self._to_pixels(images, 255).round_().clamp_(0, 255)
+            return self._from_pixels(jpeg_round_trip(pixels, quality, self.subsampling == "4:2:0"), 255, like=images)
 
-    def _filter_rows(self, images: Tensor, rows: Tensor, quality: Tensor) -> Tensor:
-        """A copy of `images` [N, C, H, W] in which `rows` are filtered, each at its own `quality`."""
-        rows = rows.to(images.device, non_blocking=True)
-        with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
-            offset, scale = self._pixel_scale(images)
-            pixels = (images[rows].float() * scale + offset).round_().clamp_(0, 255)
-            pixels = jpeg_round_trip(pixels, quality, self.subsampling == "4:2:0")
-            filtered = ((pixels - offset) / scale).to(images.dtype)
-        result = images.clone()
-        result[rows] = filtered
-        return result
+
+class PrecomputedLowPass(DCTLowPass):
+    """The filter for cached features [N, 1 + qualities, D]: a row's features as it is, and then at each quality.
+
+    It chooses the same rows and qualities as `DCTLowPass`, and puts the features at that quality first.
+    """
+
+    def _change(self, images: Tensor, uniform: np.ndarray) -> Tensor:
+        images[:, 0] = images[torch.arange(len(images)), torch.from_numpy(1 + self._quality_index(uniform))]
+        return images
+
+    def _check_first_batch(self, images: Tensor) -> None:
+        """Features do not have an image's shape or range."""

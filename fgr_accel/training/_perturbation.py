@@ -11,11 +11,9 @@ from fgr_accel.training._distributed import process_index
 from fgr_accel.training._kinds import KINDS, NUMBERS_PER_KIND, Draws
 from fgr_accel.training._views import PixelView
 
-_CHANCES_OF_MORE = (0.5,)  # that an image gets a second kind
-
 
 class RandomPerturbation(PixelView):
-    """Change each image in one or two random ways, at random strengths that follow the image's size.
+    """Change each image in one of eight random ways, at a random strength that follows the image's size.
 
     Pass it to `GradientRectifier`, or call it as a transform on a PIL image or on a tensor [..., C, H, W] with 1 or
     3 channels. It runs on the tensor's device without waiting for it, and passes no gradient.
@@ -36,8 +34,8 @@ class RandomPerturbation(PixelView):
     """
 
     KINDS = tuple(KINDS)
-    # For each row: whether it is changed, how many kinds it gets, their order of preference, and their settings.
-    _numbers_per_row = 2 + len(KINDS) * (1 + NUMBERS_PER_KIND)
+    _default_rho = 0.6
+    _numbers_per_row = 2 + NUMBERS_PER_KIND  # whether the row is changed, its kind, and that kind's settings
 
     def __init__(
         self,
@@ -57,36 +55,26 @@ class RandomPerturbation(PixelView):
     def extra_repr(self) -> str:
         return f"mean={self.mean}, std={self.std}, kinds={self.kinds}, p={self.p}"
 
-    def _draw(self, count: int) -> Tensor:
+    def _draw(self, count: int) -> np.ndarray:
         # Processes that share a global seed must still differ.
         random = np.random.default_rng([int(torch.randint(1 << 62, (), device="cpu")), process_index()])
-        return torch.from_numpy(random.random((count, self._numbers_per_row)))
+        return random.random((count, self._numbers_per_row))
 
-    def _change_opaque(self, image: Image.Image, uniform: Tensor) -> Image.Image:
+    def _change_opaque(self, image: Image.Image, uniform: np.ndarray) -> Image.Image:
         pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)[None]
-        changed = self._change_rows(pixels, torch.zeros(1, dtype=torch.long, device="cpu"), uniform)
-        return Image.fromarray(changed[0].permute(1, 2, 0).squeeze(2).numpy())
+        return Image.fromarray(self._change(pixels, uniform)[0].byte().permute(1, 2, 0).squeeze(2).numpy())
 
-    def _change_rows(self, images: Tensor, rows: Tensor, uniform: Tensor) -> Tensor:
-        rows = rows.to(images.device, non_blocking=True)
-        with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
-            offset, scale = self._pixel_scale(images, white=1.0)
-            pixels = (images[rows].float() * scale + offset).clamp_(0, 1).contiguous()
-            self._perturb_(pixels, uniform.numpy())
-            changed = pixels.sub_(offset).div_(scale)
-            if not images.is_floating_point():
-                changed.round_()
-        result = images.clone()
-        result[rows] = changed.to(images.dtype)
-        return result
-
-    def _perturb_(self, pixels: Tensor, uniform: np.ndarray) -> None:
-        """Change `pixels` in [0, 1] in place. A row's result depends on its own numbers alone."""
-        counts = 1 + (uniform[:, :1] < _CHANCES_OF_MORE).sum(1)
-        numbers = uniform[:, 1:].reshape(len(uniform), len(KINDS), -1)[:, [self.KINDS.index(k) for k in self.kinds]]
-        picked = numbers[..., 0].argsort(1).argsort(1) < counts[:, None]
-        for place, name in enumerate(self.kinds):
-            own = np.flatnonzero(picked[:, place])
-            if len(own):
-                rows = torch.from_numpy(own).to(pixels.device, non_blocking=True)
-                pixels[rows] = KINDS[name](pixels[rows], Draws(numbers[own, place, 1:])).clamp_(0, 1)
+    def _change(self, images: Tensor, uniform: np.ndarray) -> Tensor:
+        """A row's result depends on its own numbers alone. The rows of each kind are changed together."""
+        kind_of_row = (uniform[:, 0] * len(self.kinds)).astype(np.int64)
+        order = np.argsort(kind_of_row, kind="stable")
+        there, back = torch.from_numpy(np.stack([order, order.argsort()])).to(images.device, non_blocking=True)
+        with torch.autocast(images.device.type, enabled=False):
+            pixels = self._to_pixels(images[there], 1).clamp_(0, 1).contiguous()
+            groups = pixels.split(np.bincount(kind_of_row, minlength=len(self.kinds)).tolist())
+            changed = [
+                KINDS[name](group, Draws(uniform[kind_of_row == index, 1:]))
+                for index, (name, group) in enumerate(zip(self.kinds, groups, strict=True))
+                if len(group)
+            ]
+            return self._from_pixels(torch.cat(changed)[back].clamp_(0, 1), 1, like=images)

@@ -1,6 +1,6 @@
-"""The asymmetric projection, on lists of gradients. Nothing here waits for the device."""
+"""The asymmetric projection. Nothing here synchronises with the device."""
 
-import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -10,6 +10,14 @@ from torch import Tensor
 
 MOST_CONSTRAINTS = 10
 Total = Callable[[Tensor], Tensor]  # from each tensor's values [P, ...] to their sum over tensors and shards
+
+
+class Products(NamedTuple):
+    """The dot products of the main gradient g and the M constraint gradients c."""
+
+    main_norm: Tensor  # √(g·g)
+    overlaps: Tensor  # [M]: g·c
+    constraints: Tensor  # [M, M]
 
 
 class Projection(NamedTuple):
@@ -26,50 +34,41 @@ def wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def stack_gradients(parameter: Tensor, gradients: Sequence[Tensor | None], divisor: Tensor | int) -> Tensor | None:
-    """A new tensor [M, ...] of `gradients` / `divisor`, with zeros for a missing one. None if all are."""
-    parts = [None if gradient is None else wide(gradient) / divisor for gradient in gradients]
-    if all(part is None for part in parts):
+def stack_gradients(parameter: Tensor, gradients: Sequence[Tensor | None]) -> Tensor | None:
+    """The M `gradients` as one tensor [M, ...], with zeros for a missing one. None if all are missing."""
+    if all(gradient is None for gradient in gradients):
         return None
-    filled = [torch.zeros_like(wide(parameter)) if part is None else part for part in parts]
+    filled = [wide(torch.zeros_like(parameter) if gradient is None else gradient) for gradient in gradients]
     return filled[0][None] if len(filled) == 1 else torch.stack(filled)
 
 
-def gram(main: Sequence[Tensor], constraints: Sequence[Tensor], total: Total | None = None) -> Tensor:
-    """The dot products [1 + M, 1 + M] of the main gradient and the constraints', which are stacked as [M, ...]."""
-    device, size = main[0].device, 1 + len(constraints[0])
-    pairs = list(itertools.combinations_with_replacement(range(size), 2))
-    # Not torch.dot: flattening would copy every channels-last weight.
-    vectors = ((wide(own), *others) for own, others in zip(main, constraints, strict=True))
-    parts = torch.stack([torch.stack([(v[i] * v[j]).sum() for i, j in pairs]).to(device) for v in vectors])
-    sums = (parts.sum(0) if total is None else total(parts)).unbind()
-    places = (pairs.index((min(i, j), max(i, j))) for i in range(size) for j in range(size))
-    return torch.stack([sums[place] for place in places]).view(size, size)
+def dot_products(main: Tensor, constraints: Tensor, sizes: list[int], total: Total | None) -> Products:
+    """Of the flat gradients [D] and [M, D]. Under FSDP2, `total` adds up the parts of the given `sizes`."""
+    if total is None:
+        return Products(torch.linalg.vector_norm(main), constraints @ main, constraints @ constraints.T)
+    parts = torch.cat([main[None], constraints]).split(sizes, dim=1)
+    products = total(torch.stack([part @ part.T for part in parts]))
+    return Products(products[0, 0].sqrt(), products[0, 1:], products[1:, 1:])
 
 
-def add_multiples_(targets: Sequence[Tensor], coefficients: Tensor, stacks: Sequence[Tensor]) -> None:
-    for target, stack in zip(targets, stacks, strict=True):
-        for tensor, coefficient in zip(stack, coefficients.to(target.device), strict=True):
-            target.addcmul_(tensor, coefficient)
-
-
-def projection(products: Tensor) -> Projection:
+def projection(products: Products) -> Projection:
     """The multiples that lead to the nearest gradient that opposes no constraint.
 
-    A constraint that is zero, underflows or is not finite is left out. All are if the main gradient is not finite,
-    so that a loss scaler still sees an overflow.
+    For one constraint that is −g·c / c·c where g·c < 0. A constraint that is zero, underflows or is not finite is left
+    out. All are if the main gradient is not finite, so that a loss scaler still sees an overflow.
     """
-    overlaps, sizes, limits = products[0, 1:], products.diagonal()[1:], torch.finfo(products.dtype)
-    usable = (sizes > limits.tiny / limits.eps) & sizes.isfinite() & (overlaps / sizes).isfinite()
-    opposed = usable & (overlaps < 0)
-    cosines = torch.where(usable, overlaps / sizes.sqrt() / products[0, 0].sqrt(), 2).nan_to_num(0, 0, 0)
-    if len(sizes) == 1:
-        coefficients = torch.where(opposed, -overlaps / sizes, 0)
-    else:
-        lengths = torch.where(usable, sizes.rsqrt(), 0)
-        angles = torch.where(usable[:, None] & usable, products[1:, 1:] * lengths[:, None] * lengths, 0)
-        coefficients = _non_negative_minimum(angles, torch.where(usable, overlaps * lengths, 0)) * lengths
-    return Projection(opposed.any(), cosines.min() * usable.any(), coefficients, usable)
+    overlaps, squares, limits = products.overlaps, products.constraints.diagonal(), torch.finfo(products.overlaps.dtype)
+    ratios = overlaps / squares
+    usable = (squares > limits.tiny / limits.eps) & (ratios.hypot(squares) < math.inf)
+    cosines = overlaps / squares.sqrt() / products.main_norm
+    if len(squares) == 1:
+        coefficients = ratios.mul_(usable).nan_to_num_(0, 0, 0).neg_().clamp_min_(0)
+        return Projection(coefficients[0] > 0, cosines.mul_(usable).nan_to_num_(0, 0, 0)[0], coefficients, usable)
+    lengths = torch.where(usable, squares.rsqrt(), 0)
+    angles = torch.where(usable[:, None] & usable, products.constraints * lengths[:, None] * lengths, 0)
+    coefficients = _non_negative_minimum(angles, torch.where(usable, overlaps * lengths, 0)) * lengths
+    lowest = torch.where(usable, cosines, 2).nan_to_num(0, 0, 0).min() * usable.any()
+    return Projection((usable & (overlaps < 0)).any(), lowest, coefficients, usable)
 
 
 def _non_negative_minimum(matrix: Tensor, vector: Tensor) -> Tensor:

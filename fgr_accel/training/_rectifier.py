@@ -1,58 +1,67 @@
-"""FGR for a training loop that is not ours."""
+"""FGR for a training loop that is not ours.
 
-import logging
+One step passes through five stages, each a method of `GradientRectifier`:
+
+1. `_change_rows`, before the forward pass, puts a share of the batch through the view.
+2. `_mark_logits`, after it, notes in the autograd graph which rows stayed clean.
+3. `_watch_backward`, when the loss is computed, finds that note and hooks the backward pass.
+4. `_constraint_gradients`, as the backward pass begins, computes c, the gradient of Soft-ECE on the clean rows.
+5. `_project`, when it ends, replaces the main gradient g by g − (g·c / c·c) c if g·c < 0.
+"""
+
+import functools
 import warnings
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from fgr_accel._core import torch_private
 from fgr_accel._core.models import images_of, logits_of
-from fgr_accel.losses import SoftECE, check_target
-from fgr_accel.training import _graph
-from fgr_accel.training._constraint import Constraints, Loss
-from fgr_accel.training._distributed import defers_reduction, process_index
+from fgr_accel.training import _graph, _marks
+from fgr_accel.training._constraint import Constraints, Loss, Rows
+from fgr_accel.training._distributed import defers_reduction, total_over_shards
 from fgr_accel.training._hosts import Hook, Hooks, Host
-from fgr_accel.training._rules import Rule, check_rule
+from fgr_accel.training._rules import Rule, check_rule, combine_
+from fgr_accel.training._schedule import Schedule
 from fgr_accel.training._scope import Scope, ScopeLike
-from fgr_accel.training._steps import Snapshot, Steps
+from fgr_accel.training._statistics import Statistics
+from fgr_accel.training._steps import Steps
 from fgr_accel.training._views import as_view
-
-_NEVER_FIRED = (
-    "GradientRectifier is attached but has never fired, so no gradient was rectified. If the model trained: keep it "
-    "in training mode, and call backward() on the rectifier's own loss (criterion = GradientRectifier(...)). With a "
-    "timm task or a Trainer, attach to that and not to its model."
-)
+from fgr_accel.training._watchdog import Watchdog
 
 
 @dataclass
-class _Batch:
-    """What one forward pass leaves for its loss. It is stored in the autograd graph and lives as long as that."""
+class _Pass:
+    """What the backward hook needs. It must not hold the graph that holds the hook: that cycle is never collected."""
 
-    clean: Tensor | None  # a mask on the CPU; None before the rectifier starts
+    rows: Rows | None  # None before the rectifier starts
+    features: Tensor | None  # the input of a linear head whose output is the logits
     deferred: bool  # under DDP's no_sync
+    loss_factor: Tensor | None = None  # what the loop multiplied the loss by; only a rule depends on it
+    busy: bool = False
 
 
 class GradientRectifier:
     """Add FGR (arXiv 2508.19830) to a training loop.
 
-    In training mode, a share `rho` of each batch is low-pass filtered. When the backward pass ends, the gradient
+    In training mode, a share `rho` of each batch goes through a view. When the backward pass ends, the gradient
     is projected so that it does not oppose the gradient of Soft-ECE on the other rows. That happens after
     accumulation and DDP's reduction and before clipping, and it is indifferent to the loss scale::
 
-        GradientRectifier(task, lowpass)                                    # timm's train.py
-        GradientRectifier(trainer, lowpass)                                 # transformers
-        criterion = GradientRectifier(model, lowpass, criterion=criterion)  # any other loop
+        GradientRectifier(task, view)                                    # timm's train.py
+        GradientRectifier(trainer, view)                                 # transformers
+        criterion = GradientRectifier(model, view, criterion=criterion)  # any other loop
 
     Args:
         model: the model, a timm task or a transformers `Trainer`. Attach before the first forward pass.
-        lowpass: the filter, with the mean and std of the batches. Without one, gradients are only projected.
+        lowpass: the view. It is a `RandomPerturbation` or the paper's `DCTLowPass`, with the mean and std of the
+            batches, or any function that takes some rows of a batch and returns a tensor of the same shape. Without
+            one, gradients are only projected.
         criterion: the main loss. The default is the task's or the Trainer's own, or else cross-entropy.
-        rho: the probability that a row is filtered.
+        rho: the probability that a row goes through the view. The default is 0.05 for `DCTLowPass`, and else 0.5.
         scope: the parameters whose gradient is projected: "head", "all", or a list of parameters or modules.
         constraint: the loss (logits, target) -> scalar that a step must not raise. The default is `SoftECE()`.
             With a list of them, the gradient becomes the nearest that opposes none.
@@ -61,9 +70,17 @@ class GradientRectifier:
         refresh: compute the constraints' gradients every so many steps, and use the last in between. That saves most
             of the second backward pass of `scope="all"`.
         rule: `WeightedSum()`, `PCGrad()` or `CAGrad()`, to combine the two gradients in place of the projection.
-        start_step: the optimizer step, counted from 0, from which to filter and project.
+        start_step: the optimizer step, counted from 0, from which to apply the view and to project.
         start_epoch: the epoch from which to do so. It needs a call of `set_epoch` before each epoch.
-        seed: seeds the choice of rows and qualities. No global generator is read.
+        seed: seeds the choice of rows and the built-in views. No global generator is read.
+
+    Example:
+        >>> from fgr_accel import RandomPerturbation
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 10))
+        >>> criterion = GradientRectifier(model, RandomPerturbation())
+        >>> criterion(model(torch.rand(64, 3, 8, 8)), torch.randint(10, (64,))).backward()
+        >>> criterion.stats()["steps"]
+        1
     """
 
     def __init__(
@@ -82,266 +99,248 @@ class GradientRectifier:
         start_epoch: int = 0,
         seed: int = 0,
     ) -> None:
-        view = as_view(lowpass)
-        if rho is None:
-            rho = 0.0 if view is None else view._default_rho
-        if not 0 <= rho <= 1:
-            raise ValueError(f"rho is the share of rows to filter and must lie in [0, 1], got {rho!r}.")
+        if rho is not None and not 0 <= rho <= 1:
+            raise ValueError(f"rho is the share of rows that the view changes and must lie in [0, 1], got {rho!r}.")
         if isinstance(criterion, type):
             raise TypeError("A loss must be an instance or a function, not a class. Add parentheses: SoftECE().")
-        if min(start_step, start_epoch, seed) < 0:
-            raise ValueError("start_step, start_epoch and seed must not be negative.")
-        if not isinstance(refresh, int) or refresh < 1 or (refresh > 1 and rule is not None):
-            raise ValueError(f"refresh is a whole number of steps from 1, and 1 with a rule; got {refresh!r}.")
-        self._constraints = Constraints(constraint, num_domains)
-        check_rule(rule, self._constraints.count)
-        self._host = host = _host_of(model)
-        if host.is_task and num_domains is not None:
+        self._view, self._rho, self._rule = as_view(lowpass), rho, rule
+        self._constraints = Constraints(constraint, num_domains, getattr(criterion, "ignore_index", -100))
+        self._schedule = Schedule(start_step, start_epoch, refresh, seed)
+        check_rule(rule, self._constraints.count, refresh)
+        self._host = _host_of(model)
+        if self._host.is_task and num_domains is not None:
             raise ValueError("A timm task's batches have no domains. Leave out num_domains, or attach to the model.")
-        self._scope = Scope(host.model, scope)
-        self._steps = Steps(self._scope, rule, self._constraints.count, reuse=refresh > 1)
-        self._view, self._rho = view, rho
-        self._refresh, self._epoch_start = refresh, 0
-        self._ignore_index = getattr(criterion, "ignore_index", -100)
-        self._start_step, self._start_epoch = start_step, start_epoch
-        self._seed, self._draws = seed, 0
-        self._epoch: int | None = None
-        self._batch: _Batch | None = None
-        self._key = object()
-        self._checked: set[str] = set()  # checks that wait for the device, and warnings, happen once
-        self._unfired: Snapshot | None = None
-        self._attached = True
-        self._reset_stats()
+        self._scope = Scope(self._host.model, scope)
+        self._statistics = Statistics(self._constraints.name)
+        self._steps = Steps(self._scope, self._schedule, self._statistics, self._constraints.count)
+        self._marks = _marks.Marks()
+        self._checked_first_batch = False
+        self._attach(criterion)
 
+    def __call__(self, logits: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Compute the main loss. Its backward pass leaves rectified gradients. In eval mode it is the plain loss.
+
+        Args:
+            logits: the model's output [N, K], or a tuple or transformers output that holds it.
+            target: class indices [N], or probabilities [N, K] as mixup makes them.
+            *args: passed on to the criterion.
+            **kwargs: passed on too, except `domains` [N] when the rectifier has `num_domains`.
+
+        Returns:
+            What the criterion returns.
+        """
+        domains = self._constraints.take_domains(kwargs, self._criterion)
+        watched = None
+        if self._host.attached and not self._host.has_loss and torch.is_grad_enabled():
+            watched = self._watch_uncompiled(logits_of(logits), target, domains)
+        loss = self._criterion(logits, target, *args, **kwargs)
+        if watched is not None and self._rule is not None:
+            self._note_factor_uncompiled(loss, watched)
+        return loss
+
+    # The five stages of a step, in order.
+
+    def _change_rows(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._marks.pending = None
+        self._scope.forget_calls()
+        if not (self._host.model.training and torch.is_grad_enabled()):
+            return None
+        _refuse_repeated_forward(module)
+        self._watchdog.check_for_bypass()
+        self._steps.poll()
+        name, images = images_of(args, kwargs)
+        self._check_first_batch(images)
+        mark = self._marks.begin(len(images), self._schedule.started(), defers_reduction(self._host.wrapper(module)))
+        if mark.clean is None or self._view is None:
+            return None
+
+        uniform = self._schedule.draw(len(images), self._view._numbers_per_row)
+        share = self._view._default_rho if self._rho is None else self._rho
+        images, changed = self._view._change_share(images, uniform, share)
+        mark.clean[changed] = False
+        self._statistics.add_changed_rows(len(changed))
+        return ((images, *args[1:]), kwargs) if name is None else (args, {**kwargs, name: images})
+
+    def _mark_logits(self, output: Any) -> bool:
+        """Returns whether this was a training pass."""
+        if self._marks.pending is None:
+            return False
+        logits = logits_of(output)
+        self._scope.check_logits(logits)
+        self._marks.put(output, logits, self._scope.take_features(logits))
+        return True
+
+    def _watch_backward(
+        self, logits: Tensor, target: Tensor, domains: Tensor | None, loss: Tensor | None = None
+    ) -> _Pass | None:
+        """Hook the backward pass at `logits`, or at `loss` if one is given. Returns None outside training."""
+        if logits.grad_fn is None:
+            return None
+        mark = self._marks.find(logits, self._host.model.training)
+        if mark is None:
+            self._watchdog.check_for_bypass()
+            return None
+        rows = self._constraints.rows(logits, target, mark.clean, domains)
+        watched = _Pass(rows, self._marks.features(logits), mark.deferred)
+        if loss is None:
+            find_logits = functools.partial(_graph.current_origin, logits.output_nr)
+            logits.register_hook(lambda gradient: self._on_backward(watched, find_logits, gradient))
+        else:
+            edge, count = _graph.origin(logits), len(logits)
+            loss.register_hook(lambda gradient: self._on_backward(watched, lambda: edge, gradient, count))
+        return watched
+
+    def _constraint_gradients(
+        self, watched: _Pass, edge: _graph.GradientEdge, gradient: Tensor | None, divisor: int
+    ) -> dict[Tensor, Tensor] | None:
+        """Each parameter's [M, ...]. None before the start, and empty where the last ones serve again."""
+        if watched.rows is None:
+            return None
+        if self._steps.can_reuse_constraints():
+            return {}
+        with torch.no_grad(), torch.autocast(watched.rows.logits.device.type, enabled=False):
+            values, on_logits = self._constraints.values_and_gradients(watched.rows)
+            self._statistics.add_constraint(values)
+            if watched.loss_factor is not None:
+                on_logits = on_logits * watched.loss_factor
+            if watched.features is not None:
+                return self._scope.closed_form(watched.features, on_logits)
+            return self._scope.back_propagate(edge, on_logits, None if gradient is None else gradient / divisor)
+
+    def _project(self) -> None:
+        parameters, constraints = self._steps.gather_constraints()
+        main = [torch_private.local_shard(parameter.grad) for parameter in parameters]  # type: ignore[arg-type]
+        self._steps.record(parameters, combine_(self._rule, main, constraints, total_over_shards(parameters)))
+
+    # What connects the stages to the training loop.
+
+    def _attach(self, criterion: Loss | None) -> None:
+        host = self._host
         if host.has_loss and criterion is not None:
             host.replace_criterion(criterion)
         self._criterion = host.own_criterion() if criterion is None else criterion
-        host.attach(Hooks(self._before_forward, self._after_forward, self._tell, self.stats, num_domains is not None))
-        if self._scope.layer is None:
-            host.changes.callback(_graph.allow_second_backward())
-        else:
+        host.attach(
+            Hooks(
+                before_forward=self._change_rows,
+                after_forward=self._mark_logits,
+                after_loss=self._after_own_loss,
+                set_position=self._steps.set_position,
+                stats=self.stats,
+                remove=self.remove,
+                wants_domains=self._constraints.domains is not None,
+            )
+        )
+        # Whether the closed form applies shows only after the first forward pass, when the graph is compiled.
+        host.changes.enter_context(torch_private.donated_buffers_off())
+        if self._scope.layer is not None:
             host.changes.enter_context(self._scope.layer.register_forward_hook(Hook(self._scope.record), prepend=True))
-        self._watch, self._watch_loss = map(torch.compiler.disable, (self._watch_logits, _note_loss_scale))
-        logger = logging.getLogger("fgr_accel")
-        self._last_word = weakref.finalize(self, logger.warning, "%s: %s", type(host.model).__name__, _NEVER_FIRED)
+        self._watch_uncompiled = torch.compiler.disable(self._watch_backward)
+        self._note_factor_uncompiled = torch.compiler.disable(_note_loss_factor)
+        self._watchdog = Watchdog(self, type(host.model).__name__, self._scope.parameters)
 
-    def __call__(self, logits: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """The main loss. Its backward pass leaves rectified gradients. In eval mode it is the plain loss."""
-        scales, domains = None, kwargs.pop("domains", None) if self._constraints.domains else None
-        if self._attached and not self._host.has_loss and torch.is_grad_enabled():
-            scales = self._watch(logits_of(logits), target, domains)
-        loss = self._criterion(logits, target, *args, **kwargs)
-        if scales is not None:
-            self._watch_loss(loss, scales)
+    def _after_own_loss(self, logits: Tensor, target: Tensor, domains: Any, loss: Tensor, share: float) -> Tensor:
+        """For a timm task or a Trainer, whose loss need not be computed from the very tensor `logits`."""
+        loss = loss.clone()  # a node of its own, for a compiled graph makes the loss and the logits in one
+        watched = self._watch_backward(logits, target, domains, loss)
+        if watched is None or self._rule is None:
+            return loss
+        loss = loss.clone()  # this node runs first
+        _note_loss_factor(loss, watched, share)
         return loss
 
-    def set_epoch(self, epoch: int) -> None:
-        """Say which epoch, counted from 0, is about to run."""
-        self._steps.poll()
-        if self._epoch != int(epoch):  # an epoch starts with fresh constraints, as a resumed run must
-            self._epoch, self._epoch_start = int(epoch), self._steps.finished
-
-    def stats(self, *, reset: bool = False) -> dict[str, float]:
-        """Figures for a tracker, over the rectified steps since the last reset. This waits for the device.
-
-        `steps` counts optimizer steps, `conflict_rate` is the share that were projected, and `cosine` is the mean
-        cosine of the two gradients before that (the lowest, of several constraints). `soft_ece` (`constraint` for a
-        loss of your own) is the mean over batches. `filtered_rows` counts this process's rows. Where nothing was
-        measured, a figure is 0.
-        """
-        if self._last_word.alive and self._started():
-            warnings.warn(_NEVER_FIRED, stacklevel=2)
-        steps, conflicts, cosines = torch.as_tensor(self._steps.totals + self._steps.latest).expand(3).tolist()
-        name = "soft_ece" if all(isinstance(loss, SoftECE) for loss in self._constraints.losses) else "constraint"
-        figures = {
-            "steps": int(steps),
-            "conflict_rate": conflicts / max(steps, 1),
-            "cosine": cosines / max(steps, 1),
-            name: float(self._constraint_sum) / max(self._constraint_count, 1),
-            "filtered_rows": self._filtered_rows,
-        }
-        if reset:
-            self._reset_stats()
-        return figures
-
-    def state_dict(self) -> dict[str, Any]:
-        """The counters that a resumed run needs, as plain numbers that are the same on every process."""
-        self._steps.poll()
-        counters = {"step": self._steps.finished, "epoch": self._epoch, "seed": self._seed, "draws": self._draws}
-        return {"format_version": 1, **counters, "epoch_start": self._epoch_start}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("format_version") != 1:
-            raise ValueError("This is not a GradientRectifier's state, or a newer fgr-accel wrote it. Upgrade.")
-        self._steps.poll()
-        self._steps.finished, self._epoch = state["step"], state["epoch"]
-        self._seed, self._draws = state["seed"], state["draws"]
-        self._epoch_start, self._steps.kept = state.get("epoch_start", 0), {}
-
-    def remove(self) -> None:
-        """Take the hooks off and undo every other change. From then on a call gives the plain loss."""
-        if self._last_word.detach() and self._unfired is not None:
-            warnings.warn(_NEVER_FIRED, stacklevel=2)
-        self._host.changes.close()
-        self._attached, self._steps.kept = False, {}
-
-    def _tell(self, step: int, epoch: int, batches_a_step: int) -> None:
-        self._steps.poll()
-        self._steps.finished, self._epoch, self._draws = step, epoch, step * batches_a_step
-
-    def _stale_will_do(self) -> bool:
-        self._steps.poll()
-        return bool(self._steps.kept) and (self._steps.finished - self._epoch_start) % self._refresh > 0
-
-    def _reset_stats(self) -> None:
-        self._steps.totals = self._steps.latest = 0.0
-        self._constraint_sum: Tensor | float = 0.0
-        self._constraint_count = self._filtered_rows = 0
-
-    def _started(self) -> bool:
-        return self._steps.finished >= self._start_step and (self._epoch or 0) >= self._start_epoch
-
-    def _warn_if_bypassed(self) -> None:
-        if not self._last_word.alive:
+    def _on_backward(
+        self, watched: _Pass, find_logits: Callable[[], Any], gradient: Tensor | None, divisor: int = 1
+    ) -> None:
+        if watched.busy:  # our own second backward pass
             return
-        if self._unfired is None:
-            self._unfired = Snapshot(self._scope.parameters)
-        elif self._unfired.trained() and "bypassed" not in self._checked:
-            self._checked.add("bypassed")
-            warnings.warn(_NEVER_FIRED, stacklevel=2)
-
-    def _before_forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._batch = None
-        self._scope.calls.clear()
-        if not (self._host.model.training and torch.is_grad_enabled()):
-            return None
-        if _graph.current_backward() != -1:
-            raise ValueError("Checkpointing the whole model would filter its batch twice. Checkpoint its blocks.")
-        if getattr(module, "_is_replica", False):
-            raise ValueError("GradientRectifier does not support running inside DataParallel. Use DDP.")
-        self._warn_if_bypassed()
-        self._steps.poll()
-        name, images = images_of(args, kwargs)
-        if "batch" not in self._checked:
-            self._check_first_batch(images)
-            self._checked.add("batch")
-        clean = torch.ones(len(images), dtype=torch.bool, device="cpu") if self._started() else None
-        self._batch = _Batch(clean, defers_reduction(module.get_trainable_module() if self._host.is_task else module))
-        if self._batch.clean is None or self._view is None:
-            return None
-
-        images, rows = self._view._change_share(images, self._draw(len(images), self._view._numbers_per_row), self._rho)
-        self._batch.clean[rows] = False
-        self._filtered_rows += len(rows)
-        return ((images, *args[1:]), kwargs) if name is None else (args, {**kwargs, name: images})
+        watched.busy = True
+        try:
+            self._watchdog.fired()
+            constraints = self._constraint_gradients(watched, find_logits(), gradient, divisor)
+            self._steps.join_backward(constraints, watched.deferred, at_the_end=self._project)
+        finally:
+            watched.busy = False
 
     def _check_first_batch(self, images: Tensor) -> None:
+        if self._checked_first_batch:
+            return
         self._scope.check()
         if self._view is not None:
             self._view._check_first_batch(images)
-        if self._start_epoch and self._epoch is None:
+        if self._schedule.start_epoch and self._schedule.epoch is None:
             warnings.warn("start_epoch is set: call set_epoch(n) before each epoch or FGR never starts.", stacklevel=2)
+        self._checked_first_batch = True
 
-    def _draw(self, count: int, width: int) -> Tensor:
-        """This process's part of one stream for the global batch, so that the rows do not depend on the split."""
-        stream = np.random.PCG64([self._seed, self._draws])
-        stream.advance(width * count * process_index())
-        self._draws += 1
-        return torch.from_numpy(np.random.Generator(stream).random((count, width)))
+    # What a script may call besides.
 
-    def _after_forward(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        batch, self._batch = self._batch, None
-        if batch is None:
-            return
-        logits = logits_of(output["output"] if self._host.has_loss else output)
-        if "sharding" not in self._checked:
-            self._scope.follow_sharding()
-            self._checked.add("sharding")
-        if logits.grad_fn is None:
-            raise ValueError("The logits carry no gradient, so there is nothing to rectify. Is the model frozen?")
-        self._scope.check_logits(logits)
-        for part in output if isinstance(output, tuple | list) else [logits]:
-            if isinstance(part, Tensor) and part.grad_fn is not None:
-                _graph.notes(_graph.origin(part))[self._key] = batch
-        edge = _graph.origin(logits)
-        _graph.notes(edge)[self._key, edge.output_nr] = self._scope.take_features(logits)
-        if self._host.has_loss:
-            scales = self._watch_logits(logits, args[1] if len(args) > 1 else kwargs["target"], kwargs.get("domains"))
-            if scales is not None:
-                self._watch_loss(output["loss"], scales, output.get("share", 1))
+    def set_epoch(self, epoch: int) -> None:
+        """Say which epoch is about to run.
 
-    def _watch_logits(self, logits: Tensor, target: Tensor, domains: Tensor | None) -> list[Tensor] | None:
-        """Arrange for the backward pass through `logits` to be rectified.
-
-        A rule depends on the two gradients' scales. For one, this returns a list to fill by `_note_loss_scale`.
+        Args:
+            epoch: its number, counted from 0.
         """
-        if logits.grad_fn is None:
-            return None
-        batches = _graph.find_tags(logits, self._key)
-        if not batches and not self._host.model.training:
-            self._warn_if_bypassed()
-            return None
-        if not batches:
-            raise ValueError(
-                "These logits do not come from a training-mode call of the model that the rectifier is attached to. "
-                "Call model(images) itself, not forward() or forward_head(), and attach before its first call."
-            )
-        if len(batches) > 1:
-            raise ValueError(
-                "These logits combine two forward passes, so the filtered rows cannot be told. Call the criterion "
-                "once for each forward pass and add the losses, or concatenate the images."
-            )
-        clean, deferred = batches[0].clean, batches[0].deferred
-        if clean is not None and len(clean) != len(logits):
-            raise ValueError(
-                f"The model saw {len(clean)} rows but the loss got {len(logits)}, so the filtered rows cannot be "
-                "told. Pass all rows, and label those to leave out as -100."
-            )
-        if self._ignore_index != -100 and not target.is_floating_point():
-            target = target.long().masked_fill(target == self._ignore_index, -100)
-        domains = self._constraints.check_domains(domains, len(logits), "target" not in self._checked)
-        if "target" not in self._checked:
-            check_target(logits, target, -100)
-            self._checked.add("target")
+        self._steps.poll()
+        self._schedule.set_epoch(int(epoch))
 
-        edge = _graph.origin(logits)
-        features = _graph.notes(edge).get((self._key, edge.output_nr))  # absent if the caller reworked the output
-        # The hook must not hold the graph that holds the hook: such a cycle is never collected.
-        values, index = logits.detach(), logits.output_nr
-        busy = False
-        scales: list[Tensor] = []
+    def stats(self, *, reset: bool = False) -> dict[str, float]:
+        """Metrics for a tracker, over the rectified steps since the last reset. This synchronises with the device.
 
-        def on_backward(main_slope: Tensor) -> None:
-            nonlocal busy
-            if busy:  # our own second pass
-                return
-            busy = True
-            try:
-                self._last_word.detach()
-                self._steps.join_backward(None if clean is None else constraint_gradient(clean, main_slope), deferred)
-            finally:
-                busy = False
+        Args:
+            reset: start counting anew afterwards.
 
-        def constraint_gradient(clean: Tensor, main_slope: Tensor) -> dict[Tensor, Tensor]:
-            if self._stale_will_do():
-                return {}
-            with torch.no_grad(), torch.autocast(values.device.type, enabled=False):
-                losses, slopes = self._constraints.values_and_slopes(values, target, clean, domains)
-                self._constraint_sum = self._constraint_sum + losses.mean()
-                self._constraint_count += 1
-                if scales:
-                    slopes = slopes * scales.pop()
-                if features is not None:
-                    return self._scope.closed_form(features, slopes)
-                return self._scope.back_propagate(_graph.current_origin(index), slopes, main_slope)
+        Returns:
+            `steps` counts optimizer steps, `conflict_rate` is the share that were projected, and `cosine` is the mean
+            cosine of the two gradients before that (the lowest, of several constraints). `soft_ece` (`constraint` for
+            a loss of your own) is the mean over batches. `filtered_rows` counts this process's rows that went through
+            the view. Where nothing was measured, a value is 0.
+        """
+        if self._schedule.started():
+            self._watchdog.warn_unless_fired()
+        summary = self._statistics.summary()
+        if reset:
+            self._statistics.reset()
+        return summary
 
-        logits.register_hook(on_backward)
-        return None if self._steps.rule is None else scales
+    def state_dict(self) -> dict[str, Any]:
+        """Take the state that a resumed run needs.
+
+        Returns:
+            A few counters, as plain numbers that are the same on every process.
+        """
+        self._steps.poll()
+        return self._schedule.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from where another rectifier was.
+
+        Args:
+            state: what its `state_dict` returned.
+        """
+        self._steps.poll()
+        self._schedule.load_state_dict(state)
+        self._steps.forget_constraints()
+
+    def remove(self) -> None:
+        """Take the hooks off and undo every other change. From then on a call gives the plain loss."""
+        self._watchdog.stop()
+        self._host.detach()
+        self._steps.forget_constraints()
 
 
-def _note_loss_scale(loss: Tensor, scales: list[Tensor], share: float = 1) -> None:
-    """The host multiplies the loss by a loss scale and divides it for accumulation. Its gradient is that factor."""
-    loss.register_hook(lambda gradient: scales.append(share * gradient.detach().sum()))
+def _note_loss_factor(loss: Tensor, watched: _Pass, share: float = 1) -> None:
+    """The loop multiplies the loss by a loss scale and divides it for accumulation. Its gradient is that factor."""
+
+    def note(gradient: Tensor) -> None:
+        watched.loss_factor = share * gradient.detach().sum()
+
+    loss.register_hook(note)
+
+
+def _refuse_repeated_forward(module: Any) -> None:
+    if torch_private.current_backward() is not None:
+        raise ValueError("Checkpointing the whole model would change its batch twice. Checkpoint its blocks.")
+    if torch_private.is_data_parallel_replica(module):
+        raise ValueError("GradientRectifier does not support running inside DataParallel. Use DDP.")
 
 
 def _host_of(target: Any) -> Host:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from fgr_accel.training._distributed import fill_gradients, is_sharded, local, process_count, sum_over_processes
+from fgr_accel._core.torch_private import is_sharded
+from fgr_accel.training._distributed import fill_gradients, process_count, sum_over_processes
 from fgr_accel.training._projection import MOST_CONSTRAINTS, stack_gradients
 from fgr_accel.training._rules import Rule, check_rule, combine_
 
@@ -27,8 +28,21 @@ def rectify(
     call alone. Under DDP, c is averaged over the processes, so all must call it. Under fp16, scale both losses.
     `GradientRectifier` takes care of accumulation and scaling by itself.
 
+    Args:
+        main_loss: the scalar to descend.
+        constraint_loss: the scalar that must not rise, or a list of up to 10.
+        parameters: those whose gradient is projected.
+        rule: `WeightedSum()`, `PCGrad()` or `CAGrad()`, for a single constraint.
+
     Returns:
         Whether the gradients conflicted, as a boolean tensor on their device.
+
+    Example:
+        >>> x = torch.zeros(2, requires_grad=True)
+        >>> rectify(x[0], x[1] - x[0], x)
+        tensor(True)
+        >>> x.grad
+        tensor([0.5000, 0.5000])
     """
     losses = [constraint_loss] if isinstance(constraint_loss, Tensor) else list(constraint_loss)
     if not 1 <= len(losses) <= MOST_CONSTRAINTS:
@@ -40,15 +54,15 @@ def rectify(
         raise ValueError("None of the parameters requires a gradient: they are frozen, or the iterator is used up.")
     if any(map(is_sharded, trainable)):
         raise ValueError("rectify does not support FSDP. Use GradientRectifier, which does for a linear head.")
-    each = [
-        torch.autograd.grad(loss, trainable, retain_graph=True, allow_unused=True)
+    passes = [
+        torch.autograd.grad(loss / process_count(), trainable, retain_graph=True, allow_unused=True)
         if loss.requires_grad
         else [None] * len(trainable)
         for loss in losses
     ]
-    stacks = [
-        stack_gradients(parameter, own, process_count()) for parameter, *own in zip(trainable, *each, strict=True)
-    ]
+    stacks = [stack_gradients(parameter, gradients) for parameter, *gradients in zip(trainable, *passes, strict=True)]
     main_loss.backward()
     owners, filled = fill_gradients(trainable, sum_over_processes(trainable, stacks, len(losses)), len(losses))
-    return combine_(rule, [local(owner.grad) for owner in owners], filled).conflict if owners else torch.tensor(False)
+    if not owners:
+        return torch.tensor(False)
+    return combine_(rule, [owner.grad for owner in owners], filled).projection.conflict  # type: ignore[misc]

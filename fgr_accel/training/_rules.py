@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from fgr_accel.training._projection import Projection, Total, add_multiples_, gram, projection
+from fgr_accel._core import torch_private
+from fgr_accel.training._layout import Layout
+from fgr_accel.training._projection import Products, Projection, Total, dot_products, projection, wide
 
 
 class Rule:
@@ -18,7 +21,11 @@ class Rule:
 
 @dataclass(frozen=True)
 class WeightedSum(Rule):
-    """The step g + `weight`·c, where g is the main gradient and c the constraint's. At 0, FGR only filters."""
+    """The step g + `weight`·c, where g is the main gradient and c the constraint's.
+
+    Args:
+        weight: 0 or more. At 0, the rectifier applies its view and leaves the gradient alone.
+    """
 
     weight: float = 1.0
 
@@ -43,6 +50,9 @@ class CAGrad(Rule):
     """The step that helps the worse-off loss most, within `c`·|m| of the gradients' mean m (arXiv 2110.14048).
 
     It is divided by 1 + `c`, as in the authors' code.
+
+    Args:
+        c: from 0, which gives the mean, to below 1.
     """
 
     c: float = 0.5
@@ -64,30 +74,45 @@ class CAGrad(Rule):
         return (0.5 + reach * w) / (1 + self.c), (0.5 + reach * (1 - w)) / (1 + self.c)
 
 
-def check_rule(rule: object, constraints: int) -> None:
+def check_rule(rule: object, constraints: int, refresh: int = 1) -> None:
     if not isinstance(rule, Rule | None):
         raise TypeError(f"rule must be WeightedSum(), PCGrad(), CAGrad() or None for FGR's projection, got {rule!r}.")
     if rule is not None and constraints > 1:
         raise ValueError(f"{type(rule).__name__} combines two gradients. For several constraints, leave out rule.")
+    if rule is not None and refresh > 1:
+        raise ValueError("refresh cannot be combined with rule=, which descends the constraint. Leave out one of them.")
+
+
+class Correction(NamedTuple):
+    """What `combine_` did to the main gradient, which is enough to undo it."""
+
+    projection: Projection
+    constraints: Tensor  # [M, all values], in the order of `layout`
+    layout: Layout
 
 
 def combine_(
     rule: Rule | None, main: Sequence[Tensor], constraints: Sequence[Tensor], total: Total | None = None
-) -> Projection:
-    """Turn `main` into the step, in place. The non-finite entries of the stacks `constraints` are zeroed."""
+) -> Correction:
+    """Turn `main` into the step, in place. `constraints` holds a stack [M, ...] for each tensor."""
     with torch.no_grad(), torch.autocast(main[0].device.type, enabled=False):
-        products = gram(main, constraints, total)
+        layout = Layout(main)
+        flat_main = wide(layout.flatten(main))
+        flat = layout.flatten(constraints).to(flat_main.dtype)
+        products = dot_products(flat_main, flat, layout.sizes, total)
         done = projection(products)
         if rule is not None:
-            # No rule depends on a common scale, and a loss scale would overflow its products.
-            own, overlap, _, other = (products / products.max()).flatten()
-            scale, coefficient = rule._weights(own, overlap, other)
-            usable = (other > 0) & products.isfinite().all() & scale.isfinite() & coefficient.isfinite()
-            scale = torch.where(usable, scale, 1)
-            done = done._replace(coefficients=torch.where(usable, coefficient, 0)[None], scale=scale)
-            for gradient in main:
-                gradient.mul_(scale.to(gradient.device))
-        for stack in constraints:
-            stack.nan_to_num_(0, 0, 0)
-        add_multiples_(main, done.coefficients, constraints)
-    return done
+            done = _follow_rule(rule, products, done)
+            torch_private.multiply_each_(list(main), cast(Tensor, done.scale))
+        flat.nan_to_num_(0, 0, 0)
+        layout.add_(main, done.coefficients @ flat)
+    return Correction(done, flat, layout)
+
+
+def _follow_rule(rule: Rule, products: Products, done: Projection) -> Projection:
+    values = torch.stack([products.main_norm**2, products.overlaps[0], products.constraints[0, 0]])
+    # No rule depends on a common scale, and a loss scale would overflow its products.
+    main, overlap, constraint = values / values.max()
+    scale, coefficient = rule._weights(main, overlap, constraint)
+    usable = (constraint > 0) & values.isfinite().all() & scale.isfinite() & coefficient.isfinite()
+    return done._replace(coefficients=torch.where(usable, coefficient, 0)[None], scale=torch.where(usable, scale, 1))

@@ -6,9 +6,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from fgr_accel._core import torch_private
 from fgr_accel._core.models import find_head
 from fgr_accel.training import _graph
-from fgr_accel.training._distributed import refuse_unsupported, sharded_parameters
+from fgr_accel.training._distributed import refuse_unsupported
 from fgr_accel.training._projection import stack_gradients, wide
 
 ScopeLike = Literal["head", "all"] | nn.Module | Iterable[Tensor | nn.Module]
@@ -54,14 +55,16 @@ class Scope:
         uses = [p for _, p in model.named_parameters(remove_duplicate=False) if p in trainable]
         if len(uses) != len(trainable):
             self.layer = None
-        self.calls: list[tuple[Tensor, Tensor]] = []
+        self._calls: list[tuple[Tensor, Tensor]] = []
+        self._compiled_output_is_logits: bool | None = None
+        self._seen_logits = False
         self.sharded = False
         self.follow_sharding()
 
     def check(self) -> None:
         refuse_unsupported(self.model)
         own = set(self.model.parameters())
-        known = self._places and sharded_parameters(self.model)
+        known = self._places and torch_private.fsdp2_parameters(self.model)
         if not known and not all(isinstance(p, Tensor) and p in own for p in self.parameters):
             raise ValueError(
                 "The scope holds something that is not a parameter of the model. Pass the model's own parameters or "
@@ -75,18 +78,23 @@ class Scope:
 
     def follow_sharding(self) -> None:
         """FSDP2 replaces the parameters, at the latest in the first forward pass. The list is changed in place."""
-        managed = sharded_parameters(self.model)
+        managed = torch_private.fsdp2_parameters(self.model)
         if managed and self.layer is None:
             raise ValueError(_NEEDS_CLOSED_FORM)
         if managed:
             self.parameters[:] = [
-                managed.get(place, own) for place, own in zip(self._places, self.parameters, strict=True)
+                managed.get(place, old) for place, old in zip(self._places, self.parameters, strict=True)
             ]
             self.sharded = True
 
     def check_logits(self, logits: Tensor) -> None:
-        """A layer called `fc` need not be the last one."""
-        head = self.guessed_head
+        """Call after each forward pass in training."""
+        if not self._seen_logits:
+            self.follow_sharding()
+            self._seen_logits = True
+        if logits.grad_fn is None:
+            raise ValueError("The logits carry no gradient, so there is nothing to rectify. Is the model frozen?")
+        head = self.guessed_head  # a layer called `fc` need not be the last one
         if isinstance(head, nn.Linear) and head.out_features * len(logits) != logits.numel():
             raise ValueError(
                 f"The layer taken for the head has {head.out_features} outputs, but the logits have shape "
@@ -99,47 +107,69 @@ class Scope:
     def record(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         """The linear layer's forward hook. It compiles without a graph break."""
         if layer.training and torch.is_grad_enabled() and inputs:
-            self.calls.append((inputs[0].detach(), output))
+            self._calls.append((inputs[0].detach(), output))
+
+    def forget_calls(self) -> None:
+        self._calls.clear()
 
     def take_features(self, logits: Tensor) -> Tensor | None:
         """The linear layer's input [N, D] in the last forward pass, if its output is `logits` and nothing else."""
-        calls, self.calls = self.calls, []
+        calls, self._calls = self._calls, []
         if len(calls) != 1 or any(
             p.requires_grad and m is not self.layer for (m, _), p in zip(self._places, self.parameters, strict=True)
         ):
             return None
         features, output = calls[0]
-        intact = output.grad_fn is not None and output._version == 0 and output.shape[:2].numel() == logits.numel()
-        if intact and features.numel() == len(logits) * self.layer.weight.shape[1]:
-            return features.flatten(1) if _graph.origin(output) == _graph.origin(logits) else None
-        return None
+        if output.grad_fn is None or torch_private.write_count(output) or output.shape[:2].numel() != logits.numel():
+            return None
+        if features.numel() != len(logits) * self.layer.weight.shape[1]:
+            return None
+        return features.flatten(1) if self._are_the_same(output, logits) else None
 
-    def closed_form(self, features: Tensor, slopes: Tensor) -> dict[Tensor, Tensor]:
-        """Whole gradients [M, ...] from slopes [M, ...], under FSDP too."""
-        slopes = slopes.reshape(len(slopes), len(features), -1)
-        return {
-            parameter: slopes.sum(1)
-            if name == "bias"
-            else (slopes.mT @ features.to(slopes.dtype)).view(-1, *parameter.shape)
-            for (_, name), parameter in zip(self._places, self.parameters, strict=True)
-            if parameter.requires_grad
-        }
+    def _are_the_same(self, output: Tensor, logits: Tensor) -> bool:
+        """Whether `logits` is the layer's `output`, apart from casts and reshapes."""
+        made, used = _graph.origin(output), _graph.origin(logits)
+        if made == used:
+            return True
+        if made.node is not used.node or not torch_private.is_compiled_node(made.node) or output.dtype == logits.dtype:
+            return False
+        # A compiled graph hides the cast of mixed precision, so the values are compared, once. Logits that are all
+        # equal, as a head of zeros gives, prove nothing.
+        if self._compiled_output_is_logits is None and logits.min() < logits.max():
+            cast = output.detach().reshape(logits.shape).to(logits.dtype)
+            self._compiled_output_is_logits = torch.allclose(cast, logits, torch.finfo(output.dtype).eps, 0)
+        return bool(self._compiled_output_is_logits)
 
-    def back_propagate(self, edge: _graph.GradientEdge, slopes: Tensor, main_slope: Tensor) -> dict[Tensor, Tensor]:
-        """One backward pass for each of the `slopes`."""
+    def closed_form(self, features: Tensor, on_logits: Tensor) -> dict[Tensor, Tensor]:
+        """The linear layer's gradients [M, ...], from M gradients on its output. They are whole under FSDP2 too."""
+        on_logits = on_logits.reshape(len(on_logits), len(features), -1)
+        gradients = {}
+        for (_, name), parameter in zip(self._places, self.parameters, strict=True):
+            if parameter.requires_grad and name == "bias":
+                gradients[parameter] = on_logits.sum(1)
+            elif parameter.requires_grad:
+                gradients[parameter] = (on_logits.mT @ features.to(on_logits.dtype)).view(-1, *parameter.shape)
+        return gradients
+
+    def back_propagate(self, edge: _graph.GradientEdge, on_logits: Tensor, main: Tensor | None) -> dict[Tensor, Tensor]:
+        """One backward pass from `edge` for each of the M gradients `on_logits`.
+
+        In float16 those passes need a loss scale too. They take it, as a power of two, from the size of `main`, the
+        main loss's gradient on the logits.
+        """
         if self.sharded:
             raise ValueError(_NEEDS_CLOSED_FORM)
-        # In float16 the pass needs a loss scale too. Borrow it from the main gradient, as a power of two.
-        ratio = wide(main_slope).abs().max().clamp_min(1) / slopes.abs().max()
-        scale = ratio.log2().floor().nan_to_num(0, 0, 0).exp2()
+        size = 1 if main is None else wide(main).abs().max().clamp_min(1)
+        scale = (size / on_logits.abs().max()).log2().floor().nan_to_num(0, 0, 0).exp2()
         parameters = self.trainable()
-        each = [_graph.gradients_from(edge, slope * scale, parameters) for slope in slopes]
-        stacks = {p: stack_gradients(p, own, scale.to(p.device)) for p, *own in zip(parameters, *each, strict=True)}
-        return {parameter: stack for parameter, stack in stacks.items() if stack is not None}
+        passes = [_graph.gradients_from(edge, gradient * scale, parameters) for gradient in on_logits]
+        stacks = {p: stack_gradients(p, gradients) for p, *gradients in zip(parameters, *passes, strict=True)}
+        reached = {parameter: stack for parameter, stack in stacks.items() if stack is not None}
+        return dict(zip(reached, torch_private.divide_each(list(reached.values()), scale), strict=True))
 
 
 def _is_linear(module: Any) -> bool:
-    kind = type(module).__bases__[-1] if hasattr(module, "_get_fsdp_state") else type(module)
+    kind = type(module).__bases__[-1] if torch_private.is_fsdp2_module(module) else type(module)
     if kind is nn.Conv2d:
         plain = module.kernel_size == (1, 1) and module.padding == (0, 0) and module.groups == 1
     else:

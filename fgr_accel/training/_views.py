@@ -4,11 +4,15 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
+
+from fgr_accel._core.devices import send
 
 Picture = TypeVar("Picture", Tensor, Image.Image)
 
@@ -19,17 +23,22 @@ class View(nn.Module):
     _default_rho = 0.5
     _numbers_per_row = 1  # uniform numbers; the first decides whether the row is changed
 
-    def _change_rows(self, images: Tensor, rows: Tensor, uniform: Tensor) -> Tensor:
-        """A copy of `images` in which `rows` are changed. `rows` [R] and their numbers [R, ...] are on the CPU."""
+    def _change(self, images: Tensor, uniform: np.ndarray) -> Tensor:
+        """Change all of `images`, which is a copy of the chosen rows. `uniform` has each row's other numbers."""
         raise NotImplementedError
 
     def _check_first_batch(self, images: Tensor) -> None:
         """Refuse a batch that does not suit the view. This may synchronise with the device."""
 
-    def _change_share(self, images: Tensor, uniform: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    def _change_share(self, images: Tensor, uniform: np.ndarray, share: float) -> tuple[Tensor, np.ndarray]:
         """Change each row with the probability `share`. Returns the batch and the numbers of the changed rows."""
-        rows = (uniform[:, 0] < share).nonzero()[:, 0]
-        return (self._change_rows(images, rows, uniform[rows, 1:]) if len(rows) else images), rows
+        rows = np.flatnonzero(uniform[:, 0] < share)
+        if not len(rows):
+            return images, rows
+        on_device = torch.from_numpy(rows).to(images.device, non_blocking=True)
+        with torch.no_grad():
+            changed = self._change(images[on_device], uniform[rows, 1:])
+        return images.index_put((on_device,), changed.to(images.dtype)), rows
 
 
 class FunctionView(View):
@@ -39,12 +48,9 @@ class FunctionView(View):
         super().__init__()
         self.function = function
 
-    def _change_rows(self, images: Tensor, rows: Tensor, uniform: Tensor) -> Tensor:
-        rows = rows.to(images.device, non_blocking=True)
-        with torch.no_grad():
-            chosen = images[rows]
-            shape = chosen.shape
-            changed = self.function(chosen)
+    def _change(self, images: Tensor, uniform: np.ndarray) -> Tensor:
+        shape = images.shape
+        changed = self.function(images)
         if not isinstance(changed, Tensor) or changed.shape != shape:
             got = list(changed.shape) if isinstance(changed, Tensor) else type(changed).__name__
             raise ValueError(f"The view must return a tensor of the shape that it was given, {list(shape)}; got {got}.")
@@ -53,9 +59,7 @@ class FunctionView(View):
                 f"The view was given {images.dtype} and returned {changed.dtype}. It must return values on the scale "
                 "that the model takes."
             )
-        result = images.clone()
-        result[rows] = changed.to(images)
-        return result
+        return changed.to(images.device)
 
 
 class PixelView(View):
@@ -90,15 +94,15 @@ class PixelView(View):
         batch, _ = self._change_share(batch, self._draw(len(batch)), self.p)
         return batch.reshape(images.shape).as_subclass(type(images))
 
-    def _draw(self, count: int) -> Tensor:
+    def _draw(self, count: int) -> np.ndarray:
         """The uniform numbers for `count` images, when the view is used as a transform."""
         raise NotImplementedError
 
-    def _change_opaque(self, image: Image.Image, uniform: Tensor) -> Image.Image:
+    def _change_opaque(self, image: Image.Image, uniform: np.ndarray) -> Image.Image:
         """Change an image of mode L or RGB."""
         raise NotImplementedError
 
-    def _change_picture(self, image: Image.Image, uniform: Tensor) -> Image.Image:
+    def _change_picture(self, image: Image.Image, uniform: np.ndarray) -> Image.Image:
         if image.mode == "F" or image.mode.startswith("I"):
             raise ValueError(
                 f"{type(self).__name__} takes 8-bit images, got mode {image.mode!r}. Scale it to mode 'L' first."
@@ -108,30 +112,34 @@ class PixelView(View):
             result.putalpha(image.convert("RGBA").getchannel("A"))
         return result
 
-    def _pixel_scale(self, images: Tensor, white: float = 255.0) -> tuple[Tensor | float, Tensor | float]:
-        """The offset and the scale that take `images` to the range from 0 to `white`."""
+    def _to_pixels(self, images: Tensor, white: float) -> Tensor:
+        """A new float32 tensor in which black is 0 and white is `white`. It is not clamped."""
+        offset, scale, _, _ = _pixel_scale(*self._normalisation(images), white, images.device)
+        return torch.addcmul(offset, images.float(), scale)
+
+    def _from_pixels(self, pixels: Tensor, white: float, like: Tensor) -> Tensor:
+        """The inverse of `_to_pixels(like, white)`."""
+        _, _, offset, scale = _pixel_scale(*self._normalisation(like), white, pixels.device)
+        values = torch.addcmul(offset, pixels, scale)
+        return values if like.is_floating_point() else values.round_()
+
+    def _normalisation(self, images: Tensor) -> tuple[tuple[float, ...], tuple[float, ...]]:
         if images.dtype == torch.uint8:
-            return 0.0, white / 255
-        if self.mean is None:
-            return 0.0, white
-        offset, scale = (
-            (white * torch.tensor(values, dtype=torch.float32, device="cpu")).to(images.device, non_blocking=True)
-            for values in (self.mean, self.std)
-        )
-        return offset[:, None, None], scale[:, None, None]
+            return (0.0,), (1 / 255,)
+        return self.mean or (0.0,), self.std or (1.0,)
 
     def _check_first_batch(self, images: Tensor) -> None:
         self._check_shape(images)
         self._check_range(images)
 
     def _check_shape(self, images: Any) -> None:
-        own = type(self).__name__
+        view = type(self).__name__
         if not isinstance(images, Tensor) or not (images.is_floating_point() or images.dtype == torch.uint8):
             kind = images.dtype if isinstance(images, Tensor) else type(images).__name__
-            raise TypeError(f"{own} takes a PIL image or a uint8 or float tensor, got {kind}. Convert it first.")
+            raise TypeError(f"{view} takes a PIL image or a uint8 or float tensor, got {kind}. Convert it first.")
         if images.ndim < 3 or images.shape[-3] not in (1, 3):
             raise ValueError(
-                f"{own} takes tensors shaped [..., C, H, W] with 1 or 3 channels, got {list(images.shape)}. "
+                f"{view} takes tensors shaped [..., C, H, W] with 1 or 3 channels, got {list(images.shape)}. "
                 "If the channels come last, permute them."
             )
         for name, values in (("mean", self.mean), ("std", self.std)):
@@ -140,21 +148,29 @@ class PixelView(View):
 
     def _check_range(self, images: Tensor) -> None:
         """Refuse a batch that clamping to the pixel range would ruin. This synchronises with the device."""
-        own = type(self).__name__
-        offset, scale = self._pixel_scale(images)
-        pixels = images.detach()[..., ::2, ::2].float() * scale + offset
+        view = type(self).__name__
+        pixels = self._to_pixels(images.detach()[..., ::2, ::2], 255)
         outside = float(((pixels < -12) | (pixels > 267)).float().mean())
         if outside > 0.2:  # random erasing with noise alone puts up to a tenth of the values outside
             raise ValueError(
                 f"The batch's range does not fit the view's mean={self.mean} and std={self.std}: {outside:.0%} of "
-                f"its values would be clamped. Give {own} the mean and std that the images are normalised with."
+                f"its values would be clamped. Give {view} the mean and std that the images are normalised with."
             )
         if self.mean is not None and min(self.mean) > 0 and images.is_floating_point() and images.min() >= 0:
             warnings.warn(
                 f"The batch has no negative value, so it does not look normalised with mean={self.mean}. "
-                f"For images in [0, 1], give {own} no mean and std.",
+                f"For images in [0, 1], give {view} no mean and std.",
                 stacklevel=2,
             )
+
+
+@lru_cache(64)
+def _pixel_scale(
+    mean: tuple[float, ...], std: tuple[float, ...], white: float, device: torch.device
+) -> tuple[Tensor, ...]:
+    """The offset and the scale [C, 1, 1] that lead to pixel values, and those that lead back."""
+    offset, scale = white * np.array(mean), white * np.array(std)
+    return tuple(send(values, device)[:, None, None] for values in (offset, scale, -offset / scale, 1 / scale))
 
 
 def as_view(given: Any) -> View | None:

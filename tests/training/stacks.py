@@ -45,10 +45,9 @@ def main_loss(logits, labels):
     return F.cross_entropy(logits.float(), labels, label_smoothing=0.95)
 
 
-def attach(host, **options):
-    return GradientRectifier(
-        host, DCTLowPass(mean=ref.MEAN, std=ref.STD), **{"criterion": main_loss, "rho": 0.3} | options
-    )
+def attach(host, view=None, **options):
+    view = view or DCTLowPass(mean=ref.MEAN, std=ref.STD)
+    return GradientRectifier(host, view, **{"criterion": main_loss, "rho": 0.3} | options)
 
 
 def change(model):
@@ -69,10 +68,10 @@ def batches(accumulation):
     return [(part, (index + 1) % accumulation == 0) for index, part in enumerate(list(parts)[rank::count])]
 
 
-def by_hand(accumulation=1, scope="head"):
+def by_hand(accumulation=1, scope="head", view=None):
     """No hook takes part in the gradient: the rectifier only shows which rows it would filter."""
     model, shown = Plain(make_model()), Plain(make_model())
-    rectifier, seen, window = attach(shown), ref.record_inputs(shown), []
+    rectifier, seen, window = attach(shown, view), ref.record_inputs(shown), []
     for (images, labels), last in batches(accumulation):
         rectifier(shown(images), labels).backward()
         window.append((seen[-1], labels, ref.clean_rows(images, seen[-1])))
@@ -128,7 +127,7 @@ def with_accelerate(accumulation=1, precision=None, compiled=False, **options):
     return change(model)
 
 
-def make_trainer(folder, model=None, accumulation=1, extra=None, **arguments):
+def training_arguments(folder, accumulation=1, **arguments):
     count = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
     settings = {"optim": "sgd", "learning_rate": LR, "lr_scheduler_type": "constant", "max_grad_norm": CLIP}
     settings |= {
@@ -143,11 +142,15 @@ def make_trainer(folder, model=None, accumulation=1, extra=None, **arguments):
         "disable_tqdm": True,
     }
     settings |= {"train_sampling_strategy": "sequential", "ddp_backend": "gloo" if count > 1 else None}
+    return transformers.TrainingArguments(folder, **settings | arguments)
+
+
+def make_trainer(folder, model=None, accumulation=1, extra=None, **arguments):
     rows = [
         {"pixel_values": image, "labels": label, **(extra(i) if extra else {})}
         for i, (image, label) in enumerate(zip(IMAGES, LABELS, strict=True))
     ]
-    arguments = transformers.TrainingArguments(folder, **settings | arguments)
+    arguments = training_arguments(folder, accumulation, **arguments)
     return transformers.Trainer(
         make_model() if model is None else model, arguments, train_dataset=rows, eval_dataset=rows
     )
@@ -160,3 +163,6 @@ def with_trainer(accumulation=1, precision=None, compiled=False, **options):
         attach(trainer, **options)
         trainer.train()
     return change(trainer.model)
+
+
+HOSTS = [with_timm, with_accelerate, with_trainer]

@@ -114,7 +114,7 @@ def test_a_constraint_that_overflowed_is_not_kept():
         ({"num_domains": 11}, None, "1 to 10"),
         ({"constraint": []}, None, "1 to 10"),
         ({"num_domains": 2, "rule": PCGrad()}, None, "two gradients"),
-        ({"refresh": 0}, None, "whole number"),
+        ({"refresh": 0}, None, "integer of at least 1"),
     ],
 )
 def test_refusals(options, domains, message):

@@ -269,6 +269,7 @@ def test_refused_when_attaching(model, attach, message):
     [
         (lambda m, c: c(m(IMAGES), LABELS + 1), "Label 5 is out of range"),
         (lambda m, c: c(m(IMAGES), torch.ones(16, 5)), "multi-label"),
+        (lambda m, c: c(m(IMAGES), LABELS, domains=LABELS), "num_domains"),
         (lambda m, c: m(IMAGES * 255), "range does not fit"),
         (lambda m, c: m({"patches": IMAGES}), "NaFlex"),
         (lambda m, c: c(m(IMAGES) + m(IMAGES), LABELS), "two forward passes"),

@@ -12,7 +12,7 @@ from fgr_accel.losses import SoftECE
 from tests.helpers import python
 from tests.training import reference as ref, stacks
 
-HOSTS = [stacks.with_timm, stacks.with_accelerate, stacks.with_trainer]
+HOSTS = stacks.HOSTS
 by_hand = functools.cache(stacks.by_hand)
 
 
@@ -21,21 +21,6 @@ by_hand = functools.cache(stacks.by_hand)
 def test_accumulation(host, scope):
     assert (host(2, scope=scope) - by_hand(2, scope)).abs().max() < 1e-6
     assert ref.relative_error(host(2, scope=scope, start_step=9), by_hand(2, scope)) > 0.2
-
-
-@pytest.mark.parametrize("host", HOSTS)
-def test_bf16(host):
-    assert ref.relative_error(host(2, torch.bfloat16, scope="all"), by_hand(2, "all")) < 0.1
-
-
-def test_fp16_scaler():
-    assert ref.relative_error(stacks.with_timm(2, torch.float16, scope="all"), by_hand(2, "all")) < 0.02
-
-
-@pytest.mark.parametrize("host", HOSTS)
-def test_compile(host):
-    torch.compiler.reset()
-    assert (host(2, compiled=True) - by_hand(2, "head")).abs().max() < 1e-6
 
 
 def test_ddp_and_fsdp2():
@@ -81,7 +66,7 @@ def test_a_step_never_reads_from_the_device(options, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # it does not know that device
     model = ref.make_model("resnet").to("meta", torch.float32, memory_format=torch.channels_last)
     criterion = GradientRectifier(model, DCTLowPass(mean=ref.MEAN, std=ref.STD), rho=0.5, **options)
-    criterion._checked |= {"batch", "target"}  # the first batch's checks do read
+    criterion._checked_first_batch = criterion._constraints._checked_first_batch = True  # those checks do read
     seen, labels = ref.record_inputs(model), torch.zeros(8, dtype=torch.long, device="meta")
     images = torch.empty(8, 3, 16, 16, device="meta", memory_format=torch.channels_last)
     for _ in range(2):

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -112,3 +114,18 @@ def test_refusals(tmp_path):
         setattr(trainer, name, value)
         with pytest.raises(ValueError, match=message):
             GradientRectifier(trainer)
+
+
+def test_a_second_trainer_warns_until_it_has_a_rectifier_of_its_own(tmp_path):
+    first = stacks.make_trainer(tmp_path)
+    stacks.attach(first)
+    first.train()
+    second = stacks.make_trainer(tmp_path, first.model, logging_steps=1)
+    with pytest.warns(UserWarning, match="training without FGR"):
+        second.train()
+    stacks.attach(second)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*FGR")
+        second.train()
+    assert "fgr_conflict_rate" in second.state.log_history[0]
+    assert "compute_loss" not in vars(first)

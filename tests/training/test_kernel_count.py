@@ -1,0 +1,24 @@
+"""Counts of dispatched operations are exact, so unlike times they can be tested."""
+
+import runpy
+
+import pytest
+from torch.nn import functional as F
+
+from tests.helpers import ROOT
+
+BENCHMARK = runpy.run_path(str(ROOT / "benchmarks" / "kernel_count.py"))
+
+
+@pytest.mark.parametrize(
+    ("case", "most"),
+    [
+        ("Head scope with `DCTLowPass`", 100),
+        ("Head scope with `RandomPerturbation`", 200),
+        ('`scope="all"`, a step that reuses the gradient', 130),
+    ],
+)
+def test_a_step_adds_few_operations(case, most):
+    make, _ = BENCHMARK["CASES"][case]
+    plain = BENCHMARK["count"]("resnet10t", lambda _: F.cross_entropy, 1)
+    assert 0 < BENCHMARK["count"]("resnet10t", make, 2) - plain <= most

@@ -1,0 +1,204 @@
+"""RandomPerturbation alone and in the rectifier, and a function as the view."""
+
+import contextlib
+import copy
+
+import numpy as np
+import pytest
+import scipy.fft
+import torch
+from PIL import Image
+from sklearn.datasets import load_sample_image
+from torch import nn
+from torch.nn import functional as F
+
+from fgr_accel import DCTLowPass, GradientRectifier, RandomPerturbation
+from fgr_accel.training import _kinds
+from tests.training import reference as ref, stacks
+
+KINDS = RandomPerturbation.KINDS
+PHOTO = torch.tensor(load_sample_image("flower.jpg")[:416, 100:516]).permute(2, 0, 1) / 255
+
+
+def photos(side, count=64):
+    return F.interpolate(PHOTO[None], side, mode="area").expand(count, -1, -1, -1)
+
+
+def seeded(view, images):
+    torch.manual_seed(0)
+    return view(images)
+
+
+def draws(*columns):
+    return _kinds.Draws(np.array([columns]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_changes_each_image_in_its_own_way_and_keeps_it_recognisable(kind):
+    images = photos(32)
+    changed = RandomPerturbation(kinds=kind)(images)
+    assert 0 <= changed.min() <= changed.max() <= 1
+    assert (changed - images).abs().mean() > 0.005
+    assert len(changed.flatten(1).unique(dim=0)) > 8
+    centred = (x.flatten(1) - x.mean((1, 2, 3))[:, None] for x in (images, changed))
+    assert F.cosine_similarity(*centred).median() > 0.85
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 1), (1, 2, 5), (2, 3, 17, 9), (2, 2, 1, 28, 28), (0, 3, 8, 8), (3, 70, 130)])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float64])
+def test_any_shape_and_dtype(shape, dtype):
+    images = (torch.rand(shape) * (255 if dtype == torch.uint8 else 1)).to(dtype)
+    before = images.clone()
+    for kind in KINDS:
+        changed = RandomPerturbation(kinds=[kind])(images)
+        assert (changed.shape, changed.dtype) == (images.shape, dtype)
+        assert changed.float().isfinite().all()
+    assert torch.equal(images, before)
+
+
+def test_normalised_uint8_channels_last_and_pil_images_get_the_same_change():
+    pixels = (photos(24, 32) * 255).round()
+    expected = seeded(RandomPerturbation(), pixels / 255)
+    mean, std = (torch.tensor(values)[:, None, None] for values in (ref.MEAN, ref.STD))
+    normalised = ((pixels / 255 - mean) / std).contiguous(memory_format=torch.channels_last)
+    changed = seeded(RandomPerturbation(mean=ref.MEAN, std=ref.STD), normalised)
+    assert changed.is_contiguous(memory_format=torch.channels_last)
+    assert (changed * std + mean - expected).abs().mean() < 1e-3  # a value on a rounding edge may tip either way
+    assert (seeded(RandomPerturbation(), pixels.byte()) - 255 * expected).abs().mean() < 0.5
+    picture = Image.fromarray(pixels[0].byte().permute(1, 2, 0).numpy())
+    picture.putalpha(77)
+    changed = np.array(seeded(RandomPerturbation(), picture))
+    assert (changed[..., 3] == 77).all()
+    assert np.abs(changed[..., :3] - 255 * expected[0].permute(1, 2, 0).numpy()).mean() < 0.5
+
+
+def test_p_is_the_share_of_changed_images():
+    images = photos(8, 1000)
+    assert (~ref.clean_rows(images, RandomPerturbation(p=0.3)(images))).sum() == pytest.approx(300, abs=45)
+
+
+def test_kinds_leaves_the_others_out():
+    grey = photos(16, 200).mean(1, keepdim=True).expand(-1, 3, -1, -1)
+    kinds = [kind for kind in KINDS if kind not in ("colour", "patches", "noise")]
+    assert RandomPerturbation(kinds=kinds)(grey).std(1).max() < 1e-6
+    assert RandomPerturbation()(grey).std(1).max() > 0.05
+    for wrong in (["fog"], [], "color"):
+        with pytest.raises(ValueError, match="low_pass"):
+            RandomPerturbation(kinds=wrong)
+
+
+def test_low_pass_and_blocks_equal_scipys_dct():
+    images = photos(32, 1)[..., :24]
+    cutoff, frequency = 0.8, np.hypot(np.arange(32)[:, None] / 32, np.arange(24) / 24)
+    spectrum = scipy.fft.dctn(images.numpy(), axes=(2, 3)) / (1 + (frequency / cutoff) ** 4)
+    assert np.allclose(_kinds.low_pass(images, draws(1, 0.5, 0.5)), scipy.fft.idctn(spectrum, axes=(2, 3)), atol=1e-5)
+    images = photos(32, 1)
+    blocks = scipy.fft.dctn(images.numpy().reshape(3, 4, 8, 4, 8), axes=(2, 4), norm="ortho")
+    expected = scipy.fft.idctn((blocks / 0.35).round() * 0.35, axes=(2, 4), norm="ortho").reshape(images.shape)
+    assert np.allclose(_kinds.blocks(images, draws(1)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("tilt", [0, 0.5, 1])
+def test_noise_has_the_level_that_was_drawn_whatever_its_spectrum(tilt):
+    noise = _kinds.noise(torch.zeros(1, 3, 32, 32), draws(0.9, 0.123, 1, tilt))
+    assert noise.std() == pytest.approx(0.13, rel=0.1)
+
+
+@pytest.mark.parametrize("kind", ["low_pass", "warp", "patches"])
+def test_strengths_follow_the_size(kind):
+    """Seen from afar, a large image changes about as much as a small one. Fixed lengths would leave it untouched."""
+    small, large = (
+        F.adaptive_avg_pool2d(seeded(RandomPerturbation(kinds=kind), photos(side, 24)) - photos(side, 24), 32).std()
+        for side in (32, 192)
+    )
+    assert 0.3 < large / small < 1.5
+
+
+def test_processes_that_share_a_seed_differ(monkeypatch):
+    first = seeded(RandomPerturbation(), photos(8))
+    assert torch.equal(first, seeded(RandomPerturbation(), photos(8)))
+    monkeypatch.setattr("fgr_accel.training._perturbation.process_index", lambda: 1)
+    assert not ref.clean_rows(first, seeded(RandomPerturbation(), photos(8))).any()
+
+
+def test_it_never_reads_from_the_device(monkeypatch):
+    """The meta device holds no values, so any read fails."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # it does not know that device
+    assert RandomPerturbation(mean=ref.MEAN, std=ref.STD)(torch.empty(64, 3, 16, 16, device="meta")).is_meta
+
+
+def seen_by_model(view, images, steps=1, state=None, **options):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(images[0].numel(), 2))
+    criterion, seen = GradientRectifier(model, view, **options), ref.record_inputs(model)
+    if state is not None:
+        criterion.load_state_dict(state)
+    for _ in range(steps):
+        criterion(model(images), torch.zeros(len(images), dtype=torch.long)).backward()
+    return seen, criterion
+
+
+@pytest.mark.parametrize(("view", "rho"), [(RandomPerturbation(), 0.6), (DCTLowPass(), 0.05), (torch.fliplr, 0.5)])
+def test_rho_defaults_to_what_suits_the_view(view, rho):
+    (seen,), criterion = seen_by_model(view, photos(8, 2000))
+    assert criterion.stats()["filtered_rows"] / 2000 == pytest.approx(rho, abs=0.03)
+    assert (~ref.clean_rows(photos(8, 2000), seen)).float().mean() == pytest.approx(rho, abs=0.03)
+
+
+def test_the_rectifier_resumes_exactly_and_reads_no_global_generator():
+    view, images = RandomPerturbation(), photos(16)
+    whole, _ = seen_by_model(view, images, 3, seed=5)
+    state = seen_by_model(view, images, 2, seed=5)[1].state_dict()
+    assert torch.equal(seen_by_model(view, images, state=state)[0][0], whole[2])
+    assert not torch.equal(whole[1], whole[2])
+
+
+def test_each_process_gets_its_part_of_the_global_batch(monkeypatch):
+    (whole,), _ = seen_by_model(RandomPerturbation(), photos(16, 64))
+    monkeypatch.setattr("fgr_accel.training._schedule.process_index", lambda: 1)
+    (second_half,), _ = seen_by_model(RandomPerturbation(), photos(16, 32))
+    assert (second_half - whole[32:]).abs().mean() < 1e-4
+
+
+def darken_in_place(images):
+    return images.sub_(0.5)
+
+
+@pytest.mark.parametrize("view", [RandomPerturbation(mean=ref.MEAN, std=ref.STD), darken_in_place, nn.Dropout(0.3)])
+def test_the_gradient_equals_two_backward_passes(view):
+    model, images = ref.make_model(), ref.make_images(32)
+    twin, criterion, seen = copy.deepcopy(model), GradientRectifier(model, view), ref.record_inputs(model)
+    logits = model(images)
+    target = ref.conflicting_targets(logits)
+    criterion(logits, target).backward()
+    clean = ref.clean_rows(ref.make_images(32), seen[0])
+    expected, conflict = ref.naive_gradient(twin, ref.scope_of(twin, "head")[1], [(seen[0], target, clean)])
+    assert conflict
+    assert 0 < clean.sum() < 32
+    assert torch.equal(images, ref.make_images(32))
+    assert ref.relative_error(ref.flat_gradient(model.parameters()), expected) < 1e-8
+
+
+@pytest.mark.parametrize("view", [RandomPerturbation(mean=ref.MEAN, std=ref.STD), darken_in_place])
+@pytest.mark.parametrize("host", stacks.HOSTS)
+def test_under_every_host(host, view):
+    expected = stacks.by_hand(2, view=view)
+    assert (host(2, view=view) - expected).abs().max() < 1e-6
+    assert ref.relative_error(stacks.by_hand(2), expected) > 0.01
+
+
+@pytest.mark.parametrize(
+    ("view", "message"),
+    [
+        (lambda images: images[..., 1:], r"shape that it was given, \[\d+, 3, 8, 8\]"),
+        (lambda images: None, "got NoneType"),
+        (lambda images: (images * 255).byte(), "on the scale that the model takes"),
+        (RandomPerturbation, "not a class"),
+        (RandomPerturbation(p=0.5), "rho=0.5"),
+        (RandomPerturbation(mean=5, std=1), "Give RandomPerturbation the mean and std"),
+        (F.cross_entropy, "criterion="),
+        ("noise", "function of one batch"),
+    ],
+)
+def test_refusals(view, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        seen_by_model(view, photos(8))
