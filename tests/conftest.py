@@ -6,6 +6,8 @@ from accelerate.state import AcceleratorState, GradientState
 
 from tests.helpers import SHARED
 
+collect_ignore = ["device"]  # test_device.py runs these
+
 torch.set_num_threads(1)
 
 
