@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow gpu results
+.PHONY: demo test test-slow gpu results examples
 
 demo: .venv/installed
 	$(BIN)/fgr-accel demo
@@ -19,11 +19,14 @@ test-slow: .venv/installed
 gpu: .venv/installed
 	$(BIN)/pytest tests/test_gpu.py
 	@if $(BIN)/python -c "import torch; exit(not torch.cuda.is_available())"; then \
-		$(BIN)/pip install --quiet "torchjd[quadprog-projector]" && $(BIN)/python benchmarks/step_overhead.py --batch 128 --rounds 64; \
+		$(BIN)/pip install --quiet "torchjd[quadprog-projector]" && $(BIN)/python benchmarks/step_overhead.py --batch 256 --rounds 64; \
 	else echo "The GPU benchmarks are skipped: there is no GPU."; fi
 
 results: .venv/installed
 	$(BIN)/python docs/fill_results.py
+
+examples: .venv/installed
+	$(BIN)/python docs/fill_examples.py
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -1,13 +1,16 @@
-"""Redraws the tables and plots of docs/results*.md from results/*.json, which `recipes/reproduce.py` wrote."""
+"""Redraws the tables and plots of the README and docs/results*.md from results/*.json, which the recipes wrote."""
 
 import re
 from pathlib import Path
+
+from views_results import PICTURES, TABLES
 
 from fgr_accel._core.files import read_json, write_text
 from fgr_accel._papers import describe, draw
 
 DOCS = Path(__file__).parent
-BLOCK = re.compile(r"(<!-- from results/(\w+)\.json -->\n).*?(<!-- end -->)", re.DOTALL)
+SWEEP = re.compile(r"(<!-- from results/(\w+)\.json -->\n).*?(<!-- end -->)", re.DOTALL)
+TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def record(name: str) -> dict:
@@ -15,15 +18,17 @@ def record(name: str) -> dict:
 
 
 def filled(page: str) -> str:
-    def block(match: re.Match) -> str:
-        own = record(match[2])
-        return f"{match[1]}\n{describe(own)}\n![{own['title']}](plots/{match[2]}.png)\n\n{match[3]}"
+    def sweep(match: re.Match) -> str:
+        found = record(match[2])
+        return f"{match[1]}\n{describe(found)}\n![{found['title']}](plots/{match[2]}.png)\n\n{match[3]}"
 
-    return BLOCK.sub(block, page)
+    return TABLE.sub(lambda match: f"{match[1]}\n{TABLES[match[2]]()}\n\n{match[3]}", SWEEP.sub(sweep, page))
 
 
 if __name__ == "__main__":
-    for path in DOCS.glob("results*.md"):
+    for path in (DOCS.parent / "README.md", *DOCS.glob("results*.md")):
         write_text(path, filled(path.read_text(encoding="utf-8")))
-        for _, name, _ in BLOCK.findall(path.read_text(encoding="utf-8")):
+        for _, name, _ in SWEEP.findall(path.read_text(encoding="utf-8")):
             draw(record(name), DOCS / "plots" / f"{name}.png")
+    for name, picture in PICTURES.items():
+        picture().savefig(DOCS / "plots" / f"{name}.png", dpi=100)

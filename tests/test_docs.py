@@ -5,23 +5,42 @@ import pytest
 
 from tests.helpers import ROOT
 
-PAGES = sorted(ROOT.glob("docs/*.md"))
+PAGES = {path.name: path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("docs/*.md"))}
+NUMBER = re.compile(r"-?\d+\.\d*(?:e-?\d+)?")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.name)
-def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
-    assert capsys.readouterr().out
+def words_and_numbers(text):
+    return NUMBER.sub("#", text).split(), [float(number) for number in NUMBER.findall(text)]
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if "```python" in page])
+def test_each_example_prints_what_its_page_shows(name):
+    """Numbers may differ a little, as they do between processors."""
+    examples = runpy.run_path(str(ROOT / "docs" / "fill_examples.py"))
+    shown = [text for _, _, text in examples["EXAMPLE"].findall(PAGES[name])]
+    assert any(shown)
+    for printed, expected in zip(examples["outputs"](PAGES[name]), shown, strict=True):
+        (words, numbers), (expected_words, expected_numbers) = map(words_and_numbers, (printed, expected))
+        assert words == expected_words, "run `make examples`"
+        assert numbers == pytest.approx(expected_numbers, rel=0.02, abs=0.002), "run `make examples`"
 
 
-@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/results*.md")), ids=lambda page: page.name)
-def test_results_are_those_of_the_committed_files(page):
-    filled = runpy.run_path(str(ROOT / "docs" / "fill_results.py"))["filled"]
-    assert filled(page.read_text()) == page.read_text(), "run `make results`"
+@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    broken = []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]+))?\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        if not path.exists():
+            broken.append(target)
+        elif anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            if anchor not in {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}:
+                broken.append(f"{target}#{anchor}")
+    assert broken == []
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/results*.md")], ids=lambda page: page.name)
+def test_results_are_those_of_the_committed_files(page, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs")
+    filled, text = runpy.run_path(str(ROOT / "docs" / "fill_results.py"))["filled"], page.read_text(encoding="utf-8")
+    assert filled(text) == text, "run `make results`"

@@ -7,7 +7,7 @@ pretrained: true
 image_size: 112
 squash: true
 method: [ce, fgr_wide]
-epochs: 6
+epochs: 4
 batch_size: 32
 max_images: 1200
 shifts: all

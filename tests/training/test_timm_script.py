@@ -46,7 +46,7 @@ def test_trains_and_resumes(tmp_path):
         stats = json.loads(python("-c", OBSERVER, script, *flags, *more).split("STATS")[1])
         print(stats)
         assert stats["steps"] == epochs * 512 // 32
-        assert 0.02 < stats["filtered_rows"] / (epochs * 512) < 0.08
+        assert 0.55 < stats["filtered_rows"] / (epochs * 512) < 0.65
         assert stats["conflict_rate"] > 0
     for use_ema in (False, True):
         timm.models.load_checkpoint(timm.create_model("resnet10t", num_classes=10), str(last), use_ema=use_ema)

@@ -1,0 +1,150 @@
+"""The tables and pictures about `RandomPerturbation`. Each draws on several files in results/."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+from sklearn.datasets import load_sample_image
+
+from fgr_accel import RandomPerturbation
+from fgr_accel.report import markdown_table
+
+RESULTS = Path(__file__).parent.parent / "results"
+UNLIKE = ["impulse_noise", "glass_blur", "zoom_blur", "snow", "frost", "pixelate"]
+NOISE_AND_BLUR = [
+    "gaussian_noise",
+    "shot_noise",
+    "impulse_noise",
+    "defocus_blur",
+    "glass_blur",
+    "motion_blur",
+    "zoom_blur",
+]
+CE, WIDE = "Cross-entropy", "The two lines (`fgr_wide`)"
+# Each row of a table: its title, its file and its method.
+FAST = [
+    (CE, "cifar10_fast", "ce"),
+    (WIDE, "cifar10_fast", "fgr_wide"),
+    ("… without the projection", "cifar10_fast_baselines", "views_only"),
+    ("… without `noise` and `low_pass`", "cifar10_fast_fewer_kinds", "fgr_wide"),
+    ("The paper's FGR, γ = 5", "cifar10_fast_baselines", "fgr"),
+    ("AugMix", "cifar10_fast_baselines", "augmix"),
+]
+FULL = [(CE, "cifar10_fast_full", "ce"), (WIDE, "cifar10_fast_full", "fgr_wide")]
+PACS = [
+    (f"{model}: {title}", file, method)
+    for model, file in (("ResNet-18", "pacs_photo_cnn"), ("ViT-Tiny", "pacs_photo_vit"))
+    for title, method in (("cross-entropy", "ce"), ("the two lines", "fgr_wide"))
+]
+
+
+def scores(rows: list[tuple[str, str, str]]) -> pd.DataFrame:
+    """One line for each row of the table, seed, calibrator and test set, in percent."""
+    lines = []
+    for title, file, method in rows:
+        for run in json.loads((RESULTS / f"{file}.json").read_text(encoding="utf-8"))["runs"]:
+            if run["method"] != method:
+                continue
+            calibrators = {"none": run["test"], "temperature": run["test_after_temperature"], **run["post_hoc"]}
+            for calibrator, test_sets in calibrators.items():
+                for test_set, metrics in test_sets.items():
+                    line = {
+                        "title": title,
+                        "seed": run["seed"],
+                        "calibrator": calibrator,
+                        "images": test_set.split("/")[0],
+                    }
+                    lines.append(line | {name: 100 * metrics[name] for name in ("accuracy", "ece")})
+    return pd.DataFrame(lines)
+
+
+def column(frame: pd.DataFrame, metric: str, images: list[str] | None, calibrator: str = "none") -> pd.Series:
+    """The mean over the test sets, and then the mean ± standard deviation over seeds. None means all corruptions."""
+    chosen = ~frame.images.isin(["clean", "unseen"]) if images is None else frame.images.isin(images)
+    by_seed = frame[chosen & (frame.calibrator == calibrator)].groupby(["title", "seed"], sort=False)[metric].mean()
+
+    def shown(values: pd.Series) -> str:
+        return f"{values.mean():.1f} ± {values.std():.1f}" if len(values) > 1 else f"{values.mean():.1f}"
+
+    return by_seed.groupby("title", sort=False).agg(shown)
+
+
+def table(columns: dict[str, pd.Series]) -> str:
+    return markdown_table(["Method", *columns], pd.DataFrame(columns).reset_index().to_numpy().tolist())
+
+
+def accuracy_and_ece(frame: pd.DataFrame, groups: dict[str, list[str] | None]) -> dict[str, pd.Series]:
+    return {
+        f"{group} {title}": column(frame, metric, images)
+        for group, images in groups.items()
+        for title, metric in (("accuracy", "accuracy"), ("ECE", "ece"))
+    }
+
+
+def headline() -> str:
+    return table(accuracy_and_ece(scores(FULL), {"Clean": ["clean"], "Shifted": None}))
+
+
+def methods() -> str:
+    frame = scores(FAST)
+    return table(
+        {"Seeds": frame.groupby("title", sort=False).seed.nunique().astype(str)}
+        | accuracy_and_ece(frame, {"Clean": ["clean"], "Shifted": None})
+        | {"… after a temperature": column(frame, "ece", None, "temperature")}
+        | {"… shift-aware": column(frame, "ece", None, "shift_aware")}
+    )
+
+
+def groups() -> str:
+    return table(accuracy_and_ece(scores(FAST), {"Unlike:": UNLIKE, "Noise and blur:": NOISE_AND_BLUR}))
+
+
+def full() -> str:
+    frame = scores(FULL)
+    columns = accuracy_and_ece(frame, {"Clean": ["clean"], "Shifted": None})
+    columns["… after a temperature"] = column(frame, "ece", None, "temperature")
+    return table(columns | accuracy_and_ece(frame, {"Unlike:": UNLIKE}))
+
+
+def pacs() -> str:
+    return table(accuracy_and_ece(scores(PACS), {"Clean": ["clean"], "Corrupted": None, "Other domains:": ["unseen"]}))
+
+
+TABLES = {function.__name__: function for function in (headline, methods, groups, full, pacs)}
+
+
+def by_corruption() -> Figure:
+    frame = scores(FULL).query("calibrator == 'none'")
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    axes = figure.subplots(1, 2, sharey=True)
+    for ax, metric, label in zip(axes, ("accuracy", "ece"), ("Accuracy, %", "ECE, % (lower is better)"), strict=True):
+        means = frame.groupby(["images", "title"], sort=False)[metric].mean().unstack(sort=False)
+        names = [name.replace("_", " ") + (" *" if name in UNLIKE else "") for name in means.index]
+        ax.hlines(names, means[CE], means[WIDE], color="0.8", zorder=1)
+        ax.scatter(means[CE], names, color="0.45", label=CE)
+        ax.scatter(means[WIDE], names, color="tab:blue", label="The two lines")
+        ax.set_xlabel(label)
+        ax.grid(axis="x", alpha=0.3)
+    axes[1].set_xlim(left=0)
+    axes[0].invert_yaxis()
+    axes[1].legend()
+    figure.suptitle("CIFAR-10 under each corruption, with no calibrator (* least like the training views)")
+    return figure
+
+
+def perturbations() -> Figure:
+    torch.manual_seed(0)
+    photo = torch.tensor(load_sample_image("china.jpg")[:, :427]).permute(2, 0, 1) / 255
+    copies = torch.nn.functional.interpolate(photo[None], 112, mode="area").expand(3, -1, -1, -1)
+    figure = Figure(figsize=(9.5, 3.9), layout="constrained")
+    for ax, kind in zip(figure.subplots(1, len(RandomPerturbation.KINDS)), RandomPerturbation.KINDS, strict=True):
+        ax.imshow(torch.cat(list(RandomPerturbation(kinds=kind)(copies)), dim=1).permute(1, 2, 0))
+        ax.set_title(kind)
+        ax.axis("off")
+    figure.supxlabel("Photograph by danielbuechele on Flickr, CC BY 2.0, from scikit-learn's samples", fontsize=8)
+    return figure
+
+
+PICTURES = {"views": by_corruption, "perturbations": perturbations}
