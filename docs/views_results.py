@@ -135,7 +135,7 @@ def by_corruption() -> Figure:
 
 
 def perturbations() -> Figure:
-    torch.manual_seed(0)
+    torch.manual_seed(2)
     photo = torch.tensor(load_sample_image("china.jpg")[:, :427]).permute(2, 0, 1) / 255
     copies = torch.nn.functional.interpolate(photo[None], 112, mode="area").expand(3, -1, -1, -1)
     figure = Figure(figsize=(9.5, 3.9), layout="constrained")

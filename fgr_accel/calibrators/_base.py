@@ -267,7 +267,11 @@ class Calibrator(KeepsDtypes):
         return None
 
     def summary(self) -> str:
-        """Return the fitted values in one line. A long tensor is given by its range."""
+        """Describe the fitted values.
+
+        Returns:
+            One line of text. A long tensor is given by its range.
+        """
         self.require_fitted()
         values = {name: value for name, value in self.named_buffers(recurse=False) if name != "zero_logit"}
         return ", ".join(describe_values(name, value) for name, value in values.items()) or "no values"

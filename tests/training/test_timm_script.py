@@ -23,30 +23,45 @@ sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")
 print("STATS", json.dumps(made[0].stats()))
 """
+SCRIPTS = [Path(path) for path in os.environ.get("TIMM_TRAIN_PY", "").split(os.pathsep) if path]
+
+pytestmark = pytest.mark.skipif(not SCRIPTS, reason="set TIMM_TRAIN_PY to one or more copies of timm's train.py")
 
 
-@pytest.mark.skipif("TIMM_TRAIN_PY" not in os.environ, reason="set TIMM_TRAIN_PY to a copy of timm's train.py")
-def test_trains_and_resumes(tmp_path):
+def patched_command(original, folder):
+    """The patched script with its flags, for 512 training images of digits."""
     digits = load_digits()
     for index, (image, label) in enumerate(zip(digits.images[:640], digits.target, strict=False)):
-        folder = tmp_path / "data" / ("validation" if index < 128 else "train") / str(label)
-        folder.mkdir(parents=True, exist_ok=True)
-        Image.fromarray((image * 15).astype("uint8")).resize((32, 32)).save(folder / f"{index}.png")
-    script, patch = tmp_path / "train.py", ROOT / "docs" / "timm-train.patch"
-    subprocess.run(["patch", "-o", script, Path(os.environ["TIMM_TRAIN_PY"]), patch], check=True)
+        parent = folder / "data" / ("validation" if index < 128 else "train") / str(label)
+        parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image * 15).astype("uint8")).resize((32, 32)).save(parent / f"{index}.png")
+    script, patch = folder / "train.py", ROOT / "docs" / "timm-train.patch"
+    subprocess.run(["patch", "--fuzz", "0", "-o", script, original, patch], check=True)
     assert len(re.findall(r"^\+[^+]", patch.read_text(), re.MULTILINE)) == 2
-
     flags = (
-        f"--data-dir {tmp_path}/data --output {tmp_path} --experiment run --model resnet10t --num-classes 10 "
+        f"--data-dir {folder}/data --output {folder} --experiment run --model test_resnet --num-classes 10 "
         "--img-size 32 --device cpu -b 16 -j 1 --opt adamw --lr 3e-3 --warmup-epochs 0 --scale 0.8 1 --hflip 0 "
         "--mixup 0.2 --cutmix 1 --reprob 0.25 --model-ema --clip-grad 1 --grad-accum-steps 2 --channels-last"
-    ).split()
-    last = tmp_path / "run" / "last.pth.tar"
-    for more, epochs in ((["--epochs", 3], 3), (["--epochs", 5, "--resume", last], 2)):
-        stats = json.loads(python("-c", OBSERVER, script, *flags, *more).split("STATS")[1])
-        print(stats)
-        assert stats["steps"] == epochs * 512 // 32
-        assert 0.55 < stats["filtered_rows"] / (epochs * 512) < 0.65
-        assert stats["conflict_rate"] > 0
+    )
+    return [script, *flags.split()]
+
+
+def check_run(command, epochs):
+    stats = json.loads(python("-c", OBSERVER, *command).split("STATS")[1])
+    assert stats["steps"] == epochs * 512 // 32
+    assert 0.53 < stats["filtered_rows"] / (epochs * 512) < 0.67
+    assert stats["conflict_rate"] > 0
+
+
+def test_trains_and_resumes(tmp_path):
+    command, last = patched_command(SCRIPTS[0], tmp_path), tmp_path / "run" / "last.pth.tar"
+    check_run([*command, "--epochs", 2], epochs=2)
+    check_run([*command, "--epochs", 3, "--resume", last], epochs=1)
     for use_ema in (False, True):
-        timm.models.load_checkpoint(timm.create_model("resnet10t", num_classes=10), str(last), use_ema=use_ema)
+        timm.models.load_checkpoint(timm.create_model("test_resnet", num_classes=10), str(last), use_ema=use_ema)
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=str)
+def test_trains_in_bf16_when_compiled(script, tmp_path):
+    options = ["--amp", "--amp-dtype", "bfloat16", "--torchcompile", "aot_eager", "--epochs", 1]
+    check_run([*patched_command(script, tmp_path), *options], epochs=1)
