@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from fgr_accel._core.devices import to_device
 from fgr_accel._core.rgb import to_channels
 
 # Resizing the short side enlarges the long one too, before the crop. Past this many pixels, an image is refused.
@@ -233,7 +234,7 @@ def complete_data_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _to_inputs(pixels: Tensor, scaling: _Scaling) -> Tensor:
-    mean, std = (torch.tensor(values).to(pixels.device, non_blocking=True)[:, None, None] for values in scaling[:2])
+    mean, std = (to_device(torch.tensor(values), pixels.device)[:, None, None] for values in scaling[:2])
     if scaling.order != sorted(scaling.order):
         pixels = pixels[..., scaling.order, :, :]
     return (pixels / 255 - mean) / std

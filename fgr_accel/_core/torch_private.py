@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
+from fgr_accel._core.devices import float64_device
+
 # Autograd nodes that hand on the same numbers in the same order.
 _PASS_THROUGH_NODES = frozenset(
     {
@@ -79,10 +81,20 @@ def donated_buffers_off() -> Iterator[None]:
 
 
 class KeepsDtypes(nn.Module):
-    """A module whose tensors follow `to(device)`, but are not rounded by `half()` or `to(dtype)`."""
+    """A module whose tensors follow `to(device)`, but are not rounded by `half()` or `to(dtype)`.
+
+    Its float64 tensors go to the CPU in place of a device that has no float64.
+    """
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)
+        def move(tensor: Tensor) -> Tensor:
+            if tensor.dtype == torch.float64:
+                target = fn(tensor.new_empty(0, dtype=torch.float32)).device
+                if float64_device(target) != target:
+                    return tensor.cpu()
+            return tensor.to(fn(tensor).device)
+
+        return super()._apply(move, recurse)
 
 
 def write_count(tensor: Tensor) -> int:

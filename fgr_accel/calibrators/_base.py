@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fgr_accel._core.arrays import Scores, Values
 from fgr_accel._core.classes import warn_if_near_chance
+from fgr_accel._core.devices import float64_device
 from fgr_accel._core.files import StrPath
 from fgr_accel._core.models import logits_of, weights_digest
 from fgr_accel._core.torch_private import KeepsDtypes
@@ -42,6 +43,8 @@ class Calibrator(KeepsDtypes):
 
     `fit` learns it, `predict_proba` gives probabilities, and calling it gives log-probabilities, so that it can
     follow any model. It runs on the device of its input and returns float32, or float64 for float64.
+    Its fitted values are float64. On a device that has none, such as Apple's MPS, they stay on the CPU, `fit` runs
+    there, and the map is applied on the device in float32.
 
     A subclass implements `fit_values` and `log_proba`, and sets those of the attributes below that differ. It is
     saved under the name "module:Class" with its constructor's arguments, and loads once that module is imported.
@@ -146,7 +149,7 @@ class Calibrator(KeepsDtypes):
         scores = Scores(logits, labels, from_logits).require_rows()
         self.check_size(len(scores), scores.classes)
         _warn_of_doubtful_labels(scores)
-        matrix = scores.matrix[scores.source_rows(slice(None))]
+        matrix = scores.matrix.to(float64_device(scores.matrix.device))[scores.source_rows(slice(None))]
         targets = torch.tensor(scores.labels, device=matrix.device)
         row_numbers = np.arange(len(scores)) if scores.kept is None else scores.kept
 
@@ -170,7 +173,7 @@ class Calibrator(KeepsDtypes):
         stored = None if zero_logit is None else torch.tensor(zero_logit, dtype=torch.float64, device=matrix.device)
         self.register_buffer("zero_logit", stored)
         self.weights_digest = None if model is None else weights_digest(model)
-        return self
+        return self.to(scores.matrix.device)
 
     def forward(self, logits: Tensor) -> Tensor:
         """Calibrate logits. Their values are not checked, so nothing waits for the device.
@@ -251,7 +254,7 @@ class Calibrator(KeepsDtypes):
         """Apply the fitted map. Each row must be treated on its own, since long inputs arrive in blocks.
 
         Args:
-            logits: [N, K], in float32 or float64. Use `.to(logits)` on the fitted values.
+            logits: [N, K], in float32 or float64. Use `.to(logits)` on the fitted values, which may be on the CPU.
 
         Returns:
             Log-probabilities [N, K].

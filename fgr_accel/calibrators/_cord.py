@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 
 from fgr_accel._core.arrays import Scores, Values
+from fgr_accel._core.devices import float64_device
 from fgr_accel.calibrators._base import Calibrator, Rows
-from fgr_accel.calibrators._tensors import just_above, keep_top, row_blocks
+from fgr_accel.calibrators._tensors import beside, just_above, keep_top, row_blocks, tiny, widened
 
 _MARGIN = 1e-12
 _ZERO_MIX = 1e-10
 
 
 class _Masses(NamedTuple):
-    """For each row, probabilities of the originally predicted class, in float64 and shaped [N, 1]."""
+    """For each row, probabilities of the originally predicted class, in the device's widest float and shaped [N, 1]."""
 
     calibrated: Tensor
     reference: Tensor
+    reference_rest: Tensor  # 1 − reference, which keeps its digits where that rounds to 1
     least: Tensor  # what it needs in order to lead
 
 
@@ -64,9 +66,11 @@ class CORD(Calibrator, kind="cord"):
             The calibrator itself.
         """
         first, second = _pair(before, after)
+        device = first.device
+        first, second = first.to(float64_device(device)), second.to(float64_device(device))
         masses = [self._split(*_logs(first[rows], second[rows]))[0] for rows in row_blocks(first)]
         self.set_fitted({"eta": self._fit_eta(masses)}, first.shape[1])
-        return self.to(first.device)
+        return self.to(device)
 
     def repair(self, before: Values, after: Values) -> Tensor:
         """Restore the original predictions in a calibrator's output.
@@ -127,21 +131,22 @@ class CORD(Calibrator, kind="cord"):
         others = calibrated.clamp_min(-1e30).scatter_(1, top, -torch.inf)
         rival = others.amax(1, keepdim=True)
         others = others - rival
-        total = others.clamp_min(-80).exp_().sum(1, keepdim=True).double().log()
-        predicted, rival = calibrated.gather(1, top).double(), rival.double()
-        # From the odds, so that a probability that rounds to 1 keeps its distance from 1.
-        mass = reference = (predicted - rival - total).sigmoid()
+        total = widened(others.clamp_min(-80).exp_().sum(1, keepdim=True)).log()
+        log_odds = widened(calibrated.gather(1, top)) - widened(rival) - total
+        mass = log_odds.sigmoid()
+        reference, reference_rest = mass, (-log_odds).sigmoid()
         if not self.settings["pointwise"]:
-            original = (
-                (logits - logits.gather(1, top)).clamp_min_(-80).exp_().sum(1, keepdim=True).double().reciprocal()
-            )
-            reference = torch.where(calibrated.max(1, keepdim=True).indices == top, mass, (mass + original) / 2)
-        return _Masses(mass, reference, (-total).sigmoid() + _MARGIN), others, total
+            original = 1 / widened((logits - logits.gather(1, top)).clamp_min_(-80).exp_().sum(1, keepdim=True))
+            kept = calibrated.max(1, keepdim=True).indices == top
+            reference = torch.where(kept, mass, (mass + original) / 2)
+            reference_rest = torch.where(kept, reference_rest, 1 - reference)
+        return _Masses(mass, reference, reference_rest, (-total).sigmoid() + _MARGIN), others, total
 
     def _repair(self, logits: Tensor, calibrated: Tensor, top: Tensor) -> Tensor:
         masses, others, total = self._split(logits, calibrated, top)
-        mass = _mass_at(self.eta.to(logits.device), masses)
-        rival = ((-mass).log1p() - total).to(others.dtype)
+        eta = beside(self.eta, total)
+        mass = _mass_at(eta, masses)
+        rival = (_rest_at(eta, masses).log() - total).to(others.dtype)
         # The margin of 1e-12 does not survive float32, so the lead is secured in the dtype that is returned.
         least = just_above(rival, logarithms=True)
         return (others + rival).scatter_(1, top, torch.maximum(mass.log().to(rival.dtype), least))
@@ -167,25 +172,35 @@ class CORD(Calibrator, kind="cord"):
 
 
 def _mass_at(eta: Tensor, masses: _Masses) -> Tensor:
-    """The root s of (s − g) / (s (1 − s)) = η for the reference mass g, in whichever form does not cancel."""
-    g = masses.reference
-    root = ((eta + 2 * g - 1) ** 2 + 4 * g * (1 - g)).sqrt()
-    mass = torch.where(eta > 1, (eta - 1 + root) / (2 * eta.clamp_min(1)), 2 * g / (1 - eta + root).clamp_min(1e-300))
-    return torch.maximum(mass, masses.least).clamp_max(1 - _MARGIN)
+    """The new probability of the originally predicted class."""
+    return torch.maximum(_root(eta, masses.reference, masses.reference_rest), masses.least).clamp_max(1 - _MARGIN)
+
+
+def _rest_at(eta: Tensor, masses: _Masses) -> Tensor:
+    """1 − `_mass_at`, which stays exact where that rounds to 1. It solves the same equation with the roles swapped."""
+    return torch.minimum(_root(-eta, masses.reference_rest, masses.reference), 1 - masses.least).clamp_min(_MARGIN)
+
+
+def _root(eta: Tensor, g: Tensor, rest: Tensor) -> Tensor:
+    """The root s of (s − g) / (s (1 − s)) = η, where `rest` is 1 − g, in whichever form does not cancel."""
+    root = ((eta + g - rest) ** 2 + 4 * g * rest).sqrt()
+    return torch.where(eta > 1, (eta - 1 + root) / (2 * eta.clamp_min(1)), 2 * g / (1 - eta + root).clamp_min(tiny(g)))
 
 
 def _pair(before: Values, after: Values) -> tuple[Tensor, Tensor]:
     first, second = (Scores(side, None, False).check().matrix for side in (before, after))
     if first.shape != second.shape:
         raise ValueError(f"before and after must have one shape, got {list(first.shape)} and {list(second.shape)}.")
+    if float64_device(second.device) != second.device:
+        first = first.float()
     return first.to(second.device), second
 
 
 def _logs(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Both as float64 logarithms, and the top class of `before`. A row with a 0 gets a trace of the uniform."""
+    """Both as logarithms, and the top class of `before`. A row with a 0 gets a trace of the uniform."""
 
     def log(probs: Tensor) -> Tensor:
-        probs = probs.double().clamp_min(0)
+        probs = widened(probs).clamp_min(0)
         mixed = probs * (1 - _ZERO_MIX) + _ZERO_MIX / probs.shape[1]
         return torch.where(probs.amin(1, keepdim=True) == 0, mixed, probs).log()
 

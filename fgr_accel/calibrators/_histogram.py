@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fgr_accel.calibrators._base import Calibrator, Rows
-from fgr_accel.calibrators._tensors import normalise_mapped, row_blocks
+from fgr_accel.calibrators._tensors import beside, normalise_mapped, row_blocks, widened
 from fgr_accel.metrics import check_bins
 
 
@@ -41,12 +41,12 @@ class HistogramBinning(Calibrator, kind="histogram"):
         return {"frequencies": torch.where(count > 0, hits / count, midpoints)}
 
     def log_proba(self, logits: Tensor) -> Tensor:
-        log_probs = logits.double().log_softmax(1)
-        mapped = self.frequencies.to(log_probs).gather(0, self._bin(log_probs))
+        log_probs = widened(logits).log_softmax(1)
+        mapped = beside(self.frequencies, log_probs).gather(0, self._bin(log_probs))
         return normalise_mapped(mapped, log_probs)
 
     def _bin(self, log_probs: Tensor) -> Tensor:
         bins = self.settings["bins"]
-        edges = torch.arange(1, bins, dtype=torch.float64, device=log_probs.device) / bins
+        edges = torch.arange(1, bins, dtype=log_probs.dtype, device=log_probs.device) / bins
         # A probability given as exactly an edge must stay in the lower bin after its trip through the logarithm.
         return torch.bucketize(log_probs.contiguous(), edges.log() + 1e-14)

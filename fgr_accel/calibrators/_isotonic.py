@@ -10,7 +10,7 @@ from torch import Tensor
 from fgr_accel._core.arrays import Array, Scores
 from fgr_accel.calibrators._base import Calibrator, Rows
 from fgr_accel.calibrators._temperature_solver import fit_inverse_temperature
-from fgr_accel.calibrators._tensors import normalise_mapped
+from fgr_accel.calibrators._tensors import beside, normalise_mapped, tiny, widened
 from fgr_accel.metrics import class_columns
 
 
@@ -69,14 +69,16 @@ class Isotonic(Calibrator, kind="isotonic"):
     def log_proba(self, logits: Tensor) -> Tensor:
         zero_logit = getattr(self, "zero_logit", None)
         if zero_logit is not None:  # a fit on rounded probabilities has seen nothing lower
-            logits = torch.maximum(logits.log_softmax(1), zero_logit.to(logits))
-        log_probs = (logits.double() * self.inverse_temperature.to(logits.device)).log_softmax(1)
-        probs = log_probs.exp().T.contiguous()
-        knots, values = (table.to(probs).expand(len(probs), -1) for table in (self.knots, self.values))
-        right = torch.searchsorted(self.knots.to(probs).squeeze(0), probs).clamp(1, knots.shape[1] - 1)
-        low, high = knots.gather(1, right - 1), knots.gather(1, right)
-        share = ((probs - low) / (high - low).clamp_min(1e-300)).clamp(0, 1)
-        mapped = values.gather(1, right - 1).lerp(values.gather(1, right), share).T
+            logits = torch.maximum(logits.log_softmax(1), beside(zero_logit, logits))
+        logits = widened(logits)
+        log_probs = (logits * beside(self.inverse_temperature, logits)).log_softmax(1)
+        probs = log_probs.exp()
+        mapped = _interpolate(self.knots, self.values, probs)
+        if probs.dtype == torch.float32:
+            # float32 cannot tell probabilities near 1 apart, so those are looked up by their distance from 1.
+            high = probs > 0.5
+            minus_one = -probs.masked_fill(high, 0).sum(1, keepdim=True).expand_as(probs)
+            mapped = torch.where(high, _interpolate(self.knots - 1, self.values, minus_one), mapped)
         return normalise_mapped(mapped, log_probs)
 
     def summary(self) -> str:
@@ -85,6 +87,16 @@ class Isotonic(Calibrator, kind="isotonic"):
         if self.settings["after_temperature"]:
             return f"temperature {1 / float(self.inverse_temperature):.4g}, then {described}"
         return described
+
+
+def _interpolate(knots: Tensor, values: Tensor, points: Tensor) -> Tensor:
+    """Each column of `points` [N, K] through its piecewise linear map. The tables are [K, M], or [1, M] for all."""
+    points, knots, values = points.T.contiguous(), beside(knots, points), beside(values, points)
+    right = torch.searchsorted(knots.squeeze(0), points).clamp(1, knots.shape[1] - 1)
+    knots, values = knots.expand(len(points), -1), values.expand(len(points), -1)
+    low, high = knots.gather(1, right - 1), knots.gather(1, right)
+    share = ((points - low) / (high - low).clamp_min(tiny(points))).clamp(0, 1)
+    return values.gather(1, right - 1).lerp(values.gather(1, right), share).T
 
 
 def _join_classes(classes: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from fgr_accel.calibrators import _logistic
 from fgr_accel.calibrators._base import Calibrator, Rows, describe_values
 from fgr_accel.calibrators._rows import unusually_wide_rows
 from fgr_accel.calibrators._temperature_solver import fit_inverse_temperature
-from fgr_accel.calibrators._tensors import fold_numbers, row_blocks
+from fgr_accel.calibrators._tensors import beside, fold_numbers, row_blocks, widened
 
 _MOST_MATRIX_CLASSES = 2000
 
@@ -37,8 +37,8 @@ class _Linear(Calibrator):
 
     def log_proba(self, logits: Tensor) -> Tensor:
         # A full matrix sums terms that nearly cancel, which float32 would blur.
-        features = self._features(logits if self.diagonal else logits.double())
-        return _logistic.scores(features, self.coefficients.to(features)).log_softmax(1)
+        features = self._features(logits if self.diagonal else widened(logits))
+        return _logistic.scores(features, beside(self.coefficients, features)).log_softmax(1)
 
     def _table(self, logits: Tensor, diagonal: float, others: float, bias: float) -> Tensor:
         """One number for each coefficient."""
@@ -105,7 +105,7 @@ class _OnLogits(_Linear):
         return {"coefficients": coefficients, "on_logits": float(rows.from_logits)}
 
     def _features(self, logits: Tensor) -> Tensor:
-        shift = torch.where(self.on_logits.to(logits) > 0, 0, logits.logsumexp(1, keepdim=True))
+        shift = torch.where(beside(self.on_logits, logits) > 0, 0, logits.logsumexp(1, keepdim=True))
         return (logits - shift).nan_to_num(math.nan, neginf=-1e3)
 
     def _check_form(self, from_logits: bool) -> None:
@@ -200,7 +200,7 @@ class _Structured(_Linear):
     uniform_share: Tensor
 
     def _features(self, logits: Tensor) -> Tensor:
-        return _softened(logits, self.inverse_temperature.to(logits), self.uniform_share.to(logits))
+        return _softened(logits, beside(self.inverse_temperature, logits), beside(self.uniform_share, logits))
 
     def fit_values(self, rows: Rows) -> dict[str, Tensor | float]:
         inverse, share = fit_inverse_temperature(rows.logits, rows.labels), 1 / (len(rows.labels) + 1)

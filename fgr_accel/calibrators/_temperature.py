@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from fgr_accel.calibrators._base import Calibrator, Rows
 from fgr_accel.calibrators._temperature_solver import fit_inverse_temperature
-from fgr_accel.calibrators._tensors import row_blocks
+from fgr_accel.calibrators._tensors import beside, row_blocks
 from fgr_accel.metrics import ece
 
 
@@ -27,7 +27,7 @@ class Scaled(Calibrator):
         return 1 / float(self.inverse_temperature)
 
     def log_proba(self, logits: Tensor) -> Tensor:
-        return (logits * self.inverse_temperature.to(logits)).log_softmax(1)
+        return (logits * beside(self.inverse_temperature, logits)).log_softmax(1)
 
     def affine(self) -> tuple[Tensor, Tensor]:
         scale = self.inverse_temperature.expand(self.num_classes or 0)
@@ -119,8 +119,8 @@ class EnsembleTemperature(Calibrator, kind="ensemble_temperature"):
         return {"inverse_temperature": inverse, "weights": torch.from_numpy(result.x / result.x.sum())}
 
     def log_proba(self, logits: Tensor) -> Tensor:
-        first, second, flat = self.weights.to(logits).unbind()
-        scaled = (logits * self.inverse_temperature.to(logits)).softmax(1)
+        first, second, flat = beside(self.weights, logits).unbind()
+        scaled = (logits * beside(self.inverse_temperature, logits)).softmax(1)
         return (first * scaled + second * logits.softmax(1) + flat / logits.shape[1]).log()
 
     def summary(self) -> str:

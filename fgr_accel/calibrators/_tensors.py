@@ -7,12 +7,28 @@ import torch
 from torch import Tensor
 
 from fgr_accel._core.arrays import BLOCK_ENTRIES, two_columns as two_columns
+from fgr_accel._core.devices import to_device, widest_float
 
 
 def row_blocks(matrix: Tensor, factor: int = 1) -> Iterator[slice]:
     """Runs of rows that fit a CPU's cache. An accelerator gets far longer ones."""
     size = max(1, BLOCK_ENTRIES * (factor if matrix.is_cpu else 256) // matrix.shape[1])
     return (slice(start, start + size) for start in range(0, len(matrix), size))
+
+
+def beside(value: Tensor, scores: Tensor) -> Tensor:
+    """A fitted value on the device and in the dtype of `scores`. A copy to the device does not wait for it."""
+    return to_device(value, scores.device, scores.dtype)
+
+
+def widened(scores: Tensor) -> Tensor:
+    """`scores` in float64, or in float32 on a device that has no float64."""
+    return scores.to(widest_float(scores.device))
+
+
+def tiny(scores: Tensor) -> float:
+    """A floor that keeps a divisor or the argument of a logarithm above 0 in the dtype of `scores`."""
+    return max(1e-300, torch.finfo(scores.dtype).tiny)
 
 
 def as_logits(scores: Tensor, from_logits: bool) -> Tensor:
@@ -43,7 +59,7 @@ def just_above(rival: Tensor, *, logarithms: bool) -> Tensor:
 
 def normalise_mapped(mapped: Tensor, log_probs: Tensor) -> Tensor:
     """Log-probabilities in proportion to `mapped`. A trace of the input breaks its ties and keeps it above 0."""
-    return torch.logaddexp(mapped.clamp_min(1e-300).log(), log_probs + math.log(1e-9)).log_softmax(1)
+    return torch.logaddexp(mapped.clamp_min(tiny(mapped)).log(), log_probs + math.log(1e-9)).log_softmax(1)
 
 
 def fold_numbers(labels: Tensor, folds: int, seed: int = 0) -> Tensor:

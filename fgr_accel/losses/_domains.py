@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed as dist, nn
 
+from fgr_accel._core.devices import to_device
 from fgr_accel.losses._inputs import checked, top_label
 
 Domains = Tensor | Sequence[int] | Sequence[str]
@@ -19,12 +20,17 @@ class _OverDomains(nn.Module):
 
     def _rows(self, values: Tensor, weight: Tensor, domains: Domains) -> tuple[Tensor, Tensor]:
         """The global batch's `values` [N, V], and its membership [N, E] of the domains: 1, or 0."""
-        ids = _numbers(domains, len(values)).to(values.device)
-        table = torch.cat([values, weight[:, None]], dim=1)
+        table, member = self._global_batch(torch.cat([values, weight[:, None]], dim=1), domains)
+        return table[:, :-1], to_device(member, table.device) * table[:, -1:]
+
+    def _global_batch(self, table: Tensor, domains: Domains) -> tuple[Tensor, Tensor]:
+        """The rows of `table` from all processes and, on the CPU, a mask [N, E] of each domain's rows."""
+        ids = _numbers(domains, len(table))
         together = self.across_processes and self.training and torch.is_grad_enabled()
         if together and dist.is_initialized() and dist.get_world_size() > 1:
-            table, ids = _gather(table, ids)
-        return table[:, :-1], (ids[:, None] == ids.unique()) * table[:, -1:]
+            table, ids = _gather(table, ids.to(table.device))
+        ids = ids.cpu()
+        return table, ids[:, None] == ids.unique()
 
 
 class CLOvE(_OverDomains):
@@ -45,7 +51,7 @@ class CLOvE(_OverDomains):
         self.classwise, self.ignore_index = classwise, ignore_index
 
     def forward(self, logits: Tensor, target: Tensor, domains: Domains) -> Tensor:
-        """Compute the penalty of a batch. Finding its domains waits for the device.
+        """Compute the penalty of a batch. It waits for the device if `domains` is on it, or with several processes.
 
         Args:
             logits: logits [N, K], or one column that scores class 1.
@@ -98,7 +104,7 @@ class IRMv1(_OverDomains):
         self.unbiased, self.regression, self.ignore_index = unbiased, regression, ignore_index
 
     def forward(self, logits: Tensor, target: Tensor, domains: Domains) -> Tensor:
-        """Compute the penalty of a batch. Finding its domains waits for the device.
+        """Compute the penalty of a batch. It waits for the device if `domains` is on it, or with several processes.
 
         Args:
             logits: logits [N, K]; for regression, one output a row.
@@ -144,7 +150,7 @@ class DeepCORAL(_OverDomains):
         super().__init__(across_processes)
 
     def forward(self, features: Tensor, domains: Domains) -> Tensor:
-        """Compute the penalty of a batch. Finding its domains waits for the device.
+        """Compute the penalty of a batch. It waits for the device if `domains` is on it, or with several processes.
 
         Args:
             features: the input of the model's head, [N, D].
@@ -156,14 +162,20 @@ class DeepCORAL(_OverDomains):
         if features.ndim != 2:
             raise ValueError(f"DeepCORAL takes features [N, D], got {list(features.shape)}. Pool or flatten them.")
         features = features.to(torch.promote_types(features.dtype, torch.float32))
-        features, member = self._rows(features, features.new_ones(len(features)), domains)
-        parts = [features[column > 0] for column in member.T if column.sum() > 1]
+        features, member = self._global_batch(features, domains)
+        parts = [features[to_device(mask.nonzero()[:, 0], features.device)] for mask in member.T if mask.sum() > 1]
         if len(parts) < 2:
             return features[:0].sum()
         with torch.autocast(features.device.type, enabled=False):
-            moments = [torch.stack([part.mean(0) for part in parts]), torch.stack([part.T.cov() for part in parts])]
+            moments = [torch.stack([part.mean(0) for part in parts]), torch.stack(list(map(_covariance, parts)))]
         # The mean squared difference over pairs is twice the variance.
         return 2 * (moments[0].var(0).mean() + moments[1].var(0).mean())
+
+
+def _covariance(rows: Tensor) -> Tensor:
+    """As `rows.T.cov()`, which would wait for the device."""
+    centred = rows - rows.mean(0)
+    return centred.T @ centred / (len(rows) - 1)
 
 
 def _numbers(domains: Any, rows: int) -> Tensor:

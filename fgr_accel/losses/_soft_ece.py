@@ -5,6 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
+from fgr_accel._core.devices import to_device
 from fgr_accel.losses._inputs import checked, standardise, top_label
 
 _EMPTY_BIN = 1e-8  # added to each bin's mass
@@ -68,7 +69,7 @@ class SoftBins:
     def __init__(self, loss: SoftECE, logits: Tensor, target: Tensor, masks: Tensor) -> None:
         self._shape = logits.shape
         logits, target, weight = standardise(logits, target, loss.ignore_index)
-        self._weights = masks.to(logits.device, non_blocking=True) * weight  # [M, N]
+        self._weights = to_device(masks, logits.device) * weight  # [M, N]
         self._probabilities = logits.softmax(1)
         self._confidence, self._prediction = self._probabilities.max(1, keepdim=True)
         labels = target.argmax(1) if target.ndim == 2 else target

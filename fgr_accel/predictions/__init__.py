@@ -1,6 +1,11 @@
 """A model's scores with their labels and domains: checks, files, and collection from a loader."""
 
-from fgr_accel.predictions._collect import collect, split_batch as split_batch, to_model as to_model
+from fgr_accel.predictions._collect import (
+    collect,
+    model_device as model_device,
+    split_batch as split_batch,
+    to_model as to_model,
+)
 from fgr_accel.predictions._predictions import Predictions, domain_array as domain_array
 
 __all__ = ["Predictions", "collect"]

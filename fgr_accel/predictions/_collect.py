@@ -81,7 +81,17 @@ def split_batch(batch: Any) -> tuple[Tensor, Any, Any]:
 
 def to_model(images: Tensor, model: nn.Module) -> Tensor:
     """The images on the model's device and, if they are floating point, in its precision."""
-    weight = next((t for t in itertools.chain(model.parameters(), model.buffers()) if t.is_floating_point()), None)
+    weight = _first_weight(model)
     if weight is None:
         return images
     return images.to(weight.device, weight.dtype if images.is_floating_point() else None)
+
+
+def model_device(model: nn.Module) -> torch.device | None:
+    """The device that `to_model` moves images to, or None if the model has no weights."""
+    weight = _first_weight(model)
+    return None if weight is None else weight.device
+
+
+def _first_weight(model: nn.Module) -> Tensor | None:
+    return next((t for t in itertools.chain(model.parameters(), model.buffers()) if t.is_floating_point()), None)

@@ -85,6 +85,8 @@ class Predictions:
 
     def __getitem__(self, rows: Any) -> "Predictions":
         """The rows that a slice, a mask or a list of indices selects."""
+        if isinstance(rows, Tensor):
+            rows = rows.cpu()
         index = np.atleast_1d(np.arange(len(self))[rows if isinstance(rows, slice) else np.asarray(rows)])
         fields = {name: tensor[torch.from_numpy(index.copy())] for name, tensor in self._tensors().items()}
         domains = None if self.domains is None else self.domains[index]

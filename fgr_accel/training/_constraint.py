@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fgr_accel._core.devices import to_device
 from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1, SoftBins, SoftECE, check_target
 from fgr_accel.training._distributed import process_count
 from fgr_accel.training._projection import MOST_CONSTRAINTS, wide
@@ -83,7 +84,7 @@ class Constraints:
         masks = torch.from_numpy(rows.clean)[None]
         if rows.domains is not None:
             numbers = torch.arange(self.domains or 0, device=rows.domains.device)[:, None]
-            masks = masks.to(rows.domains.device, non_blocking=True) & (rows.domains == numbers)
+            masks = to_device(masks, rows.domains.device) & (rows.domains == numbers)
         terms = [
             (SoftBins if type(loss) is SoftECE else _RowMean)(loss, rows.logits, rows.target, masks)
             for loss in self._losses
@@ -107,7 +108,7 @@ class _RowMean:
 
     def _sum_and_count(self, loss: Loss, target: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._logits
-        rows = mask.nonzero()[:, 0].to(logits.device, non_blocking=True)
+        rows = to_device(mask.nonzero()[:, 0], logits.device)
         value = loss(logits[rows], target[rows]) if len(rows) else logits.new_zeros(())
         if value.ndim:
             raise ValueError(

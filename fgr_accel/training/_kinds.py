@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fgr_accel._core.devices import send
+from fgr_accel._core.devices import send, to_device
 
 Array = np.typing.NDArray[Any]
 
@@ -92,7 +92,7 @@ def noise(images: Tensor, draws: Draws) -> Tensor:
     stride = np.where(draws.uniform(0, 1) < 0.3, 0, height * width)
     starts = torch.from_numpy(draws.starts()[:, None] + stride[:, None] * np.arange(channels))
     table, positions = _noise_source(channels, height, width, images.device)
-    white = table[starts.to(images.device, non_blocking=True)[..., None, None] + positions]
+    white = table[to_device(starts, images.device)[..., None, None] + positions]
     level = draws.uniform(0.01, 0.13) * _growth(images) ** 0.4
     exponent, size = _per_row(images, draws.uniform(-0.35, 0.35), level * math.sqrt(height * width))
     down, across = _squared_frequencies(height, width, images.device)
@@ -194,5 +194,5 @@ def _normal_table(count: int) -> Array:
 @lru_cache(4)
 def _noise_source(channels: int, height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The table of normal numbers on the device, and each pixel's position [H, W] in a stretch of it."""
-    table = torch.from_numpy(_normal_table(channels * height * width)).to(device, non_blocking=True)
+    table = to_device(torch.from_numpy(_normal_table(channels * height * width)), device)
     return table, torch.arange(height * width, device=device).view(height, width)

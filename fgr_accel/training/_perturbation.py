@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from fgr_accel._core.devices import to_device
 from fgr_accel.training._distributed import process_index
 from fgr_accel.training._kinds import KINDS, NUMBERS_PER_KIND, Draws
 from fgr_accel.training._views import PixelView
@@ -68,7 +69,7 @@ class RandomPerturbation(PixelView):
         """A row's result depends on its own numbers alone. The rows of each kind are changed together."""
         kind_of_row = (uniform[:, 0] * len(self.kinds)).astype(np.int64)
         order = np.argsort(kind_of_row, kind="stable")
-        there, back = torch.from_numpy(np.stack([order, order.argsort()])).to(images.device, non_blocking=True)
+        there, back = to_device(torch.from_numpy(np.stack([order, order.argsort()])), images.device)
         with torch.autocast(images.device.type, enabled=False):
             pixels = self._to_pixels(images[there], 1).clamp_(0, 1).contiguous()
             groups = pixels.split(np.bincount(kind_of_row, minlength=len(self.kinds)).tolist())

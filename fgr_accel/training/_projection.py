@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fgr_accel._core.devices import widest_float
+
 MOST_CONSTRAINTS = 10
 Total = Callable[[Tensor], Tensor]  # from each tensor's values [P, ...] to their sum over tensors and shards
 
@@ -74,7 +76,7 @@ def projection(products: Products) -> Projection:
 def _non_negative_minimum(matrix: Tensor, vector: Tensor) -> Tensor:
     """The λ ≥ 0 that minimises ½ λᵀ A λ + b·λ, by trying every set of active constraints at once."""
     dtype = matrix.dtype
-    exact = dtype if matrix.device.type == "mps" else torch.float64
+    exact = widest_float(matrix.device)
     matrix, vector, active = matrix.to(exact), vector.to(exact), _subsets(len(vector), matrix.device)
     # The ridge keeps constraints that are parallel, or opposite, from being solved for in rounding error.
     matrix = matrix + 10 * torch.finfo(dtype).eps * torch.eye(len(vector), dtype=exact, device=matrix.device)

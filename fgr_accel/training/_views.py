@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from fgr_accel._core.devices import send
+from fgr_accel._core.devices import send, to_device
 
 Picture = TypeVar("Picture", Tensor, Image.Image)
 
@@ -35,7 +35,7 @@ class View(nn.Module):
         rows = np.flatnonzero(uniform[:, 0] < share)
         if not len(rows):
             return images, rows
-        on_device = torch.from_numpy(rows).to(images.device, non_blocking=True)
+        on_device = to_device(torch.from_numpy(rows), images.device)
         with torch.no_grad():
             changed = self._change(images[on_device], uniform[rows, 1:])
         return images.index_put((on_device,), changed.to(images.dtype)), rows

@@ -7,8 +7,9 @@ It holds code to three rules:
 - Within `no_waits()`, whatever would make the host wait for a CUDA device fails the test and is named by its line.
 - A float64 tensor on it raises a TypeError, as on Apple's MPS, except within `with_float64()`.
 
-The backward pass runs on a device thread. There are no streams, no autocast and no `torch.compile`. Registering a
-backend changes the whole process, so only tests/device/conftest.py calls `register`.
+The backward pass runs on a device thread. An error in the backward of a custom `autograd.Function` aborts the process.
+There are no streams, no autocast and no `torch.compile`. Registering a backend changes the whole process, so only
+tests/device/conftest.py calls `register`.
 """
 
 import contextlib
@@ -80,6 +81,27 @@ def register():
     clone = torch.UntypedStorage.clone
     torch.UntypedStorage.clone = lambda self: _device_storage(self.host.clone()) if _is_ours(self) else clone(self)
     Tensor.pin_memory = lambda self, device=None: self
+    _postpone_errors_of_hooks()
+
+
+def _postpone_errors_of_hooks():
+    """An error that leaves Python code on the device thread aborts the process. Raise a hook's after the pass."""
+    register_hook, backward, errors = Tensor.register_hook, torch.autograd.backward, []
+
+    def guarded(hook, gradient):
+        try:
+            return hook(gradient)
+        except Exception as error:
+            errors.append(error)
+
+    def checked_backward(*args, **kwargs):
+        errors.clear()
+        backward(*args, **kwargs)
+        if errors:
+            raise errors[0]
+
+    Tensor.register_hook = lambda self, hook: register_hook(self, functools.partial(guarded, hook))
+    torch.autograd.backward = checked_backward
 
 
 class _DeviceModule(backend_registration._DummyBackendModule):
@@ -119,7 +141,7 @@ def _run(operation, *args, **kwargs):
         pairs.append((tensor, _host_view(tensor) if _is_ours(tensor) else tensor))
         return pairs[-1][1]
 
-    args, kwargs = pytree.tree_map_only(Tensor, to_host, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(Tensor, to_host, (_with_numbers_wrapped(operation, args), kwargs))
     stays = kwargs.get("device") is None or kwargs["device"].type == NAME
     if stays and "device" in names:
         kwargs["device"] = "cpu"
@@ -133,6 +155,19 @@ def _run(operation, *args, **kwargs):
         return _point_at(given, host) if resized else given
 
     return pytree.tree_map_only(Tensor, to_device, result)
+
+
+def _with_numbers_wrapped(operation, args):
+    """The 2 of `x % 2` is a tensor to the dispatcher, but reaches Python as a number."""
+    if torch._C._should_allow_numbers_as_tensors(operation.overloadpacket.__name__):
+        return args
+    exact = any(isinstance(value, Tensor) and value.dtype == torch.float64 for value in args)
+    return [
+        torch.tensor(value, dtype=torch.float64 if exact else None)
+        if isinstance(value, int | float) and isinstance(argument.type, torch.TensorType)
+        else value
+        for argument, value in zip(operation._schema.arguments, args, strict=False)
+    ]
 
 
 def _layout(tensor):

@@ -93,6 +93,13 @@ def test_a_wait_in_the_backward_pass_is_caught():
     assert len(waits) == 1
 
 
+def test_mixed_devices_in_a_hook_are_refused():
+    values = torch.ones(2, device=DEVICE, requires_grad=True)
+    values.register_hook(lambda gradient: gradient * torch.ones(2))
+    with pytest.raises(RuntimeError, match="one device"):
+        values.sum().backward()
+
+
 def test_what_cuda_does_without_waiting_is_allowed():
     values = torch.ones(4, device=DEVICE)
     with no_waits():

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fgr_accel._core.arrays import IGNORE
+from fgr_accel._core.devices import to_device
 from fgr_accel.calibrators._shift._perturb import Perturbations
-from fgr_accel.predictions import split_batch
+from fgr_accel.predictions import model_device, split_batch
 
 MIN_IMAGES = 100
 Channels = float | Iterable[float] | None
@@ -43,8 +44,13 @@ def image_settings(mean: Channels, std: Channels, max_images: int, seed: int) ->
     return {"mean": means, "std": stds, "max_images": int(max_images), "seed": int(seed)}
 
 
-def perturbed_batches(loader: Iterable[Any], settings: dict[str, Any], progress: bool) -> Iterator[PerturbedBatch]:
-    """One pass over `loader`, up to `max_images` labelled images. Raises a ValueError if there are too few."""
+def perturbed_batches(
+    loader: Iterable[Any], model: nn.Module, settings: dict[str, Any], progress: bool
+) -> Iterator[PerturbedBatch]:
+    """One pass over `loader`, up to `max_images` labelled images, whose views are made on the device of `model`.
+
+    Raises a ValueError if there are too few.
+    """
     from tqdm.auto import tqdm
 
     perturbations, limit, count = Perturbations(settings["seed"]), settings["max_images"], 0
@@ -59,8 +65,10 @@ def perturbed_batches(loader: Iterable[Any], settings: dict[str, Any], progress:
             kept = (labels.reshape(len(images), -1)[:, 0] != IGNORE).nonzero()[: limit - count, 0]
             if not len(kept):
                 continue
+            images = images[kept].float() if images.is_floating_point() else images
+            images = to_device(images, model_device(model) or images.device)
             mean, std = normalisation(settings, images)
-            pixels = images[kept].float() * std + mean
+            pixels = images * std + mean
             if count == 0:
                 _check_range(pixels, settings)
             yield PerturbedBatch([pixels, *perturbations.views(pixels.clamp(0, 1))], labels[kept], mean, std)
@@ -88,7 +96,7 @@ def normalisation(settings: dict[str, Any], images: Tensor) -> tuple[Tensor, Ten
             f"mean and std have {len(settings['mean'])} values, but the images have {channels} channel(s)."
         )
     mean, std = (torch.tensor(settings[key], dtype=torch.float32)[:, None, None] for key in ("mean", "std"))
-    return mean.to(images.device, non_blocking=True), std.to(images.device, non_blocking=True)
+    return to_device(mean, images.device), to_device(std, images.device)
 
 
 def _check_range(pixels: Tensor, settings: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fgr_accel._core.dct import jpeg_round_trip
+from fgr_accel._core.devices import to_device
 from fgr_accel.calibrators._shift._signals import dct_matrix, frequencies
 
 
@@ -46,9 +47,8 @@ class Perturbations:
         return images + noise / noise.std((1, 2, 3), keepdim=True) * self._log_uniform(images, 0.015, 0.2)
 
     def jpeg(self, images: Tensor) -> Tensor:
-        return (
-            jpeg_round_trip((images * 255).round(), self._log_uniform(images, 5, 80).long().flatten().cpu(), True) / 255
-        )
+        quality = self._draw(len(images), math.log(5), math.log(80)).exp().long().flatten()
+        return jpeg_round_trip((images * 255).round(), quality, True) / 255
 
     def colour(self, images: Tensor) -> Tensor:
         grey = images.mean(1, keepdim=True)
@@ -62,7 +62,9 @@ class Perturbations:
 
     def warp(self, images: Tensor) -> Tensor:
         field, cells = self._field(images, 2)
-        still = F.affine_grid(torch.eye(2, 3).to(images).expand(len(images), 2, 3), list(images.shape), False)
+        still = F.affine_grid(
+            torch.eye(2, 3, device=images.device).expand(len(images), 2, 3), list(images.shape), False
+        )
         moves = (field * self._uniform(images, 0.05, 0.6) / cells).permute(0, 2, 3, 1)
         return F.grid_sample(images, still + moves, padding_mode="reflection", align_corners=False)
 
@@ -80,13 +82,16 @@ class Perturbations:
         return (images * steps).round() / steps
 
     def _uniform(self, images: Tensor, low: float, high: float, channels: int = 1) -> Tensor:
-        return (low + (high - low) * torch.rand(len(images), channels, 1, 1, generator=self.generator)).to(images)
+        return to_device(self._draw(len(images), low, high, channels), images.device)
+
+    def _draw(self, count: int, low: float, high: float, channels: int = 1) -> Tensor:
+        return low + (high - low) * torch.rand(count, channels, 1, 1, generator=self.generator)
 
     def _log_uniform(self, images: Tensor, low: float, high: float) -> Tensor:
         return self._uniform(images, math.log(low), math.log(high)).exp()
 
     def _normal(self, images: Tensor, *shape: int) -> Tensor:
-        return torch.randn(len(images), *shape, generator=self.generator).to(images)
+        return to_device(torch.randn(len(images), *shape, generator=self.generator), images.device)
 
     def _field(self, images: Tensor, channels: int) -> tuple[Tensor, int]:
         """Smooth noise of the images' size, and how many cells it has along a side."""

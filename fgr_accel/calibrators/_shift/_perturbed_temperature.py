@@ -33,7 +33,7 @@ class PerturbedTemperature(Scaled, ImageCalibrator, kind="perturbed_temperature"
 
     def fit_images(self, model: nn.Module, loader: Iterable[Any], progress: bool) -> None:
         logits, labels = [], []
-        for batch in perturbed_batches(loader, self.settings, progress):
+        for batch in perturbed_batches(loader, model, self.settings, progress):
             for images in batch.inputs():
                 logits.append(logits_of(model(to_model(images, model))).float().cpu())
                 labels.append(batch.labels)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fgr_accel._core.devices import to_device
 from fgr_accel._core.models import images_of
 from fgr_accel.calibrators._base import CalibratedOutput, Calibrator
 from fgr_accel.calibrators._on_images import ImageCalibrator, logits_are_not_enough
@@ -114,7 +115,7 @@ class ShiftAwareTemperature(ImageCalibrator, kind="shift_aware"):
     def fit_images(self, model: nn.Module, loader: Iterable[Any], progress: bool) -> None:
         layers = self._requested_layers or find_layers(model)
         with torch.inference_mode(False), torch.no_grad():
-            batches = perturbed_batches(loader, self.settings, progress)
+            batches = perturbed_batches(loader, model, self.settings, progress)
             views = gather(lambda images: observe(model, layers, to_model(images, model)), batches)
             values = self._fit_temperatures(views)
         for name, _ in list(self.named_buffers()):  # an earlier fit may have read more layers
@@ -136,7 +137,7 @@ class ShiftAwareTemperature(ImageCalibrator, kind="shift_aware"):
     def _calibrate(self, images: Tensor, logits: Tensor, pooled: list[Tensor]) -> tuple[Tensor, Tensor]:
         logits = as_logits(two_columns(logits), True)
         self._check_width(logits)
-        weights = {name: value.to(logits.device) for name, value in self.named_buffers()}
+        weights = {name: to_device(value, logits.device) for name, value in self.named_buffers()}
         with torch.autocast(logits.device.type, enabled=False):
             mean, std = normalisation(self.settings, images)
             signals = [margins(logits.detach().float()), spectrum(_grey(images, mean, std))]

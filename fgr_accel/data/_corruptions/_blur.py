@@ -51,7 +51,7 @@ def elastic_transform(images: Tensor, random: Random, size: float, smoothness: f
 
     corners = grid[height // 2, width // 2] + max(side // 3, 1) * grid.new_tensor([[1, 1], [1, -1], [-1, -1]])
     moved = corners + side * random.uniform(-jitter, jitter, count, 3, 2)
-    inverse = torch.linalg.pinv(F.pad(moved, (0, 1), value=1)) @ corners
+    inverse = torch.linalg.pinv(F.pad(moved, (0, 1), value=1).cpu()).to(corners) @ corners  # pinv needs float64
     images = sample(images, F.pad(grid, (0, 1), value=1) @ inverse[:, None])
     field = gaussian(random.uniform(-1, 1, count, 2, height, width), side * smoothness, "reflect", truncate=3)
     return sample(images, grid + side * size * field.permute(0, 2, 3, 1))
