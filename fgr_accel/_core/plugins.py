@@ -33,7 +33,7 @@ def load_plugin(name: str) -> Any:
     module_name, _, attribute = name.partition(":")
     if not all(part.isidentifier() for part in [*module_name.split("."), *attribute.split(".")]):
         raise ValueError(f"{name!r} must have the form my_package.my_module:MyClass, with no file path.")
-    module = _import(module_name)
+    module = import_module(module_name)
     try:
         return reduce(getattr, attribute.split("."), module)
     except AttributeError:
@@ -58,7 +58,10 @@ def source_digest(name: str) -> str:
     return digest.hexdigest()
 
 
-def _import(module_name: str) -> ModuleType:
+def import_module(module_name: str) -> ModuleType:
+    """Import a module that is installed or lies in the current directory, or raise a ValueError."""
+    if not all(part.isidentifier() for part in module_name.split(".")) or module_name.endswith(".py"):
+        raise ValueError(f"{module_name!r} must be a module's name, such as my_package.my_module, and not a file.")
     # Unlike `python -m`, an installed command does not look in the current directory.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

@@ -76,7 +76,7 @@ def load_calibrator(path: StrPath) -> "Calibrator":
     except _UnknownKind as error:
         raise ValueError(
             f"{path} holds a calibrator of the unknown kind {error.args[0]!r}. If that is a class of your own, import "
-            "its module before loading. Otherwise upgrade fgr-accel."
+            "its module before loading, or give the command --import MODULE. Otherwise upgrade fgr-accel."
         ) from None
     except _BUILD_ERRORS as error:
         raise ValueError(

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from fgr_accel import __version__
 from fgr_accel._core.messages import run_command
+from fgr_accel._core.plugins import import_module
 from fgr_accel.cli import _calibrate, _demo, _measure, _predict, _push, _report
+from fgr_accel.cli._processes import Processes
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,8 +21,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     parser = argparse.ArgumentParser(prog="fgr-accel", description="Confidence that holds up when inputs shift.")
     parser.add_argument("--version", action="version", version=__version__)
+    parser.set_defaults(imports=[], shares_work=lambda _: False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (_demo, _measure, _report, _calibrate, _predict, _push):
         module.register(commands)
     arguments = parser.parse_args(argv)
-    return run_command(lambda: arguments.run(arguments))
+    # A launched script that calls this function does not thereby share the command among its processes.
+    arguments.processes = Processes.of_launcher() if argv is None else Processes()
+    return run_command(lambda: _run(arguments))
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    if not arguments.processes.is_first and not arguments.shares_work(arguments):
+        return
+    for name in arguments.imports:
+        import_module(name)
+    arguments.run(arguments)

@@ -16,7 +16,9 @@ from fgr_accel.calibrators import (
     list_calibrators,
 )
 from fgr_accel.cli._calibrate_on_images import fit_on_images
+from fgr_accel.cli._imports import add_import_flag
 from fgr_accel.cli._predictions_file import add_file_flags, load_predictions, refuse_file_flags
+from fgr_accel.cli._runner import add_runner_flags, running
 from fgr_accel.hub import Evaluation, results_table
 from fgr_accel.predictions import Predictions
 
@@ -46,14 +48,15 @@ def register(commands: Any) -> None:
     group.add_argument("--split", choices=["train", "validation", "test"], help="default: validation, or the only one")
     group.add_argument("--image-column")
     group.add_argument("--max-images", type=int, help="use a random sample of this many")
-    group.add_argument("--batch-size", type=int, default=64)
+    add_runner_flags(group, batch_size=64)
     group.add_argument("--fold", action="store_true", help="merge the calibrator into the head")
     group.add_argument("--revision", help="of the Hub repository")
     group.add_argument("--model", help="the timm architecture, for bare weights")
     group.add_argument("--no-ema", action="store_true", help="take a timm checkpoint's plain weights, not its EMA")
     group.add_argument("--labels", metavar="FILE", help="class names, one a line, in the order of the model's outputs")
     add_file_flags(parser)
-    parser.set_defaults(run=run)
+    add_import_flag(parser)
+    parser.set_defaults(run=run, shares_work=lambda arguments: arguments.data is not None)
 
 
 def run(arguments: Namespace) -> None:
@@ -74,6 +77,8 @@ def run(arguments: Namespace) -> None:
             "A checkpoint and --fold need images to run the model on. Give --data. If the file holds logits, save "
             "them with their labels as .npz or .safetensors."
         )
+    if arguments.device is not None:
+        raise ValueError("--device is where a checkpoint's model runs. Leave it out for a predictions file.")
     if out.suffix != ".safetensors" or out.is_dir() or (out.exists() and not _is_calibrator(out)):
         raise ValueError(f"--out must be a .safetensors file that is new or holds a calibrator; {out} is not.")
     calibrator, _ = _fit(load_predictions(arguments.source, arguments), method, arguments, source.name)
@@ -94,13 +99,15 @@ def _is_calibrator(path: Path) -> bool:
 def _run_on_checkpoint(arguments: Namespace, method: CalibratorInfo | None) -> None:
     from fgr_accel.cli._checkpoint import Job
 
-    out = Path(arguments.out or "calibrated")
-    job = Job(arguments, out, method)
-    if method is not None and method.needs_images:
-        calibrator, evaluation = fit_on_images(job, method)
-    else:
-        calibrator, evaluation = _fit(job.predict(), method, arguments, job.data_name)
-    job.save(calibrator, evaluation)
+    with running(arguments) as runner:
+        job = Job(arguments, runner, Path(arguments.out or "calibrated"), method)
+        if method is not None and method.needs_images:
+            if runner.processes.is_first:
+                job.save(*fit_on_images(job, method))
+            return
+        predictions = job.predict()
+    if runner.processes.is_first:
+        job.save(*_fit(predictions, method, arguments, job.data_name))
 
 
 def _fit(

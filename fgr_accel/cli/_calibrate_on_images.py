@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Subset
 
 from fgr_accel._core.models import evaluating
 from fgr_accel.calibrators import Calibrator, CalibratorInfo
@@ -26,7 +25,7 @@ def fit_on_images(job: Any, method: CalibratorInfo) -> tuple[Calibrator, Evaluat
         held_out = 0
     # The last images are held out, because the checkpoint records the first `job.rows` as those of the fit.
     split = job.rows - held_out
-    fitting, scoring = _part(job.loader, range(split)), _part(job.loader, range(split, job.rows))
+    fitting, scoring = job.loader(range(split)), job.loader(range(split, job.rows))
 
     mean, std = job.normalisation()
     calibrator: Any = method.create(mean=mean, std=std)
@@ -42,10 +41,6 @@ def fit_on_images(job: Any, method: CalibratorInfo) -> tuple[Calibrator, Evaluat
     print(f"\nOn {held_out:,} other images. The shifts are {', '.join(_CORRUPTIONS)} at severity {_SEVERITY}:\n")
     print(results_table(evaluation.figures()))
     return calibrator, evaluation
-
-
-def _part(loader: DataLoader[Any], rows: range) -> DataLoader[Any]:
-    return DataLoader(Subset(loader.dataset, rows), loader.batch_size, num_workers=loader.num_workers)
 
 
 def _predict(

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from tqdm.auto import tqdm
 
 from fgr_accel._core.arrays import Array
 from fgr_accel._core.folders import restore_if_interrupted
 from fgr_accel._core.image_files import image_files
-from fgr_accel._core.models import weights_digest
+from fgr_accel._core.models import logits_of, weights_digest
 from fgr_accel._datasets import Images, data_name, has_parquet, load_labelled, renumber_labels, unlabelled_images
 from fgr_accel.calibrators import FILE_NAME, Calibrator, CalibratorInfo
-from fgr_accel.cli._predict import best_device
+from fgr_accel.cli._runner import Loader, Runner
 from fgr_accel.hub import (
     CONFIG,
     PROCESSOR,
@@ -23,51 +25,44 @@ from fgr_accel.hub import (
     Contents,
     Evaluation,
     ImageDigests,
-    Preprocessing,
     library_of,
     load_checkpoint,
     pair,
     refuse_folded,
     write_checkpoint,
 )
-from fgr_accel.predictions import Predictions, collect
-
-
-class _Inputs(torch.utils.data.Dataset[tuple[Any, ...]]):
-    def __init__(self, images: Images, preprocessing: Preprocessing) -> None:
-        self.images, self.preprocessing = images, preprocessing
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        domain = [] if self.images.domains is None else [str(self.images.domains[index])]
-        image = self.images.open(index, self.preprocessing.channels)
-        return self.preprocessing(image), int(self.images.labels[index]), *domain
+from fgr_accel.predictions import Predictions, to_model
 
 
 class Job:
     """Everything is opened and checked here, before the model runs."""
 
-    def __init__(self, arguments: Namespace, out: Path, method: CalibratorInfo | None) -> None:
-        if min(arguments.batch_size, 1 if arguments.max_images is None else arguments.max_images) < 1:
-            raise ValueError("--batch-size and --max-images must be at least 1.")
+    def __init__(self, arguments: Namespace, runner: Runner, out: Path, method: CalibratorInfo | None) -> None:
+        if arguments.max_images is not None and arguments.max_images < 1:
+            raise ValueError("--max-images must be at least 1.")
         if method is not None and method.needs_domains and arguments.domain_column is None:
             raise ValueError(f"{arguments.method} needs each image's domain. Give --domain-column.")
         if out.is_file() or out.suffix == ".safetensors":
             raise ValueError(f"For a checkpoint, --out is a folder; got {out}.")
-        self.arguments, self.out = arguments, out
+        self.arguments, self.runner, self.out = arguments, runner, out
         self._load_model()
-        self._check_out()
+        if runner.processes.is_first:
+            self._check_out()
         images = self._load_images(labelled=method is None or method.needs_labels)
-        images, self.digests = self._new_to_the_model(images)
-        self.rows, self.progress = len(images), sys.stderr.isatty()
-        self.loader = torch.utils.data.DataLoader(
-            _Inputs(images, self.preprocessing), arguments.batch_size, num_workers=4 if torch.cuda.is_available() else 0
-        )
+        self.images, self.digests = self._new_to_the_model(images)
+        self.rows, self.progress = len(self.images), sys.stderr.isatty() and runner.processes.is_first
 
     def predict(self) -> Predictions:
-        return collect(self.model, self.loader, progress=self.progress)
+        """The model's logits for all the images. Every process must call this."""
+        rows = range(self.rows)
+        batches = self.runner.map(self._logits, self._input, rows)
+        shown = tqdm(batches, "Predicting", len(self.runner.batches(rows)), leave=False, disable=not self.progress)
+        domains = None if self.images.domains is None else self.images.domains.astype(str)
+        return Predictions(logits=torch.cat(list(shown)), labels=self.images.labels, domains=domains)
+
+    def loader(self, rows: range) -> Loader:
+        """Batches of these images with their labels."""
+        return Loader(self.runner, lambda row: (self._input(row), int(self.images.labels[row])), rows)
 
     def normalisation(self) -> tuple[Any, Any]:
         return self.preprocessing.mean, self.preprocessing.std
@@ -95,6 +90,14 @@ class Job:
                 "with fgr_accel.load_calibrated, or calibrate with --fold."
             )
 
+    def _input(self, row: int) -> Tensor:
+        return self.preprocessing(self.images.open(row, self.preprocessing.channels))
+
+    @torch.no_grad()
+    def _logits(self, inputs: list[Tensor]) -> Tensor:
+        logits = logits_of(self.model(to_model(torch.stack(inputs), self.model)))
+        return logits.to("cpu", torch.promote_types(logits.dtype, torch.float32))
+
     def _load_model(self) -> None:
         arguments, labels = self.arguments, None
         if arguments.labels:
@@ -110,7 +113,7 @@ class Job:
         if self.checkpoint.preprocessing is None:
             raise ValueError(f"{arguments.source} has no {PROCESSOR}. Save the image processor into it.")
         refuse_folded(self.checkpoint.model, weights_digest(self.checkpoint.model))
-        self.model = self.checkpoint.model.to(best_device())
+        self.model = self.checkpoint.model.to(self.runner.device)
         self.preprocessing, self.labels = self.checkpoint.preprocessing, self.checkpoint.labels
 
     def _check_out(self) -> None:
@@ -169,10 +172,11 @@ class Job:
         """
         images = images.subset(np.random.default_rng(0).permutation(len(images)))
         wanted, known = self.arguments.max_images or len(images), self.checkpoint.digests
-        digests, new = np.zeros(0, np.int64), np.zeros(0, np.int64)
+        digests, new, processes = np.zeros(0, np.int64), np.zeros(0, np.int64), self.runner.processes
         while len(new) < wanted and len(digests) < len(images):
-            more = images.subset(np.arange(len(digests), min(len(digests) + wanted, len(images))))
-            digests = np.concatenate([digests, more.digests()])
+            parts = np.array_split(np.arange(len(digests), min(len(digests) + wanted, len(images))), processes.count)
+            own = (images.subset(part).digests() for part in processes.own(parts))
+            digests = np.concatenate([digests, *processes.gather(own, len(parts))])
             new = np.flatnonzero(~known.was_trained_on(digests))
         if not len(new):
             raise ValueError(f"The model was trained on all {len(images):,} images of {self.data_name}. Give new ones.")

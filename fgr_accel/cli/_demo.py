@@ -7,7 +7,7 @@ from typing import Any
 def register(commands: Any) -> None:
     parser = commands.add_parser("demo", help="train cross-entropy beside FGR on built-in digits; no download")
     parser.add_argument("--output", help="the run folder (default: one under runs/)")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, shares_work=lambda _: True)
 
 
 def run(arguments: Namespace) -> None:

@@ -1,0 +1,15 @@
+"""`--import`, for the commands that open a checkpoint."""
+
+from argparse import ArgumentParser
+
+
+def add_import_flag(parser: ArgumentParser) -> None:
+    """`main` imports the modules before it runs the command."""
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="first import this module, which defines your own calibrator or timm model; can be repeated",
+    )

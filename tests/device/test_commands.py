@@ -1,0 +1,58 @@
+"""The `fgr-accel` commands on the simulated device, which they take for the best one here."""
+
+import pytest
+import torch
+
+from fgr_accel.cli import main
+from fgr_accel.hub import load_checkpoint
+from tests.cli.helpers import checkpoint_and_photos, json_lines
+from tests.device.simulated import DEVICE, record_waits
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    torch.manual_seed(0)
+    checkpoint_and_photos(path := tmp_path_factory.mktemp("commands"), 126)
+    return path
+
+
+@pytest.fixture
+def devices(folder, monkeypatch):
+    """The devices of the batches that reach the model while it is not being saved."""
+    monkeypatch.chdir(folder)
+    monkeypatch.delenv("ACCELERATE_USE_CPU", raising=False)
+    monkeypatch.setattr("fgr_accel.calibrators._shift._network._STEPS", 10)
+    monkeypatch.setattr("fgr_accel.hub.Evaluation.draw", lambda *_: None)
+    seen = set()
+
+    def note(module, inputs):
+        if isinstance(module, torch.nn.Linear) and len(inputs[0]) > 2:  # a save tries two images on the CPU
+            seen.add(str(inputs[0].device))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        yield seen
+
+
+@pytest.mark.parametrize("flags", ["--method temperature --fold", "--method isotonic --cord", "--method shift_aware"])
+def test_calibrate_and_predict_give_the_cpus_results(flags, devices, tmp_path, capsys):
+    results = []
+    for choice, device in (("--device cpu", "cpu"), ("", DEVICE)):
+        devices.clear()
+        out = tmp_path / device[:3]
+        assert main([*f"calibrate model --data photos --batch-size 128 {flags} {choice} --out".split(), str(out)]) == 0
+        assert main(["predict", str(out), *f"photos/cat --json --top 3 {choice}".split()]) == 0
+        assert devices == {device}
+        assert {value.device.type for value in load_checkpoint(out).calibrator.buffers()} <= {"cpu"}
+        rows = json_lines(capsys.readouterr().out)
+        results.append([[row.get("unfamiliarity", 0), *(entry["confidence"] for entry in row["top"])] for row in rows])
+    assert len(results[0]) == 42
+    torch.testing.assert_close(results[1], results[0], atol=1e-3, rtol=0)
+
+
+def test_predict_waits_for_each_batch_and_not_for_each_image(devices):
+    counts = []
+    for size in (42, 21):
+        with record_waits() as waits:
+            assert main(f"predict model photos/cat --device sim --batch-size {size}".split()) == 0
+        counts.append(len(waits))
+    assert counts[1] - counts[0] == 2  # to send the images, and to read the result
