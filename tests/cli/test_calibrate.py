@@ -49,7 +49,7 @@ def test_a_named_method_is_fitted_on_all_rows():
 def test_auto_takes_a_clear_winner_and_says_what_it_does(capsys):
     assert run("calibrate p.safetensors") == 0
     printed, warned = capsys.readouterr()
-    candidates, choice, _, table = printed.split("\n\n")[:4]
+    _, candidates, choice, _, table = printed.split("\n\n")[:5]
     losses = {cells[1].strip(): float(cells[2]) for cells in (line.split("|") for line in candidates.splitlines()[2:])}
     calibrator = load_calibrator(".")
     assert choice.startswith(f"auto chose {calibrator.kind}.")
