@@ -1,8 +1,8 @@
 """Train any timm model with FGR; print accuracy and calibration on clean and shifted test images.
 
   accelerate launch recipes/train_fgr.py                       built-in digits, no download
-  accelerate launch recipes/train_fgr.py --config recipes/configs/cifar10_small.yaml
-  accelerate launch recipes/train_fgr.py --data photos/ --model resnet18 --pretrained
+  accelerate launch recipes/train_fgr.py --config recipes/configs/cifar10_fast.yaml
+  accelerate launch recipes/train_fgr.py --data photos/ --model resnet18 --pretrained --method fgr_wide
   accelerate launch recipes/train_fgr.py --data photos/ --checkpoint RUN/ce-seed0/checkpoint
 
 Run the same command again to resume.
@@ -11,11 +11,33 @@ Run the same command again to resume.
 import sys
 import warnings
 
-from fgr_accel.experiments import parse_config, run_experiment
+from fgr_accel.experiments import Experiment, parse_config
+
+
+def main() -> None:
+    config = parse_config(description=__doc__)
+
+    # Load the data and the model, refuse bad settings, and claim the run folder.
+    with Experiment(config) as experiment:
+        for method, seed in experiment.unfinished():
+            # Train, going on from any stored epoch. The module is `trained.model`.
+            trained = experiment.train(method, seed)
+
+            # Fit calibrators on the validation split. Add your own to this dict to have it scored too.
+            calibrators = experiment.calibrate(trained)
+
+            # Score the model, as it is and calibrated, on the clean and the shifted test images.
+            scores = experiment.score(trained, calibrators)
+
+            # Write the predictions, the metrics, and the calibrated checkpoint with its card.
+            experiment.save(trained, calibrators, scores)
+
+        experiment.report()
+
 
 if __name__ == "__main__":
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        run_experiment(parse_config(description=__doc__))
+        main()
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")

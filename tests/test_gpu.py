@@ -54,11 +54,11 @@ def test_metrics_calibrators_and_corruptions_agree_with_the_cpu():
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is only one GPU")
 @pytest.mark.parametrize(("name", "engine"), [("ddp", "MULTI_GPU"), ("fsdp2", "FSDP")])
-def test_the_launch_configs(name, engine):
+def test_the_launch_configs(name, engine, tmp_path):
     environment = {key: value for key, value in ENVIRONMENT.items() if key != "ACCELERATE_USE_CPU"}
     command = ["--config_file", ROOT / "recipes" / "launch" / f"{name}.yaml", ROOT / "recipes" / "accelerate_loop.py"]
-    assert f"2 process(es), {engine}: {{'steps': 8" in python(
-        "-m", "accelerate.commands.launch", *command, env=environment
+    assert f"2 process(es), {engine}: saved" in python(
+        "-m", "accelerate.commands.launch", *command, env=environment, cwd=tmp_path
     )
 
 

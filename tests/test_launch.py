@@ -16,10 +16,12 @@ import torch
 from accelerate.commands.config.config_args import load_config_from_file
 from safetensors.torch import load_file
 
+from fgr_accel import load_calibrated
 from fgr_accel.experiments import Config, run_experiment
 from tests.helpers import ENVIRONMENT, ROOT, launcher, python
 
 LAUNCH = ROOT / "recipes" / "launch"
+LOOP = ROOT / "recipes" / "accelerate_loop.py"
 TINY = {"model": "cifar_wide_resnet26_10", "model_args": {"layers": [1], "channels": [8], "drop_rate": 0.2}}
 TINY |= {"max_images": 64, "batch_size": 16, "gamma": 1, "rho": 0.3, "fgr_start": 1, "scope": "all", "refresh": 2}
 TINY |= {"shifts": "fog", "severities": 1, "save_checkpoint": False}
@@ -30,13 +32,15 @@ def final_weights(folder):
     return torch.cat([value.flatten() for value in load_file(state / "model.safetensors").values()])
 
 
-def test_the_ddp_config_launches_the_example():
+def test_the_ddp_config_launches_the_example(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     flags = ["--config_file", LAUNCH / "ddp.yaml", "--main_process_ip", "127.0.0.1", "--main_process_port", port]
-    output = python("-m", "accelerate.commands.launch", *flags, ROOT / "recipes" / "accelerate_loop.py")
-    assert "2 process(es), MULTI_CPU: {'steps': 8" in output
+    output = python("-m", "accelerate.commands.launch", *flags, LOOP, "--epochs", 1, cwd=tmp_path)
+    assert "2 process(es), MULTI_CPU: saved" in output
+    assert "{'steps': 19" in output  # each process takes half of the 39 batches
+    assert load_calibrated(next(tmp_path.glob("runs/*"))).labels == list("0123456789")
     assert load_config_from_file(str(LAUNCH / "fsdp2.yaml")).fsdp_config["fsdp_version"] == 2
 
 

@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -90,6 +91,12 @@ def match_classes(
     if output_names is None and len(first_at) == outputs:
         output_names = [first_at[position] for position in range(outputs)]
     return ClassMatch(names, np.array(positions, np.int64), rule, output_names)
+
+
+def read_class_names(path: str) -> list[str]:
+    """The names in a text file, one on each line."""
+    lines = Path(path).expanduser().read_text(encoding="utf-8-sig").splitlines()
+    return [line.strip() for line in lines if line.strip()]
 
 
 def fold_case(name: str) -> str:

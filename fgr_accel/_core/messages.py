@@ -5,6 +5,8 @@ import sys
 import warnings
 from collections.abc import Callable
 
+_SPELLED_OUT = str.maketrans({"−": "-", "±": "+-", "×": "x", "→": "->", "γ": "gamma", "λ": "lambda", "Δ": "change in"})
+
 
 def run_command(command: Callable[[], object]) -> int:
     """Run `command` and return the exit status: 0, or 1 after bad input, which is a ValueError or an OSError.
@@ -21,6 +23,13 @@ def run_command(command: Callable[[], object]) -> int:
         _print_line("error", error)
         return 1
     return 0
+
+
+def encodable(text: str) -> str:
+    """`text` as standard output can print it. A redirected one on Windows, for example, has no Greek letters."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    spelled = (letter if letter.encode(encoding, "ignore") else letter.translate(_SPELLED_OUT) for letter in text)
+    return "".join(spelled).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _print_line(kind: str, message: object) -> None:

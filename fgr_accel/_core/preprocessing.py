@@ -152,7 +152,7 @@ class Preprocessing:
             return Preprocessing(type(self.stored)(config))
         if self._scaling.order != sorted(self._scaling.order):
             raise ValueError(f"{type(self.stored).__name__} reorders the channels, so its settings cannot be changed.")
-        return Preprocessing(_processor_for(config), self.channels)
+        return Preprocessing(processor_for(config), self.channels)
 
     @property
     def _normalises(self) -> bool:
@@ -233,6 +233,11 @@ def complete_data_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return complete
 
 
+def pixels_of(inputs: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """The inverse of `preprocessing.normalise`, rounded to uint8 and on the CPU."""
+    return _to_pixels(inputs.cpu(), preprocessing._scaling)
+
+
 def _to_inputs(pixels: Tensor, scaling: _Scaling) -> Tensor:
     mean, std = (to_device(torch.tensor(values), pixels.device)[:, None, None] for values in scaling[:2])
     if scaling.order != sorted(scaling.order):
@@ -243,14 +248,15 @@ def _to_inputs(pixels: Tensor, scaling: _Scaling) -> Tensor:
 def _to_pixels(inputs: Tensor, scaling: _Scaling) -> Tensor:
     mean, std = (torch.tensor(values)[:, None, None] for values in scaling[:2])
     pixels = ((inputs * std + mean) * 255).round().clamp(0, 255).to(torch.uint8)
-    return pixels[np.argsort(scaling.order).tolist()]
+    return pixels[..., np.argsort(scaling.order).tolist(), :, :]
 
 
 def _noise(channels: int, width: int, height: int) -> Image.Image:
     return Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, channels), dtype="u1").squeeze())
 
 
-def _processor_for(config: Mapping[str, Any]) -> Any:
+def processor_for(config: Mapping[str, Any]) -> Any:
+    """A transformers image processor that does what timm's data config says."""
     from transformers import BitImageProcessor
 
     channels, height, width = config["input_size"]

@@ -1,11 +1,13 @@
 """Decodes labelled images, whatever their mode."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow.compute
 import torch
 from PIL import Image
 from tqdm.auto import tqdm
@@ -16,6 +18,7 @@ from fgr_accel._core.rgb import IMAGE_ERRORS, to_channels
 
 IN_DOMAIN = "in_domain"  # the role of test images from the training domains, where the test split is from others
 _CHUNK = 64
+_MAY_BE_DEEP = (".tif", ".tiff", ".pgm", ".pnm", ".ppm", ".pfm")
 
 
 @dataclass
@@ -52,6 +55,17 @@ class Images:
             if isinstance(error, FileNotFoundError):
                 raise ValueError(f"The image {name} is missing. Unpack the data set again.") from None
             raise ValueError(f"The image {name} cannot be decoded ({error}). Remove or replace it.") from None
+
+    def has_deep_images(self) -> bool:
+        """Whether any image has Pillow's 32-bit integer or float mode. Most formats cannot, and are not opened."""
+        if isinstance(self.table, np.ndarray):
+            return False
+        paths = pyarrow.compute.struct_field(self.table.data.column("image"), "path").to_pylist()
+        if not any(path and path.lower().endswith(_MAY_BE_DEEP) for path in paths):
+            return False
+        with contextlib.suppress(*IMAGE_ERRORS):  # `open` names an unreadable image when it is reached
+            return any(self.table[int(row)]["image"].mode in ("I", "F") for row in self.rows)
+        return False
 
     def digests(self) -> Array:
         """Each image's digest, as `ImageDigests.of` gives it: int64 [N]. Files are decoded on torch's threads."""

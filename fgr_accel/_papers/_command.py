@@ -14,6 +14,7 @@ from typing import Any
 from accelerate import PartialState
 
 from fgr_accel._core.files import StrPath, read_json, write_json
+from fgr_accel._core.messages import encodable
 from fgr_accel._datasets import data_name, write_miniature
 from fgr_accel._papers._plan import Plan, Reproduce, slurm_shard
 from fgr_accel._papers._report import write_report
@@ -21,24 +22,33 @@ from fgr_accel._papers._studies import STUDIES
 from fgr_accel._papers._study_jobs import Study
 from fgr_accel.experiments import (
     Config,
+    SweepExperiment,
     add_flags,
-    begin,
     digest,
     explained,
+    keys_where,
     new_parser,
     parse,
-    prepare,
     read_settings,
-    run,
+    refuse_unasked_code,
     versions,
 )
 
-_PATHS = ("data_root", "frost", "corrupted", "checkpoint", "data", "model")
 _NOT_FLAGS = {"output", "push_to_hub", "public"}
+_NOT_IN_REPORT_NAMES = (keys_where(affects="neither") - {"method", "seed"}) | {"frost"}
 
 
 def reproduce(configs: StrPath, argv: Sequence[str] | None = None, description: str | None = None) -> Path:
-    """The command line of `recipes/reproduce.py`, for the experiments in the folder `configs`. Returns the report's."""
+    """Run the command line of `recipes/reproduce.py`: train what is not finished, and write the table and the plot.
+
+    Args:
+        configs: The folder with the experiments' YAML files.
+        argv: The arguments, such as `["cifar10", "--scale", "smoke"]`. Default: those of the process.
+        description: The text at the top of `--help`.
+
+    Returns:
+        The folder with results.md, results.png and results.json.
+    """
     argv = sys.argv[1:] if argv is None else list(argv)
     files = sorted(Path(configs).glob("*.yaml"))
     names = [file.stem for file in files if "reproduce" in read_settings(file)]
@@ -49,53 +59,63 @@ def reproduce(configs: StrPath, argv: Sequence[str] | None = None, description: 
     parser.add_argument("--gpus", nargs="+", default=[], metavar="ID", help="split the runs over these GPUs")
     parser.add_argument("--shard", nargs=2, type=int, default=None, metavar=("I", "N"), help="do part I (from 0) of N")
     parser.add_argument("--table", action="store_true", default=False, help="train nothing; report what is finished")
-    add_flags(parser.add_argument_group("overrides"), set(Config.model_fields) - _NOT_FLAGS)
-    own, flags = parse(parser, argv)
+    add_flags(parser, set(Config.model_fields) - _NOT_FLAGS)
+    arguments, flags = parse(parser, argv)
 
-    source = Path(own.experiment)
-    source = source / "results.json" if (source / "results.json").is_file() and own.experiment not in names else source
+    source = Path(arguments.experiment)
+    source = (
+        source / "results.json" if (source / "results.json").is_file() and arguments.experiment not in names else source
+    )
     if source.suffix == ".json":
-        print(write_report(read_json(source, "sweep"), source.with_suffix("")))
-        print(f"The table and the plot are beside {source}")
+        text = write_report(read_json(source, "sweep"), source.with_suffix(""))
+        print(encodable(f"{text}\nThe table and the plot are beside {source}"))
         return source.parent
-    if own.experiment in names:
-        source = Path(configs, f"{own.experiment}.yaml")
+    if arguments.experiment in names:
+        source = Path(configs, f"{arguments.experiment}.yaml")
     elif not source.is_file():
-        parser.error(f"there is no experiment {own.experiment!r}; choose one of {', '.join(names)}")
-    if own.scale is None:
+        parser.error(f"there is no experiment {arguments.experiment!r}; choose one of {', '.join(names)}")
+    if arguments.scale is None:
         parser.error("choose --scale: paper takes GPU days, small an hour or so on a CPU, and smoke seconds")
     with explained(parser):
         stored = read_settings(source)
         if "reproduce" not in stored:
             parser.error(f"{source} has no reproduce section; run it with train_fgr.py")
-        output = Path(own.output).expanduser()
+        refuse_unasked_code(stored, flags, arguments.modules)
+        output = Path(arguments.output).expanduser()
         study = STUDIES.get(stored["reproduce"].get("study", "")) if isinstance(stored["reproduce"], dict) else None
-        if own.scale == "smoke" and not {"data", "data_root"} & set(flags):
+        if arguments.scale == "smoke" and not {"data", "data_root"} & set(flags):
             stored["data_root"] = str(output / "miniatures")
             write = (
                 functools.partial(write_miniature, stored.get("data", "")) if study is None else study.write_miniature
             )
             write(output / "miniatures")
-        plan = Plan.of(stored, own.scale, flags) if study is None else Study(stored, own.scale, flags)
-    index, count = own.shard or slurm_shard()
+        plan = Plan.of(stored, arguments.scale, flags) if study is None else Study(stored, arguments.scale, flags)
+    index, count = arguments.shard or slurm_shard()
     if not 0 <= index < count:
         parser.error("--shard I N needs 0 <= I < N")
 
-    if own.gpus and not own.table:
-        _launch(argv, own.gpus, index, count)
+    if arguments.gpus and not arguments.table:
+        _launch(argv, arguments.gpus, index, count)
     with warnings.catch_warnings():
-        if own.scale == "smoke":
+        if arguments.scale == "smoke":
             warnings.simplefilter("ignore", UserWarning)  # of course the models are poor
-        shard = None if own.gpus or own.table else (index, count)
+        shard = None if arguments.gpus or arguments.table else (index, count)
         found = plan.work(shard, output) if isinstance(plan, Study) else _work(plan, shard, output)
-    changes = {key: value for key, value in flags.items() if key not in ("data_root", "frost", "workers", "trackers")}
-    folder = output / (f"{source.stem}-{own.scale}" + f"-{digest(changes)[:6]}" * bool(changes))
-    if own.table and not found["runs"]:
+    changes = {key: value for key, value in flags.items() if key not in _NOT_IN_REPORT_NAMES}
+    suffix = f"-{digest(changes)[:6]}" if changes else ""
+    folder = output / f"{source.stem}-{arguments.scale}{suffix}"
+    if arguments.table and not found["runs"]:
         raise ValueError(f"No run with these settings is finished in {output}. Leave out --table to train.")
     if PartialState().is_main_process:
-        record = _record(plan.section, own.experiment if own.experiment in names else source.name, own, flags, found)
+        record = _record(
+            plan.section,
+            arguments.experiment if arguments.experiment in names else source.name,
+            arguments,
+            flags,
+            found,
+        )
         write_json(folder / "results.json", "sweep", record, indent=None)
-        print(f"\n{write_report(record, folder / 'results')}\nThe table, plot and figures are in {folder}")
+        print(encodable(f"\n{write_report(record, folder / 'results')}\nThe table, plot and metrics are in {folder}"))
     return folder
 
 
@@ -125,26 +145,16 @@ def _launch(argv: list[str], gpus: list[str], index: int, count: int) -> None:
 def _work(plan: Plan, shard: tuple[int, int] | None, output: Path) -> dict[str, Any]:
     """Do the unfinished jobs of `shard`. Returns what is particular to the record of a grid."""
     mine = [] if shard is None else plan.share(*shard)
-    prepared = [prepare(config, output) for config in plan.variants]  # every variant is checked before any trains
-    if any(folder.setup.unseen and folder.setup.config.shifts for _, folder in prepared):
-        raise ValueError("A table is of an unseen domain or of corruptions. Leave out --shifts, or use eval_shift.py.")
-    for variant, (accelerator, folder) in enumerate(prepared):
-        jobs = [(method, seed) for index, method, seed in mine if index == variant]
-        if any(folder.results(*job) is None for job in jobs):
-            begin(accelerator, folder)
-            for job in jobs:
-                if folder.results(*job) is None:
-                    run(accelerator, folder, *job)
-            for tracker in accelerator.trackers:
-                tracker.finish()
-            folder.setup.release()
+    variants = [SweepExperiment(config, output) for config in plan.variants]  # all are checked before any trains
+    for variant, experiment in enumerate(variants):
+        experiment.complete((method, seed) for index, method, seed in mine if index == variant)
     runs = []
     for index, method, seed in plan.jobs():
-        if (results := prepared[index][1].results(method, seed)) is not None:
+        if (results := variants[index].results(method, seed)) is not None:
             value = getattr(plan.variants[index], plan.key or "") if plan.depends(method) else None
             runs.append({"variant": value, **results})
     return {
-        "config": prepared[0][1].setup.config.model_dump(exclude=_NOT_FLAGS),
+        "config": variants[0].config.model_dump(exclude=_NOT_FLAGS),
         "varies": plan.key,
         "variants": [getattr(config, plan.key) for config in plan.variants] if plan.key else [],
         "planned": len(plan.jobs()),
@@ -153,21 +163,25 @@ def _work(plan: Plan, shard: tuple[int, int] | None, output: Path) -> dict[str, 
 
 
 def _record(
-    section: Reproduce, name: str, own: argparse.Namespace, flags: dict[str, Any], found: dict[str, Any]
+    section: Reproduce, name: str, arguments: argparse.Namespace, flags: dict[str, Any], found: dict[str, Any]
 ) -> dict[str, Any]:
     """All that the report needs. It is made to be published, so paths are cut to their last part."""
 
     def shown(key: str, value: Any) -> Any:
-        return ("DATA" if key == "data_root" else data_name(value)) if key in _PATHS and value else value
+        if key not in keys_where(path=True) or not value:
+            return value
+        return "DATA" if key == "data_root" else data_name(value)
 
-    words = ["python", "recipes/reproduce.py", name, "--scale", own.scale]
+    words = ["python", "recipes/reproduce.py", name, "--scale", arguments.scale]
+    for module in arguments.modules:
+        words += ["--import", module]
     for key, value in flags.items():
         flag = key.replace("_", "-")
         values = value if isinstance(value, list) else [shown(key, value)]
         words += [f"--{'' if value else 'no-'}{flag}"] if isinstance(value, bool) else [f"--{flag}", *map(str, values)]
     return {
         "title": section.title,
-        "scale": own.scale,
+        "scale": arguments.scale,
         "command": shlex.join(words),
         "published": section.published,
         "published_for": section.published_for,

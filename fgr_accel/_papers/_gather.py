@@ -1,110 +1,156 @@
 """A sweep's runs, gathered into the rows of its table."""
 
-import statistics
+import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import scipy.stats
 
 from fgr_accel.data import EXTRA_CORRUPTIONS
-from fgr_accel.experiments import CLEAN, METHODS, UNSEEN, spread, title
+from fgr_accel.experiments import (
+    CLEAN,
+    UNCALIBRATED,
+    UNSEEN,
+    digits_of,
+    method_info,
+    post_hoc_title,
+    scale_of,
+    spread,
+    task_class,
+    tidy_runs,
+)
 
-Record = Mapping[str, Any]
-Cells = Callable[[str], bool]
+Record = Mapping[str, Any]  # a sweep's results.json
+Selection = Callable[[str], bool]  # chooses test sets by their names
 DOMAINS = ("test_domain", "train_domain")
-DIGITS = {"classwise_ece": 2, "ace": 2, "tpcr": 2, "nll": 3, "brier": 3, "mse": 3}
-_PARTS = {"none": "test", "temperature": "test_after_temperature"}
 
 
-def shifted(cell: str) -> bool:
-    return cell != CLEAN and cell.split("/")[0] not in EXTRA_CORRUPTIONS
+def shifted(test_set: str) -> bool:
+    return test_set != CLEAN and test_set.split("/")[0] not in EXTRA_CORRUPTIONS
 
 
-def clean(cell: str) -> bool:
-    return cell == CLEAN
+def clean(test_set: str) -> bool:
+    return test_set == CLEAN
 
 
-class Row(NamedTuple):
-    """One method, at one value of a scanned setting."""
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One method, at one value of a scanned setting.
+
+    Attributes:
+        method: The training method's name.
+        value: The scanned setting's value, or None.
+        title: What the table calls it.
+        runs: Its runs: one for each seed and test domain.
+        table: Those runs as `tidy_runs` gives them.
+        post_hoc: The post-hoc method whose metrics it shows.
+    """
 
     method: str
     value: Any
     title: str
-    seeds: dict[int, list[Record]]  # a seed's runs: one for each test domain
-    post_hoc: str = "none"
+    runs: list[Record]
+    table: Any
+    post_hoc: str = UNCALIBRATED
 
-    def figures(self, metric: str, cells: Cells = shifted) -> dict[int, float]:
-        """For each seed: the mean of the cells' own values, in percent but for NLL and Brier."""
+    @property
+    def seeds(self) -> set[int]:
+        return {run["seed"] for run in self.runs}
+
+    def after(self, post_hoc: str) -> "Row":
+        return dataclasses.replace(self, post_hoc=post_hoc)
+
+    def by_seed(self, metric: str, test_sets: Selection = shifted) -> Any:
+        """A series with each seed's mean over the test sets, in the unit of the tables.
+
+        A metric such as "ece_after_temperature" is that of temperature scaling, whatever `post_hoc` is.
+        """
         name = metric.removesuffix("_after_temperature")
-        after, unit = self.post_hoc if name == metric else "temperature", 1 if name in ("nll", "brier", "mse") else 100
+        table = self.table[self.table.post_hoc == (self.post_hoc if name == metric else "temperature")]
+        table = table[[test_sets(test_set) for test_set in table.test_set]]
+        return (scale_of(name) * table[name]).groupby(table.seed).mean()
 
-        def part(run: Record) -> Any:
-            return run[_PARTS[after]] if after in _PARTS else run["post_hoc"][after]
+    def text(self, metric: str, test_sets: Selection = shifted) -> str:
+        """The mean and the standard deviation over the seeds."""
+        values = self.by_seed(metric, test_sets)
+        return spread(values, digits_of(metric.removesuffix("_after_temperature"))) if len(values) else ""
 
-        found = {
-            seed: [unit * figures[name] for run in runs for cell, figures in part(run).items() if cells(cell)]
-            for seed, runs in self.seeds.items()
-        }
-        return {seed: statistics.fmean(values) for seed, values in found.items() if values}
 
-    def cell(self, metric: str, cells: Cells = shifted) -> str:
-        values = list(self.figures(metric, cells).values())
-        return spread(values, DIGITS.get(metric, 1)) if values else ""
+def is_regression(record: Record) -> bool:
+    return task_class(record["config"]["data"]).is_regression
 
 
 def rows_of(record: Record) -> list[Row]:
     """A seed counts once all its test domains are finished."""
     averaged = record["varies"] in DOMAINS
-    rows: dict[str, Row] = {}
+    groups: dict[tuple[str, str], list[Record]] = {}
     for run in sorted(record["runs"], key=lambda run: record["config"]["method"].index(run["method"])):
-        value = None if averaged else run["variant"]
-        shown = " ".join(map(str, value)) if isinstance(value, list) else value
-        regression = run["method"] == "ce" and "mse" in run["test"][CLEAN]
-        title = ("Squared error" if regression else METHODS[run["method"]].title) + (
-            "" if value is None else f", {record['varies']} {shown}"
-        )
-        rows.setdefault(title, Row(run["method"], value, title, {})).seeds.setdefault(run["seed"], []).append(run)
-    needed = len(record["variants"]) if averaged else 1
-    whole = [row._replace(seeds={s: r for s, r in row.seeds.items() if len(r) == needed}) for row in rows.values()]
-    return [row for row in whole if row.seeds]
+        groups.setdefault((run["method"], "" if averaged else repr(run["variant"])), []).append(run)
+
+    rows = []
+    for (method, _), runs in groups.items():
+        seeds = [run["seed"] for run in runs]
+        whole = [run for run in runs if not averaged or seeds.count(run["seed"]) == len(record["variants"])]
+        if whole:
+            value = None if averaged else whole[0]["variant"]
+            rows.append(Row(method, value, _title(record, method, value), whole, tidy_runs(whole)))
+    return rows
+
+
+def _title(record: Record, method: str, value: Any) -> str:
+    title = task_class(record["config"]["data"]).title_of(method_info(method))
+    if value is None:
+        return title
+    return f"{title}, {record['varies']} {' '.join(map(str, value)) if isinstance(value, list) else value}"
 
 
 def compared(record: Record, rows: list[Row]) -> list[Row]:
     """Each row once for each post-hoc method."""
-    names = dict.fromkeys(
-        ["none", *["temperature"] * ("test_after_temperature" in record["runs"][0]), *record["config"]["compare"]]
-    )
-    prefix = len(rows) > 1
-    return [
-        row._replace(post_hoc=name, title=f"{row.title}: " * prefix + title(name)) for row in rows for name in names
-    ]
+    always = [UNCALIBRATED] if is_regression(record) else [UNCALIBRATED, "temperature"]
+    lines = []
+    for row in rows:
+        for name in dict.fromkeys([*always, *post_hoc_names(record)]):
+            title = f"{row.title}: {post_hoc_title(name)}" if len(rows) > 1 else post_hoc_title(name)
+            lines.append(dataclasses.replace(row, post_hoc=name, title=title))
+    return lines
+
+
+def post_hoc_names(record: Record) -> list[str]:
+    """The post-hoc methods that were asked for: those to compare, and a `calibrator` that is not the default."""
+    config = record["config"]
+    own = config.get("calibrator", "temperature")
+    return [*config.get("compare", []), *([] if own == "temperature" else [own])]
 
 
 def headline(record: Record) -> str:
-    """The figure to plot: a benchmark's own where post-hoc methods are compared on it, and else ECE."""
-    own = record["config"].get("compare") and "worst_group" in list(record["runs"][0]["test"].values())[-1]
-    return "worst_group" if own else "ece"
+    """The metric to plot: a benchmark's own where post-hoc methods are compared on it, and else ECE."""
+    has_groups = "worst_group" in list(record["runs"][0]["test"].values())[-1]
+    return "worst_group" if has_groups and (post_hoc_names(record) or is_regression(record)) else "ece"
 
 
-def domain_cells(record: Record) -> dict[str, Cells]:
-    names = [cell for run in record["runs"] for cell in run["test"] if cell.startswith(UNSEEN)]
+def unseen_domains(record: Record) -> dict[str, Selection]:
+    names = [test_set for run in record["runs"] for test_set in run["test"] if test_set.startswith(UNSEEN)]
     return {name.removeprefix(f"{UNSEEN}/"): name.__eq__ for name in names}
 
 
 def shifted_caption(record: Record) -> str:
     run, config = record["runs"][0], record["config"]
     if not run["corruptions"]:
-        return f"The mean of {len(domain_cells(record))} unseen test set(s)"
+        return f"The mean of {len(unseen_domains(record))} unseen test set(s)"
     count = min(filter(None, (config["shift_images"], config["max_images"])), default=None)
     each = f", of at most {count:,} images each" if count else ""
     return f"The mean of {sum(map(shifted, run['test']))} cells of {run['corruptions']} corruptions{each}"
 
 
-def difference(first: Mapping[int, float], second: Mapping[int, float], digits: int = 1) -> str:
-    """The mean of the differences seed by seed, with its 95% t-interval."""
-    values = [first[seed] - second[seed] for seed in first.keys() & second.keys()]
-    mean = statistics.fmean(values)
-    if len(values) == 1:
-        return f"{mean:+.{digits}f}"
-    half = scipy.stats.t.ppf(0.975, len(values) - 1) * statistics.stdev(values) / len(values) ** 0.5
-    return f"{mean:+.{digits}f} ({mean - half:+.{digits}f} to {mean + half:+.{digits}f})"
+def difference(first: Any, second: Any, digits: int = 1) -> str:
+    """The mean difference of two series by seed, with its 95% t-interval."""
+    first, second = first.align(second, join="inner")
+    mean = f"{(first - second).mean():+.{digits}f}"
+    if len(first) == 1:
+        return mean
+    with warnings.catch_warnings(action="ignore"):  # equal differences have no t statistic, but they have an interval
+        low, high = scipy.stats.ttest_rel(first, second).confidence_interval()
+    if (first - second).nunique() == 1:
+        low = high = (first - second).iloc[0]
+    return f"{mean} ({low:+.{digits}f} to {high:+.{digits}f})"

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from fgr_accel.experiments import FGR_KEYS, METHODS, Config, root
+from fgr_accel.experiments import FGR_KEYS, Config, method_info, post_hoc_method, task_class
 
 Scale = Literal["paper", "small", "smoke"]
 Job = tuple[int, str, int]  # variant, method, seed
@@ -55,15 +55,7 @@ class Plan:
         if scale == "small":
             settings |= section.small
         elif scale == "smoke":
-            settings |= _SMOKE | {"fgr_start": min(settings.get("fgr_start") or 0, 1)}
-            settings["gamma"] = Config(**{"gamma": settings.get("gamma", 1)}).gamma[:1]
-            if {"shift_aware", "perturbed_temperature"} & set(settings.get("compare", [])):
-                settings |= {"holdout": 0.4, "max_images": 100}  # to reach the fewest images that they take
-            if settings.get("shifts"):
-                settings["shifts"] = ["gaussian_noise", "jpeg_compression"]
-            if settings["data"] == "civilcomments":  # its miniature comes with a model
-                settings |= {"model": f"{settings['data_root']}/civilcomments_v1.0/model", "model_args": {}}
-            settings |= section.smoke
+            settings = _at_smoke_scale(settings, flags) | section.smoke
             section.vary = {key: values[:2] for key, values in section.vary.items()}
         if "epochs" in flags:  # a shorter or longer run keeps the schedule's shape
             ratio = Config(epochs=flags["epochs"]).epochs / Config(epochs=settings.get("epochs", 10)).epochs
@@ -78,7 +70,8 @@ class Plan:
         key = next(iter(section.vary), None)
         if key is None:
             return cls(section, None, [Config.model_validate(settings)])
-        values = section.vary[key] if key not in flags else flags[key] if isinstance(flags[key], list) else [flags[key]]
+        values = flags.get(key, section.vary[key])
+        values = values if isinstance(values, list) else [values]
         return cls(section, key, [Config.model_validate(settings | {key: value}) for value in values])
 
     def jobs(self) -> list[Job]:
@@ -92,15 +85,16 @@ class Plan:
         ]
 
     def depends(self, method: str) -> bool:
+        """Whether the setting that varies bears on this method."""
         if self.key == "gamma":
-            return root(method) == "dual_focal"
-        return self.key is not None and (self.key not in FGR_KEYS or METHODS[method].base is not None)
+            return method_info(method).searches_gamma
+        return self.key is not None and (self.key not in FGR_KEYS or self.key in method_info(method).config_keys)
 
     def groups(self) -> list[list[Job]]:
         """Jobs that have epochs in common go together. The largest groups come first."""
         groups: dict[Job, list[Job]] = {}
         for index, method, seed in self.jobs():
-            family = root(method) if self.variants[index].fgr_start != 0 else method
+            family = method_info(method).family if self.variants[index].fgr_start != 0 else method
             groups.setdefault((0 if self.key in FGR_KEYS else index, family, seed), []).append((index, method, seed))
         return sorted(groups.values(), key=len, reverse=True)
 
@@ -110,6 +104,20 @@ class Plan:
         for group in self.groups():
             min(workers, key=len).extend(group)
         return [job for job in self.jobs() if index < len(workers) and job in workers[index]]
+
+
+def _at_smoke_scale(settings: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    smoke = {**settings, **_SMOKE, "fgr_start": min(settings.get("fgr_start") or 0, 1)}
+    smoke["gamma"] = Config(gamma=settings.get("gamma", 1)).gamma[:1]
+    if settings.get("shifts"):
+        smoke["shifts"] = ["gaussian_noise", "jpeg_compression"]
+    compare = Config(compare=flags.get("compare", settings.get("compare", []))).compare
+    calibrators = [post_hoc_method(name).calibrator for name in compare]
+    if any(info is not None and info.needs_images and info.needs_labels for info in calibrators):
+        smoke |= {"holdout": 0.4, "max_images": 100}  # to reach the fewest images that they take
+    if model := task_class(settings.get("data", "")).miniature_model:
+        smoke |= {"model": f"{flags.get('data_root', settings.get('data_root'))}/{model}", "model_args": {}}
+    return smoke
 
 
 def slurm_shard() -> tuple[int, int]:

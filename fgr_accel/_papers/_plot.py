@@ -1,7 +1,6 @@
 """A sweep's plot: clean and shifted ECE for each method, and ECE by severity or along a scan."""
 
 import math
-import statistics
 from typing import Any
 
 import matplotlib
@@ -11,19 +10,23 @@ from fgr_accel._papers._gather import (
     DOMAINS,
     Record,
     Row,
+    Selection,
     clean,
     compared,
-    domain_cells,
     headline,
+    is_regression,
+    post_hoc_names,
     rows_of,
     shifted,
+    unseen_domains,
 )
-from fgr_accel.experiments import METHODS
+from fgr_accel.calibrators import inside_cord
+from fgr_accel.experiments import method_info
 
 
 def sweep_figure(record: Record) -> Figure:
     rows = rows_of(record)
-    if record["config"].get("compare"):
+    if post_hoc_names(record) or is_regression(record):
         return _comparison_figure(record, rows)
     scan = [row for row in rows if row.value is not None]
     severities = record["config"]["severities"] if record["config"]["shifts"] else []
@@ -36,7 +39,7 @@ def sweep_figure(record: Record) -> Figure:
         if scan:
             _along_scan(ax, rows, record["varies"])
         else:
-            _by_cells(ax, record, rows, "ece")
+            _by_test_sets(ax, record, rows, "ece")
         _finish(ax, "ece")
     first.spines[["top", "right"]].set_visible(False)
     return figure
@@ -45,8 +48,8 @@ def sweep_figure(record: Record) -> Figure:
 def _by_method(ax: Any, record: Record, rows: list[Row]) -> None:
     kinds = [("Clean", "ece", clean, "o"), ("Shifted", "ece", shifted, "s")]
     kinds.append(("Shifted, after T", "ece_after_temperature", shifted, "^"))
-    for offset, (label, metric, cells, marker) in enumerate(kinds):
-        means, spreads = zip(*(_summary(row, metric, cells) for row in rows), strict=True)
+    for offset, (label, metric, test_sets, marker) in enumerate(kinds):
+        means, spreads = zip(*(_summary(row, metric, test_sets) for row in rows), strict=True)
         places = [place + (offset - 1) * 0.18 for place in range(len(rows))]
         ax.errorbar(means, places, xerr=spreads, fmt=marker, markersize=5, label=label)
     papers = {place: record["published"].get(row.method, {}).get("ece") for place, row in enumerate(rows)}
@@ -61,16 +64,17 @@ def _by_method(ax: Any, record: Record, rows: list[Row]) -> None:
 
 def _comparison_figure(record: Record, rows: list[Row]) -> Figure:
     """A panel for each training method. A study of CORD is about changed predictions, and any other about ECE."""
-    cord = any(name.startswith("cord_") for name in record["config"]["compare"])
+    cord = any(map(inside_cord, post_hoc_names(record)))
     metric = "tpcr" if cord else headline(record)
     across = min(len(rows), 3)
-    figure = Figure(figsize=(2.5 + max(4.5 * across, 7), 4.2 * -(-len(rows) // across)), layout="constrained")
-    axes = figure.subplots(-(-len(rows) // across), across, squeeze=False, sharey=True).ravel()
+    down = math.ceil(len(rows) / across)
+    figure = Figure(figsize=(2.5 + max(4.5 * across, 7), 4.2 * down), layout="constrained")
+    axes = figure.subplots(down, across, squeeze=False, sharey=True).ravel()
     for ax, row in zip(axes, rows, strict=False):
         lines = compared(record, [row])
         if cord:
-            lines = [line for line in lines if any(line.figures("tpcr").values())] + lines[-1:]
-        _by_cells(ax, record, list({line.title: line for line in lines}.values()), metric)
+            lines = [line for line in lines if line.by_seed("tpcr").any()] + lines[-1:]
+        _by_test_sets(ax, record, list({line.title: line for line in lines}.values()), metric)
         ax.set_title(row.title)
     for ax in axes:
         _finish(ax, metric, legend=False)
@@ -92,24 +96,24 @@ def _finish(ax: Any, metric: str, legend: bool = True) -> None:
         ax.legend(frameon=False, fontsize="small")
 
 
-def _by_cells(ax: Any, record: Record, rows: list[Row], metric: str) -> None:
-    cells: dict[str, Any] = {"clean": clean}
+def _by_test_sets(ax: Any, record: Record, rows: list[Row], metric: str) -> None:
+    test_sets: dict[str, Any] = {"clean": clean}
     if record["config"]["shifts"]:
-        label, line = "Severity", "-"
-        cells |= {
-            str(s): lambda cell, s=s: shifted(cell) and cell.endswith(f"/{s}") for s in record["config"]["severities"]
+        label, line, width = "Severity", "-", 0.0
+        test_sets |= {
+            str(s): lambda name, s=s: shifted(name) and name.endswith(f"/{s}") for s in record["config"]["severities"]
         }
     else:
-        label, line = "Test set", "none"
-        cells |= domain_cells(record)
+        label, line, width = "Test set", "none", 0.4
+        test_sets |= unseen_domains(record)
     colours = matplotlib.color_sequences["Dark2" if len(rows) <= 8 else "tab20"]
     for index, row in enumerate(rows):
-        means, spreads = zip(*(_summary(row, metric, own) for own in cells.values()), strict=True)
-        places = [place + (index / len(rows) - 0.5) * 0.4 * (line == "none") for place in range(len(cells))]
+        means, spreads = zip(*(_summary(row, metric, own) for own in test_sets.values()), strict=True)
+        places = [place + (index / len(rows) - 0.5) * width for place in range(len(test_sets))]
         style = {"marker": "o", "markersize": 4, "linestyle": line, "color": colours[index % len(colours)]}
         ax.errorbar(places, means, spreads, label=row.title, **style)
-    slanted = {"rotation": 60, "ha": "right", "fontsize": "small"} if len(cells) > 6 else {}
-    ax.set_xticks(range(len(cells)), list(cells), **slanted)
+    slanted = {"rotation": 60, "ha": "right", "fontsize": "small"} if len(test_sets) > 6 else {}
+    ax.set_xticks(range(len(test_sets)), list(test_sets), **slanted)
     ax.set_xlabel(label)
 
 
@@ -117,16 +121,19 @@ def _along_scan(ax: Any, rows: list[Row], key: str) -> None:
     for method in dict.fromkeys(row.method for row in rows):
         own = [row for row in rows if row.method == method]
         if own[0].value is None:
-            for label, cells, style in (("clean", clean, ":"), ("shifted", shifted, "--")):
-                ax.axhline(_summary(own[0], "ece", cells)[0], color="grey", ls=style, label=f"{own[0].title}, {label}")
+            for label, test_sets, style in (("clean", clean, ":"), ("shifted", shifted, "--")):
+                ax.axhline(
+                    _summary(own[0], "ece", test_sets)[0], color="grey", ls=style, label=f"{own[0].title}, {label}"
+                )
             continue
-        for label, cells in (("clean", clean), ("shifted", shifted)):
-            means, spreads = zip(*(_summary(row, "ece", cells) for row in own), strict=True)
+        for label, test_sets in (("clean", clean), ("shifted", shifted)):
+            means, spreads = zip(*(_summary(row, "ece", test_sets) for row in own), strict=True)
             values = [str(row.value).strip("[]") for row in own]
-            ax.errorbar(values, means, spreads, marker="o", markersize=4, label=f"{METHODS[method].title}, {label}")
+            ax.errorbar(values, means, spreads, marker="o", markersize=4, label=f"{method_info(method).title}, {label}")
     ax.set_xlabel(key)
 
 
-def _summary(row: Row, metric: str, cells: Any) -> tuple[float, float]:
-    values = list(row.figures(metric, cells).values())
-    return statistics.fmean(values or [math.nan]), statistics.stdev(values) if len(values) > 1 else 0
+def _summary(row: Row, metric: str, test_sets: Selection) -> tuple[float, float]:
+    """The mean and the standard deviation over the seeds."""
+    values = row.by_seed(metric, test_sets)
+    return values.mean(), values.std() if len(values) > 1 else 0

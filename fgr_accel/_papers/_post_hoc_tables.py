@@ -1,90 +1,94 @@
 """The tables of a sweep that compares post-hoc methods."""
 
-import statistics
-
 from fgr_accel._papers._gather import (
-    DIGITS,
-    Cells,
     Record,
     Row,
+    Selection,
     clean,
     compared,
     difference,
-    domain_cells,
     headline,
+    is_regression,
+    post_hoc_names,
     shifted,
     shifted_caption,
+    unseen_domains,
 )
+from fgr_accel.calibrators import inside_cord, list_calibrators
+from fgr_accel.experiments import post_hoc_baseline
 from fgr_accel.report import markdown_table
 
 # The corruptions that are least like any of the shift-aware temperature's own perturbations.
 _UNLIKE = ("impulse_noise", "glass_blur", "zoom_blur", "snow", "frost", "pixelate")
+_MOST_DOMAIN_COLUMNS = 5
+_REGRESSION = {"Pearson r × 100": "pearson", "The lower of urban and rural": "worst_group", "Squared error": "mse"}
+# Each difference's metric, test sets and decimals.
+_DIFFERENCES = {
+    "ECE": ("ece", shifted, 1),
+    "NLL": ("nll", shifted, 4),
+    "Clean ECE": ("ece", clean, 1),
+    "Clean NLL": ("nll", clean, 4),
+}
 
 
-def _unlike(cell: str) -> bool:
-    return cell.split("/")[0] in _UNLIKE
+def _unlike(test_set: str) -> bool:
+    return test_set.split("/")[0] in _UNLIKE
 
 
 def comparison_tables(record: Record, rows: list[Row]) -> list[str]:
-    lines, names, domains = compared(record, rows), record["config"]["compare"], domain_cells(record)
-    if "pearson" in record["runs"][0]["test"]["clean"]:
-        shown = {"Pearson r × 100": "pearson", "The lower of urban and rural": "worst_group", "Squared error": "mse"}
-        table = [[line.title, *map(line.cell, shown.values())] for line in lines]
-        return [
-            f"{shifted_caption(record)}; the squared error is no percentage.",
-            markdown_table(["Method", *shown], table),
-        ]
-    columns: dict[str, tuple[str, Cells]] = {
+    """Captions and tables, in turn."""
+    lines = compared(record, rows)
+    if is_regression(record):
+        table = [[line.title, *map(line.text, _REGRESSION.values())] for line in lines]
+        caption = f"{shifted_caption(record)}; the squared error is no percentage."
+        return [caption, markdown_table(["Method", *_REGRESSION], table)]
+
+    parts, domains = _main_table(record, lines), unseen_domains(record)
+    if len(domains) > _MOST_DOMAIN_COLUMNS:
+        table = [[name, *(line.text("ece", domain) for line in lines)] for name, domain in domains.items()]
+        parts += ["ECE on each:", markdown_table(["Test images", *(line.title for line in lines)], table)]
+    return parts + _differences_table(lines)
+
+
+def _main_table(record: Record, lines: list[Row]) -> list[str]:
+    caption, domains = f"{shifted_caption(record)}; NLL is in nats.", unseen_domains(record)
+    columns: dict[str, tuple[str, Selection]] = {
         "Accuracy": ("accuracy", shifted),
         "ECE": ("ece", shifted),
         "NLL": ("nll", shifted),
     }
     if headline(record) == "worst_group":
         columns["Worst group"] = "worst_group", shifted
-    if "shift_aware" in names and any(map(_unlike, record["runs"][0]["test"])):
+    reads_model = set(post_hoc_names(record)) & set(list_calibrators(reads_model=True))
+    if reads_model and any(map(_unlike, record["runs"][0]["test"])):
         columns["ECE, unlike"] = "ece", _unlike
-    columns |= {f"ECE, {name}": ("ece", cells) for name, cells in domains.items() if 1 < len(domains) < 6}
-    columns |= {"TPCR": ("tpcr", shifted), "Clean ECE": ("ece", clean), "Clean NLL": ("nll", clean)}
-    if not any(any(line.figures("tpcr").values()) for line in lines):
-        del columns["TPCR"]
-    table = [[line.title, *(line.cell(*column) for column in columns.values())] for line in lines]
-    notes = f' "Unlike" is {", ".join(_UNLIKE)}.' * ("ECE, unlike" in columns)
-    notes += " No prediction changed: TPCR is exactly 0." * ("TPCR" not in columns)
-    parts = [f"{shifted_caption(record)}; NLL is in nats.{notes}", markdown_table(["Method", *columns], table)]
-    if len(domains) >= 6:
-        table = [[name, *(line.cell("ece", cells) for line in lines)] for name, cells in domains.items()]
-        parts += ["ECE on each:", markdown_table(["Test images", *(line.title for line in lines)], table)]
+        caption += f' "Unlike" is {", ".join(_UNLIKE)}.'
+    if 1 < len(domains) <= _MOST_DOMAIN_COLUMNS:
+        columns |= {f"ECE, {name}": ("ece", domain) for name, domain in domains.items()}
+    if any(line.by_seed("tpcr").any() for line in lines):
+        columns["TPCR"] = "tpcr", shifted
+    else:
+        caption += " No prediction changed: TPCR is exactly 0."
+    columns |= {"Clean ECE": ("ece", clean), "Clean NLL": ("nll", clean)}
+    table = [[line.title, *(line.text(*column) for column in columns.values())] for line in lines]
+    return [caption, markdown_table(["Method", *columns], table)]
 
-    pairs = [(line, line._replace(post_hoc=base)) for line in lines if (base := _baseline(line.post_hoc, names))]
-    if pairs:
-        measures = {
-            "ECE": ("ece", shifted),
-            "NLL": ("nll", shifted),
-            "Clean ECE": ("ece", clean),
-            "Clean NLL": ("nll", clean),
-        }
-        table = [
-            [
-                line.title,
-                f"{_mean_ece(line) / _mean_ece(base):.2f}",
-                *(
-                    difference(line.figures(*m), base.figures(*m), DIGITS.get(m[0], 1) + (m[0] == "nll"))
-                    for m in measures.values()
-                ),
-            ]
-            for line, base in pairs
+
+def _differences_table(lines: list[Row]) -> list[str]:
+    scored = {line.post_hoc for line in lines}
+    table, against = [], {}
+    for line in lines:
+        name = post_hoc_baseline(line.post_hoc)
+        if name is None or name not in scored:
+            continue
+        base = line.after(name)
+        against["the same calibrator without CORD" if inside_cord(line.post_hoc) else name] = True
+        differences = [
+            difference(line.by_seed(metric, test_sets), base.by_seed(metric, test_sets), digits)
+            for metric, test_sets, digits in _DIFFERENCES.values()
         ]
-        against = "the same calibrator without CORD" if pairs[0][0].post_hoc.startswith("cord_") else "temperature"
-        parts.append(f"Against {against}: the ratio, and differences seed by seed with 95% t-intervals.")
-        parts.append(markdown_table(["Method", "ECE ratio", *measures], table))
-    return parts
-
-
-def _mean_ece(row: Row) -> float:
-    return statistics.fmean(row.figures("ece").values())
-
-
-def _baseline(name: str, names: list[str]) -> str | None:
-    if name.startswith("cord_") and name.removeprefix("cord_") in [*names, "temperature"]:
-        return name.removeprefix("cord_")
-    return "temperature" if name == "shift_aware" else None
+        table.append([line.title, f"{line.by_seed('ece').mean() / base.by_seed('ece').mean():.2f}", *differences])
+    if not table:
+        return []
+    caption = f"Against {', or '.join(against)}: the ratio, and differences seed by seed with 95% t-intervals."
+    return [caption, markdown_table(["Method", "ECE ratio", *_DIFFERENCES], table)]

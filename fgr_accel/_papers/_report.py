@@ -7,18 +7,21 @@ from fgr_accel._papers._gather import (
     DOMAINS,
     Record,
     Row,
+    Selection,
     clean,
     difference,
-    domain_cells,
     headline,
+    is_regression,
+    post_hoc_names,
     rows_of,
     shifted,
     shifted_caption,
+    unseen_domains,
 )
 from fgr_accel._papers._plot import sweep_figure
 from fgr_accel._papers._post_hoc_tables import comparison_tables
 from fgr_accel._papers._studies import STUDIES
-from fgr_accel.experiments import METHODS
+from fgr_accel.experiments import method_info
 from fgr_accel.report import markdown_table
 
 _SHIFTED = {
@@ -38,16 +41,17 @@ _CLEAN = {
 
 def write_report(record: Record, stem: Path) -> str:
     """Write `stem`.md and `stem`.png, and return the text."""
-    text = f"## {record['title']}\n\n{describe(record)}"
-    plotted = draw(record, stem.with_name(f"{stem.name}.png"))
-    write_text(stem.with_name(f"{stem.name}.md"), text + f"\n![{record['title']}]({stem.name}.png)\n" * plotted)
+    text = page = f"## {record['title']}\n\n{describe(record)}"
+    if draw(record, stem.with_name(f"{stem.name}.png")):
+        page += f"\n![{record['title']}]({stem.name}.png)\n"
+    write_text(stem.with_name(f"{stem.name}.md"), page)
     return text
 
 
 def draw(record: Record, path: Path) -> bool:
-    """Whether there was anything to plot."""
+    """Write the plot. Returns whether there was anything to plot."""
     study = STUDIES.get(record.get("study", ""))
-    if not (record["runs"] if study else any(row.figures(headline(record)) for row in rows_of(record))):
+    if not (record["runs"] if study else any(len(row.by_seed(headline(record))) for row in rows_of(record))):
         return False
     figure = (study.figure if study else sweep_figure)(record)
     figure.suptitle(f"{record['title']} ({record['scale']} scale)", parse_math=False)
@@ -57,7 +61,8 @@ def draw(record: Record, path: Path) -> bool:
 
 
 def describe(record: Record) -> str:
-    runs, config = record["runs"], record["config"]
+    """The command, what it ran, and the tables, as Markdown."""
+    runs = record["runs"]
     parts = [f"```sh\n{record['command']}\n```"]
     if len(runs) < record["planned"]:
         parts.append(
@@ -65,91 +70,110 @@ def describe(record: Record) -> str:
         )
     if record["scale"] == "smoke":
         parts.append("**A smoke run. Its figures mean nothing.**")
-    hardware = " and ".join(sorted({run["hardware"] for run in runs}))
     if "study" in record:
-        parts += [f"{len(runs)} jobs took {_duration(sum(run['seconds'] for run in runs))} on {hardware}."] * bool(runs)
-        return "\n\n".join(parts + STUDIES[record["study"]].describe(record)) + "\n"
-    if not (rows := rows_of(record)):
-        return "\n\n".join(parts) + "\n"
-    took = _duration(sum(run["training_seconds"] - run["shared_seconds"] + run["scoring_seconds"] for run in runs))
-    seeds = " to ".join(map(str, sorted({min(n := [len(row.seeds) for row in rows]), max(n)})))
-    size = f" at {config['image_size']} px" if config["image_size"] else ""
-    parts.append(
-        f"`{config['model']}`{size} for {config['epochs']} epochs. {len(runs)} runs took {took} "
-        f"on {hardware}, with torch {record['versions']['torch']}"
-        f"{', besides the pass that caches the features' * config['cache_features']}. Figures are percentages, "
-        + ("of one seed." if seeds == "1" else f"as the mean ± standard deviation over {seeds} seeds.")
-    )
-    early = [run for run in runs if METHODS[run["method"]].base and _epoch(run) <= _start(run, config)]
-    if early:
-        names = ", ".join(dict.fromkeys(METHODS[run["method"]].title for run in early))
-        parts.append(
-            f"**In {len(early)} run(s) ({names}) the best validation epoch came before the method's own start, so "
-            "the model is its base's.** `--select last` keeps the last epoch."
-        )
-    if config.get("compare"):
-        return "\n\n".join(parts + comparison_tables(record, rows)) + "\n"
-    parts += _shifted_tables(record, rows)
-    if record["varies"] in DOMAINS:
-        cells = domain_cells(record)
-        table = [
-            [row.title, *(f"{row.cell('accuracy', own)} / {row.cell('ece', own)}" for own in cells.values())]
-            for row in rows
-        ]
-        parts += ["Accuracy / ECE on each domain that was left out:", markdown_table(["Method", *cells], table)]
-    table = [[row.title, _gammas(row), *(row.cell(metric, clean) for metric in _CLEAN.values())] for row in rows]
-    parts += ["Test images like the training images:", markdown_table(["Method", "γ", *_CLEAN], table)]
+        if runs:
+            took = _duration(sum(run["seconds"] for run in runs))
+            parts.append(f"{len(runs)} jobs took {took} on {_hardware(record)}.")
+        parts += STUDIES[record["study"]].describe(record)
+    elif rows := rows_of(record):
+        parts += [_what_ran(record, rows), *_early_epochs(record)]
+        if post_hoc_names(record) or is_regression(record):
+            parts += comparison_tables(record, rows)
+        else:
+            parts += [*_shifted_tables(record, rows), *_domains_table(record, rows), *_clean_table(rows)]
     return "\n\n".join(parts) + "\n"
 
 
+def _what_ran(record: Record, rows: list[Row]) -> str:
+    runs, config = record["runs"], record["config"]
+    took = _duration(sum(run["training_seconds"] - run["shared_seconds"] + run["scoring_seconds"] for run in runs))
+    size = f" at {config['image_size']} px" if config["image_size"] else ""
+    caching = ", besides the pass that caches the features" if config["cache_features"] else ""
+    counts = [len(row.seeds) for row in rows]
+    seeds = " to ".join(map(str, sorted({min(counts), max(counts)})))
+    over = "of one seed" if max(counts) == 1 else f"as the mean ± standard deviation over {seeds} seeds"
+    return (
+        f"`{config['model']}`{size} for {config['epochs']} epochs. {len(runs)} runs took {took} on "
+        f"{_hardware(record)}, with torch {record['versions']['torch']}{caching}. Figures are percentages, {over}."
+    )
+
+
+def _early_epochs(record: Record) -> list[str]:
+    config, titles = record["config"], []
+    for run in record["runs"]:
+        method = method_info(run["method"])
+        epoch = next(entry["epoch"] for entry in run["validation"] if entry["gamma"] == run["gamma"])
+        if method.base and epoch <= method.start(config.get("method_args", {}), config["fgr_start"]):
+            titles.append(method.title)
+    if not titles:
+        return []
+    return [
+        f"**In {len(titles)} run(s) ({', '.join(dict.fromkeys(titles))}) the best validation epoch came before the "
+        "method's own start, so the model is its base's.** `--select last` keeps the last epoch."
+    ]
+
+
 def _shifted_tables(record: Record, rows: list[Row]) -> list[str]:
-    names = [cell for cell in record["runs"][0]["test"] if shifted(cell)]
+    names = list(filter(shifted, record["runs"][0]["test"]))
     if not names:
         return []
-    what = shifted_caption(record)
-
-    def unfiltered(cell: str) -> bool:
-        return shifted(cell) and not cell.startswith("jpeg")
-
-    jpeg = 0 < sum(map(unfiltered, names)) < len(names)
+    columns: dict[str, tuple[str, Selection]] = {title: (metric, shifted) for title, metric in _SHIFTED.items()}
+    if 0 < sum(map(_shifted_without_jpeg, names)) < len(names):
+        columns["ECE without JPEG"] = "ece", _shifted_without_jpeg
     table = []
     for row in rows:
-        paper = record["published"].get(row.method, {}) if row.value is None else {}
-        cells = [
-            row.cell(metric) + (f" [{paper[metric]:g}]" if metric in paper else "") for metric in _SHIFTED.values()
-        ]
-        table.append([row.title, *cells, *[row.cell("ece", unfiltered)] * jpeg])
+        published = record["published"].get(row.method, {}) if row.value is None else {}
+        table.append([row.title])
+        for metric, test_sets in columns.values():
+            in_paper = f" [{published[metric]:g}]" if metric in published and test_sets is shifted else ""
+            table[-1].append(row.text(metric, test_sets) + in_paper)
+    caption = shifted_caption(record)
     if any(row.method in record["published"] for row in rows):
-        what += f". In brackets, the paper's figures for {record['published_for']}"
-    parts = [f"{what}:", markdown_table(["Method", *_SHIFTED, *["ECE without JPEG"] * jpeg], table)]
+        caption += f". In brackets, the paper's figures for {record['published_for']}"
+    return [f"{caption}:", markdown_table(["Method", *columns], table), *_differences_table(rows)]
 
-    by_method = {row.method: row for row in rows if row.value is None}
-    pairs = [(row, by_method.get(METHODS[row.method].base or "ce")) for row in rows if row.method != "ce"]
-    compared = ["accuracy", "ece", "ece_after_temperature"]
+
+def _shifted_without_jpeg(test_set: str) -> bool:
+    return shifted(test_set) and test_set.split("/")[0] != "jpeg_compression"
+
+
+def _differences_table(rows: list[Row]) -> list[str]:
+    """Each method against its base, or else against cross-entropy."""
+    by_method, columns = {row.method: row for row in rows if row.value is None}, list(_SHIFTED)[:3]
+    table = []
+    for row in rows:
+        base = by_method.get(method_info(row.method).base or "ce")
+        if base is not None and base.method != row.method and len(row.seeds & base.seeds) > 1:
+            texts = [difference(row.by_seed(_SHIFTED[title]), base.by_seed(_SHIFTED[title])) for title in columns]
+            table.append([f"{row.title} − {base.title.lower()}", *texts])
+    if not table:
+        return []
+    caption = "The same figures as differences, seed by seed, with 95% t-intervals:"
+    return [caption, markdown_table(["Difference", *columns], table)]
+
+
+def _domains_table(record: Record, rows: list[Row]) -> list[str]:
+    if record["varies"] not in DOMAINS:
+        return []
+    domains = unseen_domains(record)
     table = [
-        [f"{row.title} − {other.title.lower()}", *(difference(row.figures(m), other.figures(m)) for m in compared)]
-        for row, other in pairs
-        if other is not None and len(row.seeds.keys() & other.seeds.keys()) > 1
+        [row.title, *(f"{row.text('accuracy', domain)} / {row.text('ece', domain)}" for domain in domains.values())]
+        for row in rows
     ]
-    if table:
-        parts.append("The same figures as differences, seed by seed, with 95% t-intervals:")
-        parts.append(markdown_table(["Difference", *list(_SHIFTED)[:3]], table))
-    return parts
+    return ["Accuracy / ECE on each domain that was left out:", markdown_table(["Method", *domains], table)]
+
+
+def _clean_table(rows: list[Row]) -> list[str]:
+    table = []
+    for row in rows:
+        gammas = ", ".join(f"{gamma:g}" for gamma in sorted({run["gamma"] for run in row.runs} - {None}))
+        table.append([row.title, gammas, *(row.text(metric, clean) for metric in _CLEAN.values())])
+    return ["Test images like the training images:", markdown_table(["Method", "γ", *_CLEAN], table)]
+
+
+def _hardware(record: Record) -> str:
+    return " and ".join(sorted({run["hardware"] for run in record["runs"]}))
 
 
 def _duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} hours" if seconds > 7200 else f"{seconds / 60:.1f} minutes"
-
-
-def _start(run: Record, config: Record) -> int:
-    if METHODS[run["method"]].perturbs:
-        return config["method_args"].get(run["method"], {}).get("start", 0)
-    return config["fgr_start"]
-
-
-def _epoch(run: Record) -> int:
-    return next(entry["epoch"] for entry in run["validation"] if entry["gamma"] == run["gamma"])
-
-
-def _gammas(row: Row) -> str:
-    return ", ".join(f"{g:g}" for g in sorted({run["gamma"] for runs in row.seeds.values() for run in runs} - {None}))

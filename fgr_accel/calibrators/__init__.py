@@ -18,6 +18,7 @@ from fgr_accel.calibrators._registry import (
     CalibratorInfo as CalibratorInfo,
     calibrator_info as calibrator_info,
     create_calibrator,
+    inside_cord as inside_cord,
     list_calibrators,
 )
 from fgr_accel.calibrators._selection import select_model

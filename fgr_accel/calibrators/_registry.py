@@ -161,6 +161,11 @@ def calibrator_info(name: str) -> CalibratorInfo:
     )
 
 
+def inside_cord(name: str) -> str | None:
+    """The name of the calibrator that `name` wraps in CORD, if it does. It imports nothing."""
+    return name.removeprefix(_CORD_PREFIX) if name.startswith(_CORD_PREFIX) else None
+
+
 def _plugin_record(name: str) -> CalibratorInfo:
     factory = load_plugin(name)
     try:

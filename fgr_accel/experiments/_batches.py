@@ -1,26 +1,28 @@
-"""A training's loader, and the order of its rows."""
+"""The loaders for training and for scoring."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from accelerate.data_loader import prepare_data_loader
+from torch import Tensor
 from torch.utils.data import DataLoader, StackDataset
 
-from fgr_accel._datasets import AugMixViews
-from fgr_accel.data import DomainBatchSampler
-from fgr_accel.experiments._methods import METHODS
-from fgr_accel.experiments._setup import Setup
+from fgr_accel.data import DomainBatchSampler, corrupt
+from fgr_accel.experiments._method_info import Method
+from fgr_accel.experiments._task import Task, TestSet
 
 
-class Order(torch.utils.data.Sampler[int]):
-    """The same on every process: a shuffle, or batch after batch of several domains."""
+class EpochSampler(torch.utils.data.Sampler[int]):
+    """An epoch's order of rows, the same on every process: a shuffle, or batch after batch of several domains."""
 
-    def __init__(self, setup: Setup, processes: int) -> None:
-        self.rows, self.seed, self.epoch, self.by_domain = len(setup.train), 0, 0, False
-        self.batch_size = min(setup.config.batch_size, self.rows // processes)
-        self.domains, self.per_batch = setup.train.images.domains, setup.config.domains_per_batch
+    def __init__(self, task: Task, seed: int) -> None:
+        self.rows, self.seed = len(task.train), seed
+        self.epoch, self.by_domain = 0, False
+        self.batch_size = min(task.config.batch_size, self.rows // task.accelerator.num_processes)
+        self.domains, self.domains_per_batch = task.train.images.domains, task.config.domains_per_batch
 
     def __len__(self) -> int:
         return self.rows
@@ -28,17 +30,36 @@ class Order(torch.utils.data.Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         if not self.by_domain:
             return iter(np.random.default_rng([self.seed, self.epoch]).permutation(self.rows).tolist())
-        batches = DomainBatchSampler(self.domains, self.batch_size, self.per_batch, seed=self.seed)
+        batches = DomainBatchSampler(self.domains, self.batch_size, self.domains_per_batch, seed=self.seed)
         batches.set_epoch(self.epoch)
         return itertools.chain.from_iterable(batches)
 
 
-def training_loader(setup: Setup, method: str, order: Order) -> DataLoader[Any]:
+def training_loader(task: Task, method: Method, sampler: EpochSampler) -> DataLoader[Any]:
     """Its batches are ((inputs, labels), domains). Data without domains has one."""
-    images: Any = AugMixViews(setup.train) if method == "augmix" else setup.train
-    workers = 0 if images.in_memory or setup.features else setup.config.workers
-    if setup.features is not None:
-        images = setup.features.dataset(images, setup.config.quality if METHODS[method].filters else [])
-    domains = np.unique(np.zeros(len(images)) if order.domains is None else order.domains, return_inverse=True)[1]
-    rows: Any = StackDataset(images, domains.tolist())
-    return DataLoader(rows, order.batch_size, sampler=order, drop_last=True, num_workers=workers)
+    rows = task.training_set(method)
+    names = np.zeros(len(rows)) if sampler.domains is None else sampler.domains
+    with_domains: Any = StackDataset(rows, np.unique(names, return_inverse=True)[1].tolist())
+    workers = task.workers_for(rows)
+    return DataLoader(with_domains, sampler.batch_size, sampler=sampler, drop_last=True, num_workers=workers)
+
+
+def scoring_batches(
+    task: Task, test_set: TestSet, order: Sequence[int] | None = None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches of a set's inputs and labels on the device, corrupted but not normalised. All models meet the same noise.
+
+    Without `order`, the processes share out the batches. With it, every process gets all of those rows, in that order.
+    """
+    accelerator, config = task.accelerator, task.config
+    loader = DataLoader(test_set.rows, config.batch_size, sampler=order, num_workers=task.workers_for(test_set.rows))
+    first, step = 0, 1
+    if order is None:
+        # Not `accelerator.prepare`, which would keep every test set alive.
+        loader = prepare_data_loader(loader, accelerator.device, put_on_device=True)
+        first, step = accelerator.process_index, accelerator.num_processes
+    for index, (inputs, labels) in enumerate(loader):
+        inputs = inputs.to(accelerator.device)
+        if test_set.shift is not None:
+            inputs = corrupt(inputs, *test_set.shift, seed=first + index * step, frost=config.frost)
+        yield inputs, labels

@@ -1,91 +1,262 @@
-"""Runs every method and seed of a config into one run folder."""
+"""The stages of the training recipe: load, train, calibrate, score, save and report."""
 
+import time
 import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from accelerate import Accelerator
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, filter_trackers, get_available_trackers
 
 from fgr_accel._core.files import atomic, write_json
-from fgr_accel.experiments._checks import check_domains
+from fgr_accel.experiments._checks import check_domains, check_optimizer
 from fgr_accel.experiments._config import Config
-from fgr_accel.experiments._features import Features
 from fgr_accel.experiments._folder import RunFolder
-from fgr_accel.experiments._model import build_model
+from fgr_accel.experiments._gamma_search import TrainedModel, train_best
+from fgr_accel.experiments._locks import decided_by_main, exclusive
+from fgr_accel.experiments._methods import method_info
+from fgr_accel.experiments._provenance import device_name, hardware
 from fgr_accel.experiments._results import reliability_figure, results_table
-from fgr_accel.experiments._run import run
-from fgr_accel.experiments._setup import set_up
-from fgr_accel.experiments._setup_text_regression import OtherSetup, set_up_other
+from fgr_accel.experiments._task import Scores
+from fgr_accel.experiments._tasks import new_accelerator, task_class
 from fgr_accel.hub import check_push, push_to_hub
+
+Run = tuple[str, int]  # a method and a seed
+
+
+class Experiment:
+    """A config's data, model and run folder, with one method for each stage of the recipe.
+
+    Creating it loads the data and the model, and refuses bad settings before anything is written. The `with` block
+    claims the run folder. Under a launcher, every process must call each stage::
+
+        with Experiment(config) as experiment:
+            for method, seed in experiment.unfinished():
+                trained = experiment.train(method, seed)
+                calibrators = experiment.calibrate(trained)
+                scores = experiment.score(trained, calibrators)
+                experiment.save(trained, calibrators, scores)
+            experiment.report()
+
+    Args:
+        config: The settings. It is not changed.
+
+    Attributes:
+        config: A copy of the settings, with nothing left to a default.
+        accelerator: The `Accelerator`.
+        path: The run folder.
+    """
+
+    _sweep: Path | None = None
+
+    def __init__(self, config: Config) -> None:
+        if config.push_to_hub is not None:
+            check_push(config.push_to_hub, None)
+        _check_trackers(config.trackers)
+        kind = task_class(config.data, config.cache_features)
+        if self._sweep is None and not kind.takes_images:
+            raise ValueError(f"{config.data} is not image classification. Run it with recipes/reproduce.py.")
+        self.accelerator = new_accelerator(config)
+        # All processes load at once, and wait for a download at its file lock. A barrier would time out.
+        self._task = kind(config, self.accelerator)
+        self.config = self._task.config
+        check_optimizer(self.config)
+        check_domains(self._task)
+        self._task.prepare_for_training()
+        self._folder = RunFolder(self._task, self._sweep)
+        self.path = self._folder.path
+        self._held: ExitStack | None = None
+        self._started = False
+        self._scoring_began = 0.0
+
+    def __enter__(self) -> Self:
+        """Claim the run folder, say what is in the data, and start the trackers."""
+        task, accelerator = self._task, self.accelerator
+        with ExitStack() as held:
+            decided_by_main(accelerator, lambda: self._folder.claim(held))
+            task.say(f"{task.describe()}\nRun folder: {self.path}")
+            if min(len(task.validation), len(task.test)) < 200 and accelerator.is_main_process:
+                message = "With under 200 held-out images, ECE and the fitted temperature are mostly noise."
+                warnings.warn(message, stacklevel=2)
+            accelerator.project_configuration.set_directories(str(self.path))
+            accelerator.log_with = filter_trackers(self.config.trackers, str(self.path))
+            accelerator.init_trackers("fgr-accel", {key: str(value) for key, value in self.config})
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """Give the folder back, and finish the trackers."""
+        self._require_block().close()
+        self._held, self._started = None, False
+        self._task.release()
+        if error_type is None:
+            self._finish()
+
+    def unfinished(self) -> Iterator[Run]:
+        """Go through the runs that have no results yet. One that another command is working on is waited for.
+
+        Returns:
+            An iterator over the config's pairs of a method's name and a seed.
+        """
+        return self._require_block().enter_context(closing(self._unfinished(self._runs())))
+
+    def train(self, method: str, seed: int) -> TrainedModel:
+        """Train a model, going on from any stored epochs. A method with a γ is trained once for each candidate.
+
+        Args:
+            method: The name of a training method, as in `Config.method`.
+            seed: Seeds the weights, the order of the images and the augmentation.
+
+        Returns:
+            A dataclass with the trained `model`, its `method` and `seed`, and a `record` of its validation metrics.
+        """
+        self._require_block()
+        if not self._started:
+            self._task.start(self._folder.shared)
+            self._started = True
+        trained = train_best(self._folder, method_info(method), seed)
+        self._scoring_began = time.perf_counter()
+        return trained
+
+    def calibrate(self, trained: TrainedModel) -> dict[str, Any]:
+        """Fit calibrators on the validation split.
+
+        Args:
+            trained: The result of `train`.
+
+        Returns:
+            Fitted calibrators by name: "temperature", the config's `calibrator`, and those in its `compare` that are
+            not fitted for each test set. Add your own to have it scored too.
+        """
+        return self._task.calibrate(trained.model, trained.seed)
+
+    def score(self, trained: TrainedModel, calibrators: Mapping[str, Any]) -> Scores:
+        """Score the model on the clean and the shifted test images, as it is and after each post-hoc method.
+
+        Args:
+            trained: The result of `train`.
+            calibrators: The result of `calibrate`.
+
+        Returns:
+            A dataclass with `metrics` as results.json holds them, such as `metrics["test"]["clean"]["ece"]`, and with
+            the `predictions` named "validation", "test" and "calibrated".
+        """
+        return self._task.score(trained.model, calibrators, trained.seed)
+
+    def save(self, trained: TrainedModel, calibrators: Mapping[str, Any], scores: Scores) -> Path:
+        """Write the predictions, the calibrated checkpoint, and last results.json, which marks the run as finished.
+
+        Args:
+            trained: The result of `train`.
+            calibrators: The result of `calibrate`. The checkpoint gets the one that the config's `calibrator` names.
+            scores: The result of `score`.
+
+        Returns:
+            The run's own folder inside the run folder.
+        """
+        self._require_block()
+        accelerator, folder = self.accelerator, self._folder.run(trained.method, trained.seed)
+        if accelerator.is_main_process:
+            self._task.save(trained.model, calibrators, scores, folder)
+            results = {"method": trained.method, "seed": trained.seed, **trained.record, **scores.metrics}
+            results["scoring_seconds"] = time.perf_counter() - self._scoring_began
+            results |= {"device": device_name(accelerator.device), "hardware": hardware(accelerator)}
+            write_json(folder / "results.json", "results", results)
+        accelerator.wait_for_everyone()
+        return folder
+
+    def report(self) -> None:
+        """Print the table of the config's finished runs, write their results and diagram, and push if it says so."""
+        if not self.accelerator.is_main_process:
+            return
+        stored = {run: self._folder.results(*run) for run in self._runs()}
+        finished = {run: results for run, results in stored.items() if results is not None}
+        if not finished:
+            raise ValueError(f"No run in {self.path} is finished, so there is nothing to report. Call save() first.")
+        runs = list(finished.values())
+        write_json(self.path / "results.json", "results", {"config": self.config.model_dump(), "runs": runs})
+        first_seeds: dict[str, Path] = {}
+        for method, seed in finished:
+            first_seeds.setdefault(method, self._folder.run(method, seed))
+        with atomic(self.path / "reliability.png") as scratch:
+            reliability_figure(first_seeds, self._task.corruptions).savefig(scratch, dpi=130)
+        self._task.say(f"\n{results_table(runs)}\n\nResults, diagram, predictions and checkpoints are in {self.path}")
+        if self.config.push_to_hub is not None:
+            (folder,) = first_seeds.values()
+            self._task.say(push_to_hub(folder / "checkpoint", self.config.push_to_hub, private=not self.config.public))
+
+    def _runs(self) -> list[Run]:
+        return list(dict.fromkeys((method, seed) for seed in self.config.seed for method in self.config.method))
+
+    def _unfinished(self, runs: Iterable[Run]) -> Any:
+        for run in runs:
+            folder = self._folder.run(*run)
+            with exclusive(folder, self.accelerator):
+                if decided_by_main(self.accelerator, (folder / "results.json").exists):
+                    self._task.say(f"{folder.name} is finished already; its stored results are shown")
+                else:
+                    yield run
+
+    def _complete(self, runs: Iterable[Run]) -> None:
+        for method, seed in runs:
+            trained = self.train(method, seed)
+            calibrators = self.calibrate(trained)
+            self.save(trained, calibrators, self.score(trained, calibrators))
+
+    def _require_block(self) -> ExitStack:
+        if self._held is None:
+            raise RuntimeError("The run folder is not claimed. Use `with Experiment(config) as experiment:`.")
+        return self._held
+
+    def _finish(self) -> None:
+        self.accelerator.end_training()
+
+
+class SweepExperiment(Experiment):
+    """One variant of a sweep. It shares its trainings with the other variants in the folder `sweep`."""
+
+    def __init__(self, config: Config, sweep: Path) -> None:
+        self._sweep = sweep
+        super().__init__(config)
+        if bool(self._task.unseen) == bool(self.config.shifts):
+            raise ValueError(
+                "A table is either of unseen domains or of corruptions. Leave out --shifts, or use eval_shift.py."
+            )
+
+    def results(self, method: str, seed: int) -> dict[str, Any] | None:
+        return self._folder.results(method, seed)
+
+    def complete(self, runs: Iterable[Run]) -> None:
+        """Take those of `runs` that are not finished through all the stages."""
+        if waiting := [run for run in runs if self.results(*run) is None]:
+            with self, closing(self._unfinished(waiting)) as unfinished:
+                self._complete(unfinished)
+
+    def _finish(self) -> None:
+        for tracker in self.accelerator.trackers:  # `end_training` would also close the processes' group
+            tracker.finish()
 
 
 def run_experiment(config: Config) -> Path:
-    """Train, score and print the table. Finished work in the run folder, which is returned, is not done again."""
-    if config.push_to_hub is not None:
-        check_push(config.push_to_hub, None)
-    accelerator, folder = prepare(config)
-    if isinstance(folder.setup, OtherSetup):
-        raise ValueError(f"{config.data} is not image classification. Run it with recipes/reproduce.py.")
-    begin(accelerator, folder)
-    names = [(method, seed) for seed in config.seed for method in config.method]
-    for method, seed in dict.fromkeys(names):
-        if folder.results(method, seed) is None:
-            run(accelerator, folder, method, seed)
-        else:
-            accelerator.print(f"{method}-seed{seed} is finished already; its stored results are shown")
+    """Take every method and seed through all the stages of `Experiment`, and print the table.
 
-    if accelerator.is_main_process:
-        runs: list[Any] = [folder.results(*name) for name in dict.fromkeys(names)]
-        write_json(folder.path / "results.json", "results", {"config": folder.setup.config.model_dump(), "runs": runs})
-        with atomic(folder.path / "reliability.png") as scratch:
-            first = {method: folder.run(method, config.seed[0]) for method in config.method}
-            reliability_figure(first, folder.setup.corruptions).savefig(scratch, dpi=130)
-        print(f"\n{results_table(runs)}\n\nResults, diagram, predictions and checkpoints are in {folder.path}")
-        if config.push_to_hub is not None:
-            print(push_to_hub(folder.run(*names[0]) / "checkpoint", config.push_to_hub, private=not config.public))
-    accelerator.end_training()
-    return folder.path
+    Args:
+        config: The settings. Work that is finished in their run folder is not done again.
+
+    Returns:
+        The run folder.
+    """
+    with Experiment(config) as experiment:
+        experiment._complete(experiment.unfinished())
+        experiment.report()
+    return experiment.path
 
 
-def prepare(config: Config, sweep: Path | None = None, **options: Any) -> tuple[Any, RunFolder]:
-    """Check the config against the data and find its run folder. Nothing is written. `options` are for `set_up`."""
-    missing = set(config.trackers) - {str(tracker) for tracker in get_available_trackers()}
-    if missing:
-        name = min(missing)
-        cure = (
-            f"Run: pip install {name}" if name in LOGGER_TYPE_TO_CLASS else f"Choose from {list(LOGGER_TYPE_TO_CLASS)}"
-        )
-        raise ValueError(f"The tracker {name!r} is not available. {cure}")
-    accelerator = Accelerator(mixed_precision=config.mixed_precision, gradient_accumulation_steps=config.accumulation)
-    if accelerator.distributed_type.value in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
-        raise ValueError(
-            f"The recipes do not support {accelerator.distributed_type.value}. Use recipes/launch/ddp.yaml."
-        )
-    with accelerator.local_main_process_first():
-        config = config.model_copy(update={"mixed_precision": accelerator.mixed_precision})
-        setup = set_up_other(config) or set_up(config, **options)
-    check_domains(setup.config, setup.train.images, setup.validation.images)
-    return accelerator, RunFolder.of(setup, accelerator.num_processes, sweep)
-
-
-def begin(accelerator: Any, folder: RunFolder) -> None:
-    """Claim the folder, say what is in the data, and start the trackers."""
-    setup, config = folder.setup, folder.setup.config
-    if config.cache_features:
-        model = build_model(config, len(setup.classes))
-        setup.features = Features(model, setup.data_config, accelerator, folder.shared)
-    folder.claim(accelerator)
-    others = "".join(f"; {len(images)} of the unseen {name!r}" for name, images in setup.unseen.items())
-    others += f"; {setup.corruptions} corruptions" if setup.corruptions else ""
-    kind = f"images at {config.image_size} px" if setup.data_config else "rows"
-    accelerator.print(
-        f"{config.data}: {len(setup.train)} training, {len(setup.validation)} validation and {len(setup.test)} test "
-        f"{kind}{others}; {len(setup.classes)} classes: {', '.join(setup.classes[:10])}"
-        f"{', ...' * (len(setup.classes) > 10)}\nRun folder: {folder.path}"
-    )
-    if min(len(setup.validation), len(setup.test)) < 200 and accelerator.is_main_process:
-        warnings.warn("With under 200 held-out images, ECE and the fitted temperature are mostly noise.", stacklevel=2)
-    accelerator.project_configuration.set_directories(str(folder.path))
-    accelerator.log_with = filter_trackers(config.trackers, str(folder.path))
-    accelerator.init_trackers("fgr-accel", {key: str(value) for key, value in config})
+def _check_trackers(names: Iterable[str]) -> None:
+    available = {str(tracker) for tracker in get_available_trackers()}
+    for name in names:
+        if name not in LOGGER_TYPE_TO_CLASS:
+            raise ValueError(f"There is no tracker {name!r}. Choose from {list(LOGGER_TYPE_TO_CLASS)}.")
+        if name not in available:
+            raise ValueError(f"The tracker {name!r} is not installed. Run: pip install {name}")

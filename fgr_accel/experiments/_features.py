@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from fgr_accel._core.files import check_stamp, read_tensors, write_tensors
 from fgr_accel._core.models import find_head, on_head_input, weights_digest
+from fgr_accel._core.preprocessing import Preprocessing, pixels_of
 from fgr_accel._datasets import Pixels, normalise
 from fgr_accel.calibrators import find_layers, observe
 from fgr_accel.experiments._identity import digest
@@ -33,35 +34,53 @@ class HeadAlone(nn.Module):
         return self.head(views[:, 0])
 
 
-class Features:
+def check_linear_head(model: nn.Module) -> None:
+    heads = find_head(model)
+    if len(heads) != 1 or not isinstance(heads[0], nn.Linear):
+        raise ValueError("cache_features needs a model whose head is one linear layer. Leave it out.")
+
+
+class FeatureCache:
     """The head's input for an image, looked up by its pixels. Runs with other splits and seeds share the files.
 
-    With `layers`, their pooled activations follow it in each row.
+    Args:
+        model: The backbone with a linear head. The cache takes it over.
+        preprocessing: The model's.
+        accelerator: Gives the device and the precision.
+        store: The folder for the caches of all models.
+        layers: Layers whose pooled activations follow the head's input in each row.
+        variant: Any other digests that the features depend on.
     """
 
     def __init__(
-        self, model: nn.Module, data_config: dict[str, Any], accelerator: Any, store: Path, layers: Sequence[str] = ()
+        self,
+        model: nn.Module,
+        preprocessing: Preprocessing,
+        accelerator: Any,
+        store: Path,
+        layers: Sequence[str] = (),
+        variant: Sequence[str] = (),
     ) -> None:
-        heads = find_head(model)
-        if len(heads) != 1 or not isinstance(heads[0], nn.Linear):
-            raise ValueError("cache_features needs a model whose head is one linear layer. Leave it out.")
-        self.model, self.data_config, self.accelerator = model.eval(), data_config, accelerator
-        self.head = copy.deepcopy(heads[0])
-        for parameter in heads[0].parameters():  # a new head is random, and has no bearing on the features
+        self.model, self.preprocessing, self.accelerator = model.eval(), preprocessing, accelerator
+        (head,) = find_head(model)
+        self.head: Any = copy.deepcopy(head)
+        for parameter in head.parameters():  # a new head is random, and has no bearing on the features
             parameter.detach().zero_()
-        identity = weights_digest(model), repr(model), data_config["mean"], data_config["std"]
+        data_config = preprocessing.data_config
+        identity = weights_digest(model), repr(model), data_config["mean"], data_config["std"], *variant
         self.folder = store / f"features-{digest(identity, accelerator.mixed_precision, *layers)[:12]}"
-        self.layers, self.wider = list(layers), dict[str, Features]()
+        self.layers, self.variant = list(layers), variant
+        self.wider: dict[str, FeatureCache] = {}
         self.widths = [part.shape[1] for part in self._compute(torch.zeros(1, *data_config["input_size"]))]
         self.known: dict[bytes, Tensor] = {}
         self.unsaved: list[bytes] = []
         self.opened: set[Path] = set()
         self.tables: dict[tuple[Pixels, int | None], Tensor] = {}
 
-    def with_layers(self, layers: Sequence[str]) -> "Features":
+    def with_layers(self, layers: Sequence[str]) -> "FeatureCache":
         if str(layers) not in self.wider:
-            self.wider[str(layers)] = Features(
-                self.model, self.data_config, self.accelerator, self.folder.parent, layers
+            self.wider[str(layers)] = FeatureCache(
+                self.model, self.preprocessing, self.accelerator, self.folder.parent, layers, self.variant
             )
         return self.wider[str(layers)]
 
@@ -103,7 +122,7 @@ class Features:
         hook = on_head_input(self.model, lambda features, output: seen.append((features, output)))
         with hook, torch.no_grad(), self.accelerator.autocast():
             logits, pooled = observe(
-                self.model, self.layers, normalise(pixels.to(self.accelerator.device), self.data_config)
+                self.model, self.layers, normalise(pixels.to(self.accelerator.device), self.preprocessing)
             )
         if len(seen) != 1 or seen[0][1] is not logits:
             raise ValueError("cache_features needs a model whose head gives the logits as they are. Leave it out.")
@@ -128,10 +147,10 @@ class Features:
             self.unsaved = []
 
 
-class Frozen(nn.Module):
+class HeadOnImages(nn.Module):
     """The whole model, on normalised images, with its backbone's outputs looked up. Images are rounded to 8 bits."""
 
-    def __init__(self, features: Features, head: nn.Module) -> None:
+    def __init__(self, features: FeatureCache, head: nn.Module) -> None:
         super().__init__()
         self.features, self.head = features, head
 
@@ -142,11 +161,10 @@ class Frozen(nn.Module):
         return find_layers(self.features.model)
 
     def observe_layers(self, layers: list[str], images: Tensor) -> tuple[Tensor, list[Tensor]]:
-        return Frozen(self.features.with_layers(layers), self.head).observe(images)
+        return HeadOnImages(self.features.with_layers(layers), self.head).observe(images)
 
     def observe(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-        mean, std = (images.new_tensor(self.features.data_config[key])[:, None, None] for key in ("mean", "std"))
-        pixels = ((images * std + mean) * 255).round().clamp(0, 255).to(torch.uint8)
+        pixels = pixels_of(images, self.features.preprocessing)
         inputs, *pooled = self.features(pixels).to(images.device).split(self.features.widths, dim=1)
         with self.features.accelerator.autocast():
             return self.head(inputs).float(), pooled

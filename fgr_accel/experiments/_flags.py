@@ -11,45 +11,105 @@ import pydantic
 import yaml
 
 from fgr_accel._core.files import check_stamp, stamp
-from fgr_accel.experiments._config import Config
+from fgr_accel._core.plugins import import_modules, is_plugin_name
+from fgr_accel.calibrators import inside_cord
+from fgr_accel.experiments._config import Config, facts_of
+
+# The sections of --help. A key goes into the first whose facts it was declared with.
+_SECTIONS: dict[str, dict[str, str]] = {
+    "scoring": {"affects": "scoring"},
+    "the data and its batches": {"describes": "testing"},
+    "the model and its preprocessing": {"describes": "model"},
+    "training": {"affects": "training"},
+    "which runs to make, and where they go": {},
+}
+_KEYS_THAT_NAME_CODE = ("method", "calibrator", "compare", "calibrators")
 
 
 def parse_config(argv: Sequence[str] | None = None, description: str | None = None) -> Config:
-    """Read `--config FILE` and the flags that override it. Bad settings end the program with their cause."""
+    """Read `--config FILE` and the flags that override it. Bad settings end the program with their cause.
+
+    Args:
+        argv: The arguments. Default: those of the process.
+        description: The text at the top of `--help`.
+
+    Returns:
+        The checked settings.
+
+    Example:
+        >>> parse_config(["--method", "ce", "fgr_wide", "--epochs", "3"]).method
+        ['ce', 'fgr_wide']
+    """
     parser = new_parser(description, "%(prog)s [--config FILE] [--KEY VALUE ...]")
     parser.add_argument("--config", metavar="FILE", default=None, help="a YAML file with any of the keys below")
     add_flags(parser, Config.model_fields)
-    own, flags = parse(parser, argv)
+    arguments, flags = parse(parser, argv)
     with explained(parser):
-        stored = {} if own.config is None else read_settings(Path(own.config))
+        stored = {} if arguments.config is None else read_settings(Path(arguments.config))
         stored.pop("reproduce", None)
+        refuse_unasked_code(stored, flags, arguments.modules)
         return Config.model_validate(stored | flags)
 
 
 def new_parser(description: str | None, usage: str) -> argparse.ArgumentParser:
-    formatter = argparse.RawDescriptionHelpFormatter
-    return argparse.ArgumentParser(description=description, usage=usage, formatter_class=formatter, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        description=description, usage=usage, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import your own module first: one that a config file names, or that defines a checkpoint's calibrator",
+    )
+    return parser
 
 
-def add_flags(parser: Any, keys: Collection[str], defaults: Mapping[str, Any] | None = None) -> None:
-    """`defaults` are shown in place of the config's."""
+def add_flags(
+    parser: argparse.ArgumentParser, keys: Collection[str], defaults: Mapping[str, Any] | None = None
+) -> None:
+    """Add a flag for each of these keys of `Config`. `defaults` are shown in place of the config's."""
+    sections: dict[str, Any] = {}
     for name, field in Config.model_fields.items():
         if name not in keys:
             continue
-        options: dict[str, Any] = {"metavar": "X"}
+        title = next(title for title, facts in _SECTIONS.items() if facts.items() <= facts_of(name).items())
+        if title not in sections:
+            sections[title] = parser.add_argument_group(title)
+        options: dict[str, Any] = {"dest": f"config.{name}", "default": argparse.SUPPRESS}
         if field.annotation in (bool, bool | None):
-            options = {"action": argparse.BooleanOptionalAction}
-        elif get_origin(field.annotation) is list or name in ("mean", "std"):
+            options["action"] = argparse.BooleanOptionalAction
+        else:
+            options["metavar"] = name.split("_")[-1].upper()
+        if get_origin(field.annotation) is list or name in ("mean", "std"):
             options["nargs"] = "*"
         default = (defaults or {}).get(name, field.default)
         shown = " ".join(map(str, default)) if isinstance(default, list) else default
         text = f"{field.description} (default: {shown})" if shown else field.description
-        spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-        parser.add_argument(*spellings, dest=f"config.{name}", default=argparse.SUPPRESS, help=text, **options)
+        sections[title].add_argument(f"--{name.replace('_', '-')}", help=text, **options)
+        if "_" in name:
+            sections[title].add_argument(f"--{name}", help=argparse.SUPPRESS, **options)
+
+
+def refuse_unasked_code(stored: Mapping[str, Any], flags: Collection[str], modules: Collection[str]) -> None:
+    """A config file may be a stranger's, so a module that it names is imported only if `--import` names it too."""
+    for key, value in stored.items():
+        if isinstance(value, dict):
+            refuse_unasked_code(value, flags, modules)
+        elif key in _KEYS_THAT_NAME_CODE and key not in flags:
+            for name in filter(is_plugin_name, _texts_in(value)):
+                module = (name if key == "method" else inside_cord(name) or name).partition(":")[0]
+                if module not in modules:
+                    raise ValueError(f"it names the code {name!r}. If you trust that, add --import {module}")
+
+
+def _texts_in(value: Any) -> list[str]:
+    return [text for item in value for text in _texts_in(item)] if isinstance(value, list) else [str(value)]
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
-    """The parser's own arguments, and the config keys that were given."""
+    """The parser's own arguments, and the config keys that were given. It imports the modules of `--import`."""
     known, unknown = parser.parse_known_args(argv)
     if unknown and not unknown[0].startswith("-"):
         parser.error(f"{unknown[0]!r} is one value too many: the flag before it takes a single one")
@@ -57,6 +117,10 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[
         key = unknown[0].lstrip("-").split("=")[0].replace("-", "_")
         parser.error(f"{unknown[0]} has no use here; see --help" if key in Config.model_fields else _unknown(key))
     flags = {key.removeprefix("config."): value for key, value in vars(known).items() if key.startswith("config.")}
+    try:
+        import_modules(known.modules)
+    except ValueError as error:
+        parser.error(str(error))
     with explained(parser):
         return known, flags | {
             key: yaml.safe_load(flags[key]) for key in ("model_args", "method_args", "optimizer_args") if key in flags
@@ -109,6 +173,8 @@ def _describe(problem: Any) -> str:
     key = problem["loc"][0]
     if problem["type"] == "extra_forbidden":
         return _unknown(key)
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']} (got {problem['input']!r})"
     return f"{key}: {problem['msg'].lower()}, got {problem['input']!r}"
 
 

@@ -1,135 +1,120 @@
-"""The training methods that a config can name, and what each does to a batch."""
+"""The training methods that a config can name."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Mapping
+from typing import Any
 
-import timm.data
 import timm.loss
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 
 from fgr_accel import losses
-from fgr_accel.training import CAGrad, PCGrad, RandomPerturbation, Rule, WeightedSum
+from fgr_accel._core.plugins import is_plugin_name
+from fgr_accel._datasets import AugMixViews
+from fgr_accel.experiments import _objectives
+from fgr_accel.experiments._method_info import FGR_KEYS as FGR_KEYS, Method, Setting, View, fraction, number, switch
+from fgr_accel.experiments._objectives import cross_entropy, dual_focal, dual_focal_with, of_loss, without_projection
+from fgr_accel.training import CAGrad, PCGrad, RandomPerturbation, WeightedSum
+
+RECOMMENDED = "fgr_wide"
 
 
-class Method(NamedTuple):
-    title: str
-    base: str | None = None  # the method that it equals until `fgr_start`
-    filtered: bool = True
-    settings: Mapping[str, Any] = {}  # what `method_args` may change
-    penalty: str | None = None  # over the domains. With a base, it is what starts, and else the rectifier is
-    perturbs: bool = False  # its view is RandomPerturbation, and its share of rows and start are among its settings
-
-    @property
-    def rectified(self) -> bool:
-        return self.base is not None and self.penalty is None
-
-    @property
-    def filters(self) -> bool:
-        return self.rectified and self.filtered and not self.perturbs
+def _low_pass(task: Any, _: Mapping[str, Any]) -> tuple[nn.Module, float]:
+    return task.low_pass(), task.config.rho
 
 
-_WIDE = {"rho": RandomPerturbation._default_rho, "start": 0, "kinds": list(RandomPerturbation.KINDS)}
-METHODS = {
-    "ce": Method("Cross-entropy"),
-    "label_smoothing": Method("Label smoothing", settings={"smoothing": 0.05}),
-    "mixup": Method("Mixup", settings={"alpha": 0.2}),
-    "augmix": Method("AugMix", settings={"weight": 12.0}),
-    "focal": Method("Focal", settings={"gamma": 3.0}),
-    "flsd53": Method("FLSD-53"),
-    "dual_focal": Method("Dual focal"),
-    "brier": Method("Brier"),
-    "mmce": Method("MMCE", settings={"weight": 2.0, "weighted": True}),
-    "maxent": Method("MaxEnt", settings={"moments": "mean", "gamma": 2.0}),
-    "bsce_gra": Method("BSCE-GRA", settings={"gamma": 4.0}),
-    "fgr": Method("FGR", "dual_focal"),
-    "fgr_ce": Method("FGR on cross-entropy", "ce"),
-    "fgr_wide": Method("FGR with wide views", "ce", settings=_WIDE, perturbs=True),
-    "views_only": Method("Wide views only", "ce", settings=_WIDE, perturbs=True),
-    "filter_only": Method("Filter only", "dual_focal"),
-    "projection_only": Method("Projection only", "dual_focal", filtered=False),
-    "weighted_sum": Method("Weighted sum", "dual_focal", settings={"weight": 1.0}),
-    "pcgrad": Method("PCGrad", "dual_focal"),
-    "cagrad": Method("CAGrad", "dual_focal", settings={"c": 0.5}),
-    "coral": Method("DeepCORAL", settings={"weight": 0.1}, penalty="coral"),
-    "irmv1": Method("IRMv1", settings={"weight": 1.0}, penalty="irmv1"),
-    "clove": Method("CLOvE", settings={"weight": 10.0, "classwise": False}, penalty="clove"),
-    "ce_clove": Method("Cross-entropy, then CLOvE", "ce", penalty="clove"),
-    "coral_clove": Method("DeepCORAL, then CLOvE", "coral", penalty="clove"),
-    "irmv1_clove": Method("IRMv1, then CLOvE", "irmv1", penalty="clove"),
+def _no_view(task: Any, _: Mapping[str, Any]) -> tuple[None, float]:
+    return None, task.config.rho
+
+
+def _perturbation(task: Any, settings: Mapping[str, Any]) -> tuple[nn.Module, float]:
+    return RandomPerturbation(task.preprocessing.mean, task.preprocessing.std, settings["kinds"]), settings["rho"]
+
+
+def _are_kinds(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(kind in RandomPerturbation.KINDS for kind in value)
+
+
+_LOW_PASS = View(_low_pass, frozenset({"rho", "quality", "fgr_start"}), filters=True)
+_NO_VIEW = View(_no_view, frozenset({"fgr_start"}))
+_WIDE = View(_perturbation, frozenset(), cacheable=False)
+_WIDE_SETTINGS = {
+    "rho": number(RandomPerturbation._default_rho, "a share of the rows, from 0 to 1", lambda value: value <= 1),
+    "start": number(0, "an epoch, counted from 0", lambda value: isinstance(value, int)),
+    "kinds": Setting(list(RandomPerturbation.KINDS), _are_kinds, f"a list from {', '.join(RandomPerturbation.KINDS)}"),
 }
+_MOMENTS = Setting("mean", lambda value: isinstance(value, str), "a name such as mean")
+
+_on_dual_focal = functools.partial(Method, base="dual_focal", view=_LOW_PASS, searches_gamma=True)
+_with_wide_views = functools.partial(Method, base="ce", view=_WIDE, settings=_WIDE_SETTINGS)
+
+_RECORDS = [
+    Method("ce", "Cross-entropy", cross_entropy),
+    Method(
+        "label_smoothing",
+        "Label smoothing",
+        of_loss(timm.loss.LabelSmoothingCrossEntropy),
+        settings={"smoothing": fraction(0.05)},
+    ),
+    Method(
+        "mixup",
+        "Mixup",
+        _objectives.mixup,
+        settings={"alpha": number(0.2, "a number above 0", lambda value: value > 0)},
+        mixes_images=True,
+    ),
+    Method(
+        "augmix",
+        "AugMix",
+        _objectives.augmix,
+        settings={"weight": number(12.0)},
+        mixes_images=True,
+        dataset=AugMixViews,
+    ),
+    Method("focal", "Focal", of_loss(losses.FocalLoss), settings={"gamma": number(3.0)}),
+    Method("flsd53", "FLSD-53", of_loss(losses.FLSD53Loss)),
+    Method("dual_focal", "Dual focal", dual_focal, searches_gamma=True),
+    Method("brier", "Brier", of_loss(losses.BrierLoss)),
+    Method("mmce", "MMCE", _objectives.mmce, settings={"weight": number(2.0), "weighted": switch(True)}),
+    Method("maxent", "MaxEnt", _objectives.maxent, settings={"moments": _MOMENTS, "gamma": number(2.0)}),
+    Method("bsce_gra", "BSCE-GRA", of_loss(losses.BSCEGRALoss), settings={"gamma": number(4.0)}),
+    _on_dual_focal("fgr", "FGR", dual_focal),
+    Method("fgr_ce", "FGR on cross-entropy", cross_entropy, base="ce", view=_LOW_PASS),
+    _with_wide_views("fgr_wide", "FGR with wide views", cross_entropy),
+    _with_wide_views("views_only", "Wide views only", without_projection(cross_entropy)),
+    _on_dual_focal("filter_only", "Filter only", without_projection(dual_focal)),
+    _on_dual_focal("projection_only", "Projection only", dual_focal, view=_NO_VIEW),
+    _on_dual_focal("weighted_sum", "Weighted sum", dual_focal_with(WeightedSum), settings={"weight": number(1.0)}),
+    _on_dual_focal("pcgrad", "PCGrad", dual_focal_with(PCGrad)),
+    _on_dual_focal("cagrad", "CAGrad", dual_focal_with(CAGrad), settings={"c": fraction(0.5)}),
+    Method("coral", "DeepCORAL", cross_entropy, settings={"weight": number(0.1)}, penalty="coral"),
+    Method("irmv1", "IRMv1", cross_entropy, settings={"weight": number(1.0)}, penalty="irmv1"),
+    Method(
+        "clove", "CLOvE", cross_entropy, settings={"weight": number(10.0), "classwise": switch(False)}, penalty="clove"
+    ),
+    Method("ce_clove", "Cross-entropy, then CLOvE", cross_entropy, base="ce", penalty="clove"),
+    Method("coral_clove", "DeepCORAL, then CLOvE", cross_entropy, base="coral", penalty="clove"),
+    Method("irmv1_clove", "IRMv1, then CLOvE", cross_entropy, base="irmv1", penalty="clove"),
+]
+METHODS = {record.name: record for record in _RECORDS}
 
 
-def root(method: str) -> str:
-    return METHODS[method].base or method
+def method_info(name: str) -> Method:
+    """The record of a built-in method or of "module:Loss". It imports nothing, so `name` may come from a file."""
+    if name in METHODS:
+        return METHODS[name]
+    if not is_plugin_name(name):
+        raise ValueError(f"choose from {', '.join(METHODS)}; or name your own loss as my_package:MyLoss")
+    return Method(name, name.partition(":")[2], functools.partial(_objectives.of_plugin, name), is_plugin=True)
 
 
-@dataclass
-class Objective:
-    loss: Callable[[Tensor, Tensor], Tensor]
-    mix: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = lambda images, labels: (images, labels)
-    rule: Rule | None = None
-
-
-def objective(method: str, gamma: float | None, given: Mapping[str, Any], counts: Tensor) -> Objective:
-    """`given` overrides the method's settings. `counts` are the training images of each class."""
-    settings = {**METHODS[method].settings, **given}
-    if root(method) == "dual_focal":
-        rules: dict[str, Any] = {"weighted_sum": WeightedSum, "pcgrad": PCGrad, "cagrad": CAGrad}
-        rule = WeightedSum(0) if method == "filter_only" else rules[method](**settings) if method in rules else None
-        return Objective(losses.DualFocalLoss(gamma or 0), rule=rule)
-    if method == "views_only":
-        return Objective(nn.CrossEntropyLoss(), rule=WeightedSum(0))
-    match root(method):
-        case "label_smoothing":
-            return Objective(timm.loss.LabelSmoothingCrossEntropy(**settings))
-        case "mixup":
-            mixup = timm.data.Mixup(settings["alpha"], label_smoothing=0, num_classes=len(counts))
-            return Objective(
-                timm.loss.SoftTargetCrossEntropy(), lambda images, labels: _in_pairs(mixup, images, labels)
-            )
-        case "augmix":
-            consistency = timm.loss.JsdCrossEntropy(num_splits=3, alpha=settings["weight"], smoothing=0)
-            return Objective(consistency, lambda views, labels: (views.transpose(0, 1).flatten(0, 1), labels))
-        case "focal":
-            return Objective(losses.FocalLoss(**settings))
-        case "flsd53":
-            return Objective(losses.FLSD53Loss())
-        case "brier":
-            return Objective(losses.BrierLoss())
-        case "mmce":
-            penalty = losses.MMCEPenalty(weighted=settings["weighted"])
-            return Objective(lambda z, y: F.cross_entropy(z, y) + settings["weight"] * penalty(z, y))
-        case "maxent":
-            return Objective(losses.MaxEntLoss(counts, **settings))
-        case "bsce_gra":
-            return Objective(losses.BSCEGRALoss(**settings))
-    return Objective(nn.CrossEntropyLoss())
-
-
-def _in_pairs(mixup: Any, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    even = len(images) // 2 * 2  # timm mixes each row with its mirror image in the batch
-    return mixup(images[:even].float(), labels[:even])
-
-
-def check_settings(given: Mapping[str, Mapping[str, Any]]) -> None:
-    for method, settings in given.items():
-        known = METHODS[method].settings if method in METHODS else {}
-        for key, value in settings.items():
+def check_method_args(method_args: Mapping[str, Mapping[str, Any]]) -> None:
+    for name, given in method_args.items():
+        if is_plugin_name(name):
+            continue
+        known = METHODS[name].settings if name in METHODS else {}
+        for key, value in given.items():
             if key not in known:
-                tunable = ", ".join(f"{name}.{key}" for name, entry in METHODS.items() for key in entry.settings)
-                raise ValueError(f"method_args has no {method}.{key}; choose from {tunable}")
-            number = isinstance(value, int | float) and not isinstance(value, bool)
-            if isinstance(known[key], float):
-                if not (number and 0 <= value < (1 if key in ("smoothing", "c") else 1e9)) or (key, value) == (
-                    "alpha",
-                    0,
-                ):
-                    raise ValueError(f"{method}.{key} must be a number such as {known[key]}, got {value!r}")
-            elif type(value) is not type(known[key]):
-                raise ValueError(f"{method}.{key} must be a value such as {known[key]!r}, got {value!r}")
-            if key == "rho" and value > 1:
-                raise ValueError(f"{method}.rho is a share of the rows and must lie in [0, 1], got {value!r}")
-            if key == "kinds":
-                RandomPerturbation(kinds=value)
+                tunable = ", ".join(f"{record.name}.{setting}" for record in _RECORDS for setting in record.settings)
+                raise ValueError(f"method_args has no {name}.{key}; choose from {tunable}")
+            if not known[key].accepts(value):
+                raise ValueError(f"{name}.{key} must be {known[key].expected}, got {value!r}")

@@ -1,42 +1,55 @@
-"""A penalty over domains in the recipes' loop."""
+"""The penalties over domains, as the training loop applies them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from fgr_accel._core.models import on_head_input
 from fgr_accel.experiments._config import Config
+from fgr_accel.experiments._method_info import Method
 from fgr_accel.experiments._methods import METHODS
 from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1
 
 
-def penalty_at(config: Config, method: str, epoch: int) -> str | None:
-    entry = METHODS[method]
-    if entry.base is not None and entry.penalty is not None and epoch < (config.fgr_start or 0):
-        entry = METHODS[entry.base]
-    return entry.penalty or config.penalty
+class PenaltyInfo(NamedTuple):
+    """One penalty. Its settings are those of the method of the same name.
+
+    Attributes:
+        make: Makes the loss from those settings, and from whether the task is a regression.
+        reads_features: Whether it takes the head's input in place of logits and labels.
+    """
+
+    make: Callable[[Mapping[str, Any], bool], nn.Module]
+    reads_features: bool = False
+
+
+PENALTIES = {
+    "clove": PenaltyInfo(lambda settings, _: CLOvE(classwise=settings["classwise"])),
+    "irmv1": PenaltyInfo(lambda _, regression: IRMv1(unbiased=True, regression=regression)),
+    "coral": PenaltyInfo(lambda *_: DeepCORAL(), reads_features=True),
+}
+
+
+def penalty_at(config: Config, method: Method, epoch: int) -> str | None:
+    """The name of the penalty that applies in this epoch, if any."""
+    if method.base is not None and epoch < (config.fgr_start or 0):
+        method = METHODS[method.base]
+    return method.penalty or config.penalty
 
 
 class Penalty:
-    """The weighted penalty `name`. DeepCORAL reads the head's input through a hook that `hooks` removes."""
+    """The weighted penalty `name`. If it reads features, it does so through a hook that `hooks` removes."""
 
-    def __init__(
-        self, name: str, given: Mapping[str, Mapping[str, Any]], model: nn.Module, regression: bool, hooks: ExitStack
-    ) -> None:
-        settings = {**METHODS[name].settings, **given.get(name, {})}
-        self.weight = settings.pop("weight")
+    def __init__(self, name: str, config: Config, model: nn.Module, hooks: ExitStack, *, regression: bool) -> None:
+        settings = METHODS[name].resolved_settings(config.method_args)
+        self.weight, self.loss = settings["weight"], PENALTIES[name].make(settings, regression)
         self.features: Tensor | None = None
-        if name == "clove":
-            self.loss: nn.Module = CLOvE(**settings)
-        elif name == "irmv1":
-            self.loss = IRMv1(unbiased=True, regression=regression)
-        else:
-            self.loss = DeepCORAL()
-            hooks.enter_context(on_head_input(model, self._keep))
+        if PENALTIES[name].reads_features:
+            hooks.enter_context(on_head_input(model, self._keep_features))
 
-    def _keep(self, features: Tensor, _: Tensor) -> None:
+    def _keep_features(self, features: Tensor, _: Tensor) -> None:
         self.features = features.flatten(1)
 
     def __call__(self, logits: Tensor, labels: Tensor, domains: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""Fits the post-hoc methods that a trained model is scored with. Each becomes a map from a test set to logits."""
+"""Fits post-hoc methods for one trained model."""
 
 import functools
 import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,117 +10,101 @@ from torch import Tensor, nn
 
 from fgr_accel._core.models import evaluating, on_head_input
 from fgr_accel._datasets import Pixels, normalise
-from fgr_accel.calibrators import (
-    Calibrator,
-    NothingToFitError,
-    PseudoCal,
-    TemperatureScaling,
-    calibrator_info,
-    fit_on,
-)
-from fgr_accel.data import corrupt
-from fgr_accel.experiments import _importance
-from fgr_accel.experiments._features import Frozen
-from fgr_accel.experiments._post_hoc_names import blend_share
-from fgr_accel.experiments._scoring import Cell, Map, Reader, predict
-from fgr_accel.experiments._setup import Setup, Shift
+from fgr_accel.calibrators import Calibrator, CalibratorInfo, NothingToFitError, TemperatureScaling, fit_on
+from fgr_accel.experiments._batches import scoring_batches
+from fgr_accel.experiments._importance import importance_weights
+from fgr_accel.experiments._post_hoc_methods import post_hoc_method
+from fgr_accel.experiments._predict import predict
+from fgr_accel.experiments._task import Task, TestSet
+from fgr_accel.predictions import to_model
 
-_TARGET_IMAGES = 2048  # of each test set, for the methods that look at it without its labels
+_UNLABELLED_IMAGES = 2048  # of each set, for the methods that look at it without its labels
+Batches = Iterator[tuple[Tensor, Tensor]]
 
 
-class PostHoc:
-    """Every process fits on all the rows, so all get the same maps."""
+class Fitter:
+    """Gives each post-hoc method the data that it needs. Every process fits on all rows, so all get the same result."""
 
-    def __init__(self, accelerator: Any, model: nn.Module, setup: Setup, seed: int) -> None:
-        self.accelerator, self.setup = accelerator, setup
-        self.validation = predict(accelerator, model, setup, setup.validation)
-        self.temperature = TemperatureScaling().fit(self.validation.logits, self.validation.labels)
-        self.model = accelerator.unwrap_model(model)
-        if setup.features is not None:
-            self.model = Frozen(setup.features, self.model.head)
-        # On cached features, all seeds share their perturbed images and pairings, and so the cost of them.
-        self.seed = seed if setup.features is None else 0
-        self.reader: Reader | None = None
-        self._fitted: dict[str, Calibrator] = {"temperature": self.temperature}
-        self._weights: tuple[Cell, Tensor] | None = None
-
-    def map(self, name: str) -> Map:
-        if name == "none":
-            return lambda cell: cell.plain.logits
-        if name == "temperature":
-            return lambda cell: self.temperature(cell.plain.logits)
-        if name in ("oracle", "cpcs", "transcal", "pseudocal") or blend_share(name):
-            return lambda cell: cell.plain.logits / self._temperature_of(name, cell)
-        calibrator = self.fitted(name)
-        if calibrator.reads_model:
-            return lambda cell: cell.read
-        return lambda cell: calibrator(cell.plain.logits)
-
-    def fitted(self, name: str) -> Calibrator:
-        """The calibrator of this name, fitted on the validation set."""
-        if name not in self._fitted:
-            data_config = self.setup.data_config
-            calibrator: Any = calibrator_info(name).create(
-                mean=data_config["mean"], std=data_config["std"], seed=self.seed
-            )
-            if calibrator.needs_images:
-                calibrator.fit(self.model, self._shuffled(self.setup.validation), progress=False)
-                calibrator.weights_digest = None  # on cached features, `self.model` holds the head alone
-            else:
-                fit_on(calibrator, self.validation)
-            if calibrator.reads_model:
-                self.reader = Reader(self.model, calibrator)
-            self._fitted[name] = calibrator
-        return self._fitted[name]
-
-    def _temperature_of(self, name: str, cell: Cell) -> float:
-        """For the methods that fit a temperature for each test set."""
-        logits, labels = self.validation.logits, self.validation.labels
-        if name == "oracle":
-            with warnings.catch_warnings(action="ignore"):
-                return TemperatureScaling().fit(cell.plain.logits, cell.plain.labels).temperature
-        if name == "cpcs":
-            return _importance.cpcs(logits, labels, self._importance(cell))
-        if name == "transcal":
-            confidence = float(self.temperature.predict_proba(logits).amax(1).mean())
-            return _importance.transcal(cell.plain.logits, logits, labels, self._importance(cell), confidence)
-        batches = self._shuffled(cell.images, cell.shift, _TARGET_IMAGES)
-        try:
-            return PseudoCal(blend_share(name) or 0.65, seed=self.seed).fit(self.model, batches).temperature
-        except NothingToFitError:
-            warnings.warn(
-                f"The model gives every image of {cell.name} one class, so PseudoCal keeps T = 1.", stacklevel=2
-            )
-            return 1.0
-
-    def _importance(self, cell: Cell) -> Tensor:
-        if self._weights is None or self._weights[0] is not cell:
-            target = self._head_inputs(self._shuffled(cell.images, cell.shift, _TARGET_IMAGES))
-            self._weights = cell, _importance.importance_weights(self._source[0], target, self._source[1])
-        return self._weights[1]
+    def __init__(self, task: Task, model: nn.Module, seed: int) -> None:
+        self.task, self.model, self.seed = task, model, task.post_hoc_seed(seed)
+        self._image_model = task.image_model(model)
+        self._validation_set = TestSet("validation", task.validation)
+        self._weights: dict[str, Tensor] = {}
 
     @functools.cached_property
-    def _source(self) -> tuple[Tensor, Tensor]:
-        train = Pixels(self.setup.train.images.sample(_TARGET_IMAGES), self.setup.data_config)
-        in_order = self._batches(self.setup.validation, torch.arange(len(self.setup.validation)), None)
-        return self._head_inputs(self._shuffled(train)), self._head_inputs(in_order)
+    def validation(self) -> Any:
+        """The model's `Predictions` on the validation set."""
+        return predict(self.task, self.model, self._validation_set)
 
-    def _head_inputs(self, batches: Any) -> Tensor:
+    @functools.cached_property
+    def calibrated_confidence(self) -> float:
+        """The mean confidence on the validation set after temperature scaling."""
+        with warnings.catch_warnings(action="ignore"):  # the run's own temperature has given them already
+            temperature = fit_on(TemperatureScaling(), self.validation)
+        return float(temperature.predict_proba(self.validation.logits).amax(1).mean())
+
+    def fit(self, info: CalibratorInfo) -> Calibrator:
+        """Fit a calibrator on the validation set."""
+        if info.needs_images:
+            return self._fit_on_images(info, self._shuffled(self._validation_set))
+        return fit_on(self._create(info), self.validation)
+
+    def fit_all(self, names: Iterable[str]) -> dict[str, Calibrator]:
+        """Fit those of the named post-hoc methods that are not fitted anew for each test set."""
+        methods = {name: post_hoc_method(name) for name in names}
+        return {
+            name: self.fit(method.calibrator)
+            for name, method in methods.items()
+            if method.calibrator is not None and method.fit_for_test_set is None
+        }
+
+    def fit_unlabelled(self, info: CalibratorInfo, test_set: TestSet) -> Calibrator | None:
+        """Fit a calibrator on a test set's images without their labels. None if they give it nothing to fit."""
+        batches = ((images,) for images, _ in self._shuffled(test_set, _UNLABELLED_IMAGES))
+        try:
+            return self._fit_on_images(info, batches)
+        except NothingToFitError as error:
+            warnings.warn(f"{info.title} leaves {test_set.name} uncalibrated. {error}", stacklevel=2)
+            return None
+
+    def importance_weights(self, test_set: TestSet) -> Tensor:
+        """For each validation row, how much likelier it is in the test set than in the training set: [N]."""
+        if test_set.name not in self._weights:
+            train, validation = self._source_features
+            target = self._features(self._shuffled(test_set, _UNLABELLED_IMAGES))
+            self._weights[test_set.name] = importance_weights(train, target, validation)
+        return self._weights[test_set.name]
+
+    def _create(self, info: CalibratorInfo) -> Any:
+        preprocessing = self.task.preprocessing
+        if preprocessing is None:
+            return info.create(seed=self.seed)
+        return info.create(mean=preprocessing.mean, std=preprocessing.std, seed=self.seed)
+
+    def _fit_on_images(self, info: CalibratorInfo, batches: Iterable[Any]) -> Calibrator:
+        calibrator = self._create(info).fit(self._image_model, batches, progress=False)
+        calibrator.weights_digest = None  # on cached features, the model that it saw holds the head alone
+        return calibrator
+
+    @functools.cached_property
+    def _source_features(self) -> tuple[Tensor, Tensor]:
+        train = Pixels(self.task.train.images.sample(_UNLABELLED_IMAGES), self.task.preprocessing)
+        in_order = self._normalised(self._validation_set, list(range(len(self.task.validation))))
+        return self._features(self._shuffled(TestSet("train", train))), self._features(in_order)
+
+    def _features(self, batches: Batches) -> Tensor:
+        """The head's inputs, [N, D]."""
         seen: list[Tensor] = []
-        hook = on_head_input(self.model, lambda features, _: seen.append(features.flatten(1).float().cpu()))
-        with hook, evaluating(self.model), torch.no_grad():
+        hook = on_head_input(self._image_model, lambda features, _: seen.append(features.flatten(1).float().cpu()))
+        with hook, evaluating(self._image_model), torch.no_grad():
             for images, _ in batches:
-                self.model(images)
+                self._image_model(to_model(images, self._image_model))
         return torch.cat(seen)
 
-    def _shuffled(self, images: Pixels, shift: Shift | None = None, count: int | None = None) -> Any:
-        order = torch.randperm(len(images), generator=torch.Generator().manual_seed(self.seed))
-        return self._batches(images, order[:count], shift)
+    def _shuffled(self, test_set: TestSet, count: int | None = None) -> Batches:
+        order = torch.randperm(len(test_set.rows), generator=torch.Generator().manual_seed(self.seed))
+        return self._normalised(test_set, order[:count].tolist())
 
-    def _batches(self, images: Pixels, rows: Tensor, shift: Shift | None) -> Any:
-        config = self.setup.config
-        options = {"sampler": rows.tolist(), "num_workers": 0 if images.in_memory else config.workers}
-        for index, (pixels, labels) in enumerate(torch.utils.data.DataLoader(images, config.batch_size, **options)):  # type: ignore[arg-type]
-            pixels = pixels.to(self.accelerator.device)
-            pixels = pixels if shift is None else corrupt(pixels, *shift, seed=index, frost=config.frost)
-            yield normalise(pixels, self.setup.data_config), labels
+    def _normalised(self, test_set: TestSet, order: list[int]) -> Batches:
+        for pixels, labels in scoring_batches(self.task, test_set, order):
+            yield normalise(pixels, self.task.preprocessing), labels

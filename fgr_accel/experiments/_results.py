@@ -1,60 +1,127 @@
-"""The table and the diagram of a run folder, drawn from its files."""
+"""Stored results as one tidy table, and the tables and the diagram of a run folder."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 from fgr_accel.data import CORRUPTIONS, EXTRA_CORRUPTIONS
-from fgr_accel.experiments._methods import METHODS
-from fgr_accel.experiments._post_hoc_names import title
-from fgr_accel.experiments._setup import CLEAN, UNSEEN
+from fgr_accel.experiments._methods import method_info
+from fgr_accel.experiments._post_hoc_methods import post_hoc_title
+from fgr_accel.experiments._scoring import UNCALIBRATED
+from fgr_accel.experiments._task import CLEAN, UNSEEN
+from fgr_accel.metrics import METRICS
 from fgr_accel.predictions import Predictions
 from fgr_accel.report import markdown_table, plot_reliability
 
-_COLUMNS = {
-    "Accuracy": ("test", "accuracy"),
-    "ECE": ("test", "ece"),
-    "Conf. − acc.": ("test", "overconfidence"),
-    "ECE after T": ("test_after_temperature", "ece"),
-}
+# The scale and the decimals in tables of what a run records besides the metrics of the registry.
+_OTHER_METRICS = {"tpcr": (100, 2), "worst_group": (100, 1), "pearson": (100, 1), "mse": (1, 3)}
+_KEYS_OF_RESULTS = {"test": UNCALIBRATED, "test_after_temperature": "temperature"}
+_UNCALIBRATED_COLUMNS = {"Accuracy %": "accuracy", "ECE %": "ece", "Conf. − acc. %": "overconfidence"}
+
+
+def scale_of(metric: str) -> int:
+    """The factor from a stored value to the unit of the tables."""
+    return METRICS[metric].scale if metric in METRICS else _OTHER_METRICS[metric][0]
+
+
+def digits_of(metric: str) -> int:
+    return METRICS[metric].digits if metric in METRICS else _OTHER_METRICS[metric][1]
+
+
+def spread(values: Iterable[float], digits: int = 1) -> str:
+    """The mean, and for several values their standard deviation."""
+    values = list(values)
+    mean = f"{statistics.fmean(values):.{digits}f}"
+    return mean if len(values) == 1 else f"{mean} ± {statistics.stdev(values):.{digits}f}"
+
+
+def _tidy_rows(metrics: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {"post_hoc": post_hoc, "test_set": test_set, **values}
+        for post_hoc, by_test_set in metrics.items()
+        for test_set, values in by_test_set.items()
+    ]
+
+
+def tidy_runs(runs: Sequence[Mapping[str, Any]]) -> Any:
+    """A data frame with one row for each run, post-hoc method and test set.
+
+    Its columns are `run` (an index into `runs`), `method`, `seed`, `post_hoc`, `test_set`, and each stored metric.
+    """
+    rows = []
+    for index, run in enumerate(runs):
+        metrics = {name: run[key] for key, name in _KEYS_OF_RESULTS.items() if key in run} | run.get("post_hoc", {})
+        rows += [{"run": index, "method": run["method"], "seed": run["seed"], **row} for row in _tidy_rows(metrics)]
+    return pd.DataFrame(rows)
 
 
 def results_table(runs: Sequence[Mapping[str, Any]]) -> str:
     """Percentages, as mean ± standard deviation over the seeds. "Shifted" is the mean of the shifts' own values."""
+    frame = tidy_runs(runs)
+    frame["images"] = frame.test_set.map(_kind_of_images)
+    columns = {title: (UNCALIBRATED, metric) for title, metric in _UNCALIBRATED_COLUMNS.items()}
+    columns["ECE after T %"] = "temperature", "ece"
+    others = [name for name in frame.post_hoc.unique() if name not in _KEYS_OF_RESULTS.values()]
+    titled = [*columns.items(), *((f"ECE, {post_hoc_title(name)} %", (name, "ece")) for name in others)]
+
     rows = []
-    kinds = {name: _kind(name) for name in runs[0]["test"]}
-    others = list(runs[0].get("post_hoc", {}))
-    for images in dict.fromkeys(kinds.values()):
-        cells = [name for name, kind in kinds.items() if kind == images]
-        for method in dict.fromkeys(run["method"] for run in runs):
-            seeds = [run | run.get("post_hoc", {}) for run in map(dict, runs) if run["method"] == method]
-            gammas = ", ".join(f"{g:g}" for g in sorted({run["gamma"] for run in seeds} - {None}))
-            columns = [*_COLUMNS.values(), *((name, "ece") for name in others)]
-            values = [spread([_mean(run[part], metric, cells) for run in seeds]) for part, metric in columns]
-            rows.append([images, METHODS[method].title + (f" (γ = {gammas})" if gammas else ""), *values])
-    header = [*_COLUMNS, *(f"ECE, {title(name)}" for name in others)]
-    return markdown_table(["Test images", "Method", *(f"{name} %" for name in header)], rows, text_columns=2)
+    for images, of_images in frame.groupby("images", sort=False):
+        for method, part in of_images.groupby("method", sort=False):
+            texts = []
+            for _, (post_hoc, metric) in titled:
+                by_seed = 100 * part[part.post_hoc == post_hoc].groupby("seed")[metric].mean()
+                texts.append(spread(by_seed) if len(by_seed) else "")
+            rows.append([images, _title_with_gammas(method, runs), *texts])
+    return markdown_table(["Test images", "Method", *(title for title, _ in titled)], rows, text_columns=2)
 
 
-def _kind(cell: str) -> str:
-    return (
-        "Clean" if cell == CLEAN else cell.replace(f"{UNSEEN}/", "Unseen: ") if cell.startswith(UNSEEN) else "Shifted"
+def _kind_of_images(test_set: str) -> str:
+    if test_set == CLEAN:
+        return "Clean"
+    kind, _, domain = test_set.partition("/")
+    return f"Unseen: {domain}" if kind == UNSEEN else "Shifted"
+
+
+def _title_with_gammas(method: str, runs: Sequence[Mapping[str, Any]]) -> str:
+    title = method_info(method).title
+    gammas = sorted({run["gamma"] for run in runs if run["method"] == method} - {None})
+    return f"{title} (γ = {', '.join(f'{gamma:g}' for gamma in gammas)})" if gammas else title
+
+
+def shifts_table(metrics: Mapping[str, Any], titles: Mapping[str, str], corruptions: str | None) -> str:
+    """One model's metrics: a row for each corruption, over its severities, and the mean of the standard ones.
+
+    Args:
+        metrics: By post-hoc method, then by test set, then by metric.
+        titles: The title of each post-hoc method that gets a column of its ECE.
+        corruptions: "generated" or "official".
+    """
+    frame = pd.DataFrame(_tidy_rows(metrics))
+    kinds = frame.test_set.str.partition("/")[0]
+    frame["images"] = frame.test_set.where(kinds == UNSEEN, kinds)
+    groups = {}
+    for name, part in frame.groupby("images", sort=False):
+        groups[f"{name} (extra)" if name in EXTRA_CORRUPTIONS else str(name)] = part
+    standard = frame[frame.images.isin(CORRUPTIONS)]
+    if len(standard):
+        groups[f"mean of {standard.images.nunique()}, {corruptions}"] = standard
+
+    rows = []
+    for name, part in groups.items():
+        means = 100 * part.groupby("post_hoc").mean(numeric_only=True)
+        values = [*means.loc[UNCALIBRATED, list(_UNCALIBRATED_COLUMNS.values())], *means.loc[list(titles), "ece"]]
+        rows.append([name, *(f"{value:.1f}" for value in values)])
+    return markdown_table(
+        ["Test images", *_UNCALIBRATED_COLUMNS, *(f"ECE, {title} %" for title in titles.values())], rows
     )
 
 
-def _mean(figures: Mapping[str, Mapping[str, float]], metric: str, cells: Sequence[str]) -> float:
-    return 100 * statistics.fmean(figures[cell][metric] for cell in cells)
-
-
-def spread(values: Sequence[float], digits: int = 1) -> str:
-    deviation = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
-    return f"{statistics.fmean(values):.{digits}f}{deviation}"
-
-
 def reliability_figure(folders: Mapping[str, Path], corruptions: str | None) -> Figure:
+    """A panel for the clean test images and one for the shifted, with a curve for each method's folder."""
     tests: dict[str, Any] = {method: Predictions.load(path / "test.safetensors") for method, path in folders.items()}
     panels = {"Clean test images": True}
     if any((test.domains != CLEAN).any() for test in tests.values()):
@@ -62,26 +129,6 @@ def reliability_figure(folders: Mapping[str, Path], corruptions: str | None) -> 
     figure = Figure(figsize=(4.5 * len(panels), 4.6), layout="constrained")
     for ax, (heading, clean) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for method, test in tests.items():
-            plot_reliability(test[(test.domains == CLEAN) == clean], ax=ax, label=METHODS[method].title)
+            plot_reliability(test[(test.domains == CLEAN) == clean], ax=ax, label=method_info(method).title)
         ax.set_title(heading)
     return figure
-
-
-def shifts_table(figures: Mapping[str, Any], maps: Sequence[str]) -> str:
-    """One model's figures: a row for each corruption, over its severities, and the mean of the standard ones."""
-    groups: dict[str, list[str]] = {}
-    for cell in figures["test"]:
-        groups.setdefault(cell if cell.startswith(UNSEEN) else cell.split("/")[0], []).append(cell)
-    standard = [name for name in groups if name in CORRUPTIONS]
-    if standard:
-        groups[f"mean of {len(standard)}, {figures['corruptions']}"] = [c for name in standard for c in groups[name]]
-    columns = [("test", metric) for metric in ("accuracy", "ece", "overconfidence")] + [(name, "ece") for name in maps]
-    rows = [
-        [
-            name + " (extra)" * (name in EXTRA_CORRUPTIONS),
-            *(f"{_mean(figures[part], metric, cells):.1f}" for part, metric in columns),
-        ]
-        for name, cells in groups.items()
-    ]
-    titles = [f"ECE, {'calibrated' if name == 'test_calibrated' else title(name)} %" for name in maps]
-    return markdown_table(["Test images", "Accuracy %", "ECE %", "Conf. − acc. %", *titles], rows)

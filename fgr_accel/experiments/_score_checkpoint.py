@@ -1,98 +1,129 @@
 """`recipes/eval_shift.py`: scores a checkpoint on clean and shifted test images, with no training."""
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel._core.files import write_json
-from fgr_accel.calibrators import FILE_NAME, load_calibrator
+from fgr_accel.calibrators import Calibrator, calibrator_info
 from fgr_accel.data import CORRUPTIONS
 from fgr_accel.experiments import _flags
-from fgr_accel.experiments._config import Config
-from fgr_accel.experiments._experiment import prepare
-from fgr_accel.experiments._model import checkpoint_folder
-from fgr_accel.experiments._post_hoc import PostHoc
+from fgr_accel.experiments._checks import check_calibrators, check_domains
+from fgr_accel.experiments._config import Config, keys_where
+from fgr_accel.experiments._post_hoc import Fitter
+from fgr_accel.experiments._post_hoc_methods import post_hoc_method, post_hoc_title
 from fgr_accel.experiments._results import shifts_table
-from fgr_accel.experiments._scoring import Map, Reader, score
-from fgr_accel.hub import CONFIG, WEIGHTS, locate, pair
+from fgr_accel.experiments._scoring import UNCALIBRATED, score_test_sets
+from fgr_accel.experiments._task import CLEAN
+from fgr_accel.experiments._tasks import ImageTask, new_accelerator, task_class
 
-_DATA = {"data", "data_root", "image_column", "label_column", "domain_column", "test_domain", "holdout", "max_images"}
-_DATA |= {"shifts", "severities", "corrupted", "frost", "shift_images", "batch_size", "workers", "mixed_precision"}
-_DATA |= {"compare", "train_domain", "validate_in_domain"}
-_MODEL = {"model", "model_args", "image_size", "squash", "crop_pct", "mean", "std"}  # a folder has its own
 _SEVERITIES = [1, 2, 3, 4, 5]
+_CALIBRATED = "test_calibrated"
 
 
 def evaluate_checkpoint(argv: Sequence[str] | None = None, description: str | None = None) -> dict[str, Any]:
-    """The command line of `recipes/eval_shift.py`. Returns the figures of each test set."""
+    """Run the command line of `recipes/eval_shift.py`: score a checkpoint, and print a table.
+
+    Args:
+        argv: The arguments, such as `["RUN/fgr-seed0", "--data", "photos/"]`. Default: those of the process.
+        description: The text at the top of `--help`.
+
+    Returns:
+        The metrics by test set, as in `result["test"]["fog/3"]["ece"]`. "test" is the uncalibrated model,
+        "test_calibrated" the calibrated one, and each name in `--compare` has a key too. "corruptions" says whether
+        those were generated or official, and "unfamiliarity" is there if a calibrator gives it.
+    """
+    arguments, config = _parse(argv, description)
+    accelerator = new_accelerator(config)
+    task = ImageTask(config, accelerator, default_shifts=CORRUPTIONS, whole=arguments.whole)
+    checkpoint: Any = task.source.checkpoint
+    own, compare = checkpoint.calibrator, task.config.compare
+    fits_temperature = own is None and not arguments.whole
+    _check(task, own, fits_temperature or any(post_hoc_method(name).needs_validation for name in compare))
+    hint = "" if arguments.whole else " (--whole takes all of a folder)"
+    task.say(f"{task.describe_inputs()}\n{len(task.test):,} clean test images{hint}")
+
+    model = accelerator.prepare_model(checkpoint.model.to(memory_format=torch.channels_last), evaluation_mode=True)
+    fitter = Fitter(task, accelerator.unwrap_model(model, keep_torch_compile=False), seed=0)
+    calibrators, note = {}, ""
+    if own is not None:
+        calibrators[_CALIBRATED] = own
+        note = '\n\n"Calibrated" is with the checkpoint\'s own calibrator.'
+    elif fits_temperature:
+        calibrators[_CALIBRATED] = fitter.fit(calibrator_info("temperature"))
+        note = f'\n\n"Calibrated" is with a temperature fitted on {len(task.validation):,} validation images.'
+    calibrators |= fitter.fit_all(compare)
+    results = score_test_sets(fitter, calibrators, [*calibrators.keys() & {_CALIBRATED}, *compare], keep=[UNCALIBRATED])
+
+    titles = {name: post_hoc_title(name) for name in results.metrics if name != UNCALIBRATED}
+    if _CALIBRATED in titles:
+        titles[_CALIBRATED] = "calibrated"
+    task.say(shifts_table(results.metrics, titles, task.corruptions) + note)
+    report: dict[str, Any] = {"test": results.metrics.pop(UNCALIBRATED), **results.metrics}
+    if results.unfamiliarity:
+        report["unfamiliarity"] = results.unfamiliarity
+    report["corruptions"] = task.corruptions
+    if accelerator.is_main_process:
+        predictions = results.predictions[UNCALIBRATED]
+        clean = predictions[predictions.domains == CLEAN]
+        warn_if_near_chance(clean.logits.argmax(1), clean.labels, task.classes)
+        if arguments.json:
+            write_json(arguments.json, "results", report)
+        if arguments.predictions:
+            predictions.save(arguments.predictions)
+    return report
+
+
+def _check(task: ImageTask, own: Calibrator | None, uses_validation: bool) -> None:
+    """Leave out the images that the checkpoint has seen, and refuse what cannot be scored."""
+    seen, preprocessing = task.source.seen_images(), task.preprocessing
+    if not len(seen.trained):
+        task.say("The checkpoint does not record its training images, so these are taken to be new to it.")
+    task.leave_out(seen.trained, "the checkpoint was trained on", of_validation=uses_validation)
+    if own is not None:
+        own.check_preprocessing(preprocessing.mean, preprocessing.std, preprocessing.input_size[1:])
+        if own.needs_labels:  # one that saw no labels is meant for the very images that it was fitted on
+            task.leave_out(seen.calibrated, "the checkpoint's calibrator was fitted on", of_validation=False)
+    check_domains(task)
+    check_calibrators(task, task.source.model)
+
+
+def _parse(argv: Sequence[str] | None, description: str | None) -> tuple[argparse.Namespace, Config]:
+    testing_keys, model_keys = keys_where(describes="testing"), keys_where(describes="model")
     parser = _flags.new_parser(description, "%(prog)s CHECKPOINT --data DATA [--KEY VALUE ...]")
-    parser.add_argument("checkpoint", help="a timm or transformers folder or Hub id, or weights for --model")
+    parser.add_argument("checkpoint", help="a timm or transformers folder or Hub id, or a file of weights")
     parser.add_argument("--config", metavar="FILE", help="take the data and the shifts from this config")
-    parser.add_argument("--json", metavar="FILE", help="write every cell's figures here")
+    parser.add_argument("--json", metavar="FILE", help="write the metrics of every test set here")
     parser.add_argument("--predictions", metavar="FILE", help="write the uncalibrated logits here, as .safetensors")
     parser.add_argument("--whole", action="store_true", help="the data has one split, and all of it is for testing")
-    _flags.add_flags(parser, _DATA | _MODEL, {"shifts": ["all"], "severities": _SEVERITIES, "data": None})
-    own, flags = _flags.parse(parser, argv)
-    if own.whole and "compare" in flags:
-        parser.error("--compare needs validation images, and --whole leaves none")
+    defaults = {"shifts": ["all"], "severities": _SEVERITIES, "data": None, "model": None}
+    _flags.add_flags(parser, testing_keys | model_keys, defaults)
+    arguments, flags = _flags.parse(parser, argv)
     for flag, suffix in (("json", ".json"), ("predictions", ".safetensors")):
-        name = getattr(own, flag)
+        name = getattr(arguments, flag)
         if name is not None and (Path(name).suffix != suffix or Path(name).exists()):
             parser.error(f"--{flag} must be a new {suffix} file")
-    source = Path(own.checkpoint).expanduser()
-    if not source.exists():
-        source = locate(own.checkpoint, (CONFIG, WEIGHTS), None, None)
+
     with _flags.explained(parser):
-        stored = {} if own.config is None else _flags.read_settings(Path(own.config))
-        settings = {key: stored[key] for key in (_DATA | _MODEL if source.is_file() else _DATA) & set(stored)} | flags
+        stored = {} if arguments.config is None else _flags.read_settings(Path(arguments.config))
+        # A folder describes its own model, so only a file of weights takes that from the config.
+        keys = testing_keys | model_keys if Path(arguments.checkpoint).expanduser().is_file() else testing_keys
+        if arguments.whole:
+            keys = keys - {"compare"}
+        stored = {key: value for key, value in stored.items() if key in keys}
+        _flags.refuse_unasked_code(stored, flags, arguments.modules)
+        settings = {"severities": _SEVERITIES} | stored | flags
         if "data" not in settings:
             parser.error("give --data or --config")
-        fixed = {
-            "checkpoint": str(source),
-            "method": "ce",
-            "freeze_backbone": False,
-            "save_shifted": bool(own.predictions),
-        }
-        config = Config.model_validate({"severities": _SEVERITIES} | settings | fixed)
-
-    accelerator, run = prepare(config, shifts=CORRUPTIONS, whole=own.whole)
-    setup, folder = run.setup, checkpoint_folder(config)
-    model = setup.new_model()
-    calibrator = load_calibrator(folder / FILE_NAME) if folder and (folder / FILE_NAME).exists() else None
-    if calibrator is not None:
-        pair(model, calibrator)
-    model = accelerator.prepare_model(model, evaluation_mode=True)
-    shape = ", ".join(f"{key} {value}" for key, value in setup.data_config.items())
-    accelerator.print(
-        f"Preprocessing: {shape}\n{len(setup.test):,} clean test images"
-        + " (--whole takes all of a folder)" * (not own.whole)
-    )
-
-    maps: dict[str, Map] = {"test": lambda cell: cell.plain.logits}
-    after = "the checkpoint's own calibrator"
-    if calibrator is not None and calibrator.reads_model:
-        model = Reader(model, calibrator)
-        maps["test_calibrated"] = lambda cell: cell.read
-    elif calibrator is not None:
-        maps["test_calibrated"] = lambda cell: calibrator(cell.plain.logits)
-    if not own.whole:
-        post_hoc = PostHoc(accelerator, model.model if isinstance(model, Reader) else model, setup, 0)
-        if calibrator is None:
-            maps["test_calibrated"] = post_hoc.map("temperature")
-            after = (
-                f"a temperature fitted on {len(setup.validation):,} validation images, which must be new to the model"
-            )
-        names = [name for name in config.compare if name != "shift_aware" or not isinstance(model, Reader)]
-        maps |= {name: post_hoc.map(name) for name in names}
-        model = model if isinstance(model, Reader) else post_hoc.reader or model
-    figures, (predictions,) = score(accelerator, model, setup, maps, ["test"])
-    figures["corruptions"] = setup.corruptions
-    if accelerator.is_main_process:
-        print(
-            shifts_table(figures, list(maps)[1:]) + f'\n\n"Calibrated" is with {after}.' * ("test_calibrated" in maps)
-        )
-        if own.json:
-            write_json(own.json, "results", figures)
-        if own.predictions:
-            predictions.save(own.predictions)
-    return figures
+        fixed = {"checkpoint": arguments.checkpoint, "save_shifted": bool(arguments.predictions)}
+        config = Config.model_validate(settings | fixed)
+    if not task_class(config.data).takes_images:
+        parser.error(f"{config.data} is not image classification; run it with reproduce.py")
+    for name in config.compare:
+        if arguments.whole and post_hoc_method(name).needs_validation:
+            parser.error(f"--compare {name} needs validation images, and --whole leaves none")
+    return arguments, config

@@ -1,105 +1,124 @@
-"""Predicts on clean and shifted images, and reduces predictions to the figures that a run keeps."""
+"""Scores a classifier on every test set, as it is and after each post-hoc method."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from accelerate.data_loader import prepare_data_loader
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch import Tensor
 from tqdm.auto import tqdm
 
-from fgr_accel import metrics
-from fgr_accel._datasets import Pixels, normalise
-from fgr_accel.calibrators import Calibrator
-from fgr_accel.data import corrupt
-from fgr_accel.experiments._setup import CLEAN, Setup, Shift
-from fgr_accel.predictions import Predictions, collect
+from fgr_accel.calibrators import CalibratedOutput, Calibrator
+from fgr_accel.experiments._post_hoc import Fitter
+from fgr_accel.experiments._post_hoc_methods import post_hoc_method
+from fgr_accel.experiments._predict import as_predictions, predict, run_calibrator
+from fgr_accel.experiments._task import CLEAN, TestSet
+from fgr_accel.metrics import measure, recorded_metrics, tpcr
+from fgr_accel.predictions import Predictions
 
-_EVERY_EPOCH = (metrics.accuracy, metrics.ece, metrics.overconfidence, metrics.nll)
-_AT_THE_END = (*_EVERY_EPOCH, metrics.classwise_ece, metrics.ace, metrics.brier)
-
-
-class Cell(NamedTuple):
-    """One test set, with the model's predictions on it."""
-
-    name: str
-    images: Pixels
-    shift: Shift | None
-    plain: Any
-    read: Any = None  # a `Reader`'s log-probabilities
+UNCALIBRATED = "none"
 
 
-Map = Callable[[Cell], Tensor]
+@dataclass
+class TestResults:
+    """What `score_test_sets` returns.
+
+    Attributes:
+        metrics: By post-hoc method, then by test set, then by metric. "none" is the uncalibrated model.
+        unfamiliarity: Its summary on each test set, if a calibrator gives one.
+        predictions: By post-hoc method, for those that were asked for. A row's domain is the name of its test set.
+    """
+
+    metrics: dict[str, dict[str, dict[str, float]]]
+    unfamiliarity: dict[str, dict[str, float]]
+    predictions: dict[str, Any]
 
 
-class Reader(nn.Module):
-    """From one pass: the logits, the shift-aware log-probabilities and the unfamiliarity, side by side."""
+def score_test_sets(
+    fitter: Fitter, calibrators: Mapping[str, Calibrator], compare: Sequence[str], keep: Sequence[str]
+) -> TestResults:
+    """Score the fitter's model. One test set is in memory at a time.
 
-    def __init__(self, model: nn.Module, calibrator: Calibrator) -> None:
-        super().__init__()
-        self.model, self.calibrator = model, calibrator
+    Args:
+        fitter: Holds the task and the model.
+        calibrators: Fitted calibrators by name.
+        compare: Names of post-hoc methods. Those that are not in `calibrators` are fitted for each test set.
+        keep: The methods whose predictions are returned: on the clean set, and with `save_shifted` on all.
+    """
+    task, config = fitter.task, fitter.task.config
+    results = TestResults(defaultdict(dict), {}, {})
+    labels: dict[str, Tensor] = {}
+    kept: dict[str, list[Tensor]] = {name: [] for name in keep}
+    total = 1 + len(task.unseen) + len(config.shifts) * len(config.severities)
+    quiet = None if task.accelerator.is_local_main_process else True
+    for test_set in tqdm(task.test_sets(), "Testing", total, leave=False, disable=quiet):
+        plain, outputs = _outputs(fitter, calibrators, compare, test_set)
+        for name, output in outputs.items():
+            calibrated = Predictions(logits=output.log_probs, labels=plain.labels)
+            metrics = summarise(calibrated, test_set.rows.images.groups, final=True)
+            metrics["tpcr"] = tpcr(plain.logits, output.log_probs, from_logits=True)
+            results.metrics[name][test_set.name] = metrics
+            if output.unfamiliarity is not None:
+                results.unfamiliarity.setdefault(test_set.name, _summarise_unfamiliarity(output.unfamiliarity))
+        if test_set.name == CLEAN or config.save_shifted:
+            if test_set.name in labels:  # a shift that was named twice
+                continue
+            labels[test_set.name] = plain.labels
+            for name, parts in kept.items():
+                parts.append(outputs[name].log_probs)
 
-    def forward(self, images: Tensor) -> Tensor:
-        logits, calibrated, unfamiliarity = self.calibrator.run(self.model, images)
-        assert unfamiliarity is not None
-        return torch.cat([logits, calibrated, unfamiliarity[:, None]], dim=1)
-
-
-def predict(accelerator: Any, model: nn.Module, setup: Setup, images: Pixels, shift: Shift | None = None) -> Any:
-    """Every model meets the same noise."""
-    loader = DataLoader(images, setup.config.batch_size, num_workers=0 if images.in_memory else setup.config.workers)
-
-    def batches() -> Iterator[tuple[Tensor, Tensor]]:
-        # Not `accelerator.prepare`, which would keep every test set alive.
-        for index, (pixels, labels) in enumerate(prepare_data_loader(loader, accelerator.device, put_on_device=True)):
-            if shift is not None:
-                position = index * accelerator.num_processes + accelerator.process_index
-                pixels = corrupt(pixels, *shift, seed=position, frost=setup.config.frost)
-            yield normalise(pixels, setup.data_config) if isinstance(model, Reader) else setup.inputs(pixels), labels
-
-    found = collect(model, batches(), accelerator=accelerator)
-    classes = None if isinstance(model, Reader) else setup.classes
-    return Predictions(logits=found.logits, labels=found.labels, domains=images.images.domains, classes=classes)
-
-
-def score(
-    accelerator: Any, model: nn.Module, setup: Setup, maps: Mapping[str, Map], keep: Sequence[str]
-) -> tuple[dict[str, Any], list[Predictions]]:
-    """Each map's figures on each test set, and the predictions of those in `keep`. One set is in memory at a time."""
-    figures: dict[str, Any] = {name: {} for name in maps}
-    kept: dict[str, list[Tensor]] = {}
-    total = 1 + len(setup.unseen) + len(setup.config.shifts) * len(setup.config.severities)
-    quiet = None if accelerator.is_local_main_process else True
-    for name, images, shift in tqdm(setup.cells(), "Testing", total, leave=False, disable=quiet):
-        cell = Cell(name, images, shift, predict(accelerator, model, setup, images, shift))
-        labels = cell.plain.labels
-        if isinstance(model, Reader):
-            logits, read, unfamiliarity = cell.plain.logits.split(len(setup.classes), dim=1)
-            cell = cell._replace(plain=Predictions(logits=logits.contiguous(), labels=labels), read=read.contiguous())
-            figures.setdefault("unfamiliarity", {})[name] = {
-                "mean": float(unfamiliarity.mean()),
-                "above_2": float((unfamiliarity > 2).float().mean()),
-            }
-        outputs = {key: function(cell) for key, function in maps.items()}
-        for key, output in outputs.items():
-            figures[key][name] = summarise(Predictions(logits=output, labels=labels), _AT_THE_END, images.images.groups)
-            figures[key][name]["tpcr"] = metrics.tpcr(cell.plain.logits, output, from_logits=True)
-        if name == CLEAN or setup.config.save_shifted:
-            kept[name] = [labels, *(outputs[key] for key in keep)]
-    if setup.features is not None:
-        setup.features.save()
-    labels, *sides = (torch.cat(parts) for parts in zip(*kept.values(), strict=True))
-    domains = np.repeat(list(kept), [len(parts[0]) for parts in kept.values()])
-    return figures, [Predictions(logits=side, labels=labels, domains=domains, classes=setup.classes) for side in sides]
+    domains = np.repeat(list(labels), [len(part) for part in labels.values()])
+    rows: dict[str, Any] = {"labels": torch.cat(list(labels.values())), "domains": domains, "classes": task.classes}
+    results.predictions = {name: Predictions(logits=torch.cat(parts), **rows) for name, parts in kept.items()}
+    results.metrics = dict(results.metrics)
+    return results
 
 
-def summarise(predictions: Any, measures: Sequence[Any] = _EVERY_EPOCH, groups: Any = None) -> dict[str, float]:
-    figures = {
-        measure.__name__: measure(predictions.logits, predictions.labels, from_logits=True) for measure in measures
+def _outputs(
+    fitter: Fitter, calibrators: Mapping[str, Calibrator], compare: Sequence[str], test_set: TestSet
+) -> tuple[Any, dict[str, CalibratedOutput]]:
+    """The model's own `Predictions` on one test set, and the output of each method."""
+    task, model = fitter.task, fitter.model
+    with_model = {
+        name: run_calibrator(task, model, calibrator, test_set)
+        for name, calibrator in calibrators.items()
+        if calibrator.reads_model
     }
+    if with_model:  # that pass gave the logits too
+        plain = as_predictions(task, test_set, next(iter(with_model.values())).logits)
+    else:
+        plain = predict(task, model, test_set)
+
+    def apply(calibrator: Calibrator | None) -> CalibratedOutput:
+        if calibrator is None:
+            return CalibratedOutput(plain.logits, plain.logits)
+        if calibrator.reads_model:
+            return run_calibrator(task, model, calibrator, test_set)
+        with torch.no_grad():
+            return CalibratedOutput(plain.logits, calibrator(plain.logits))
+
+    outputs = {UNCALIBRATED: apply(None)}
+    for name in [*compare, *calibrators]:
+        if name in outputs:
+            continue
+        if name in calibrators:
+            outputs[name] = with_model.get(name) or apply(calibrators[name])
+        elif (fit := post_hoc_method(name).fit_for_test_set) is not None:
+            outputs[name] = apply(fit(fitter, test_set, plain))
+    return plain, outputs
+
+
+def _summarise_unfamiliarity(values: Tensor) -> dict[str, float]:
+    return {"mean": float(values.mean()), "above_2": float((values > 2).float().mean())}
+
+
+def summarise(predictions: Any, groups: Any = None, *, final: bool = False) -> dict[str, float]:
+    """The metrics that a run records. With `groups` [N, G], also the accuracy of the worst group."""
+    metrics = measure(predictions, names=recorded_metrics(final=final))
+    del metrics["rows"]
     if groups is not None and groups.any():
         right = (predictions.logits.argmax(1) == predictions.labels).numpy()
-        figures["worst_group"] = min(float(right[group].mean()) for group in groups.T if group.any())
-    return figures
+        metrics["worst_group"] = min(float(right[group].mean()) for group in groups.T if group.any())
+    return metrics

@@ -1,12 +1,14 @@
 """A training's folder: its log, the state to resume from, and the weights of its best epoch."""
 
+import pickle
 import shutil
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from safetensors import SafetensorError
+from torch import Tensor, nn
 
-from fgr_accel._core.files import atomic, read_json, read_tensors, write_json, write_tensors
+from fgr_accel._core.files import atomic, failed_write, read_json, read_tensors, write_json, write_tensors
 
 Log = list[dict[str, Any]]
 _LOG, _BEST = "log.json", "best.safetensors"
@@ -31,18 +33,28 @@ def resume(accelerator: Any, folder: Path, start: Path | None) -> dict[str, Any]
     if not (folder / _LOG).exists():
         return None
     stored = read_json(folder / _LOG, "run")
-    accelerator.load_state(str(folder / f"state-{len(stored['epochs'])}"))
+    state = folder / f"state-{len(stored['epochs'])}"
+    try:
+        accelerator.load_state(str(state))
+    except (EOFError, OSError, RuntimeError, SafetensorError, ValueError, pickle.UnpicklingError) as error:
+        raise ValueError(
+            f"The state in {state} cannot be loaded ({str(error)[:200]}). Copy it again, or remove {folder} to train "
+            "from the start."
+        ) from None
     return stored
 
 
-def save(accelerator: Any, model: Any, folder: Path, log: Log, rectifier: Any, select: str) -> None:
+def save(accelerator: Any, model: nn.Module, folder: Path, log: Log, rectifier: Any, select: str) -> None:
     """The log names the state to resume from, so it is replaced only once that state is whole."""
     state = folder / f"state-{len(log)}"
-    accelerator.save_state(str(state))
+    try:
+        accelerator.save_state(str(state))
+    except (RuntimeError, SafetensorError) as error:  # torch.save reports a full disk as the former
+        raise failed_write(state, error) from None
     accelerator.wait_for_everyone()
     if accelerator.is_main_process:
         if select != "last" and chosen(log, select) is log[-1]:
-            write_tensors(state / _BEST, "run", weights(accelerator, model), {})
+            write_tensors(state / _BEST, "run", copy_weights(model), {})
         elif select != "last":
             shutil.copyfile(folder / f"state-{len(log) - 1}" / _BEST, state / _BEST)
         write_json(folder / _LOG, "run", {"epochs": log, "rectifier": rectifier and rectifier.state_dict()})
@@ -62,8 +74,8 @@ def share(accelerator: Any, folder: Path, start: Path) -> None:
                 raise
 
 
-def weights(accelerator: Any, model: Any) -> dict[str, Tensor]:
-    return {key: value.to("cpu", copy=True) for key, value in accelerator.unwrap_model(model).state_dict().items()}
+def copy_weights(model: nn.Module) -> dict[str, Tensor]:
+    return {key: value.to("cpu", copy=True) for key, value in model.state_dict().items()}
 
 
 def best_weights(folder: Path, log: Log) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from fgr_accel._core.preprocessing import Preprocessing
 from fgr_accel.hub._calibrated import Calibrated, load_calibrated
 from fgr_accel.hub._card_metrics import Evaluation as Evaluation, results_table as results_table
 from fgr_accel.hub._checkpoint import Checkpoint
-from fgr_accel.hub._layout import CONFIG as CONFIG, PROCESSOR as PROCESSOR, WEIGHTS as WEIGHTS
+from fgr_accel.hub._layout import CONFIG as CONFIG, DIGESTS as DIGESTS, PROCESSOR as PROCESSOR, WEIGHTS as WEIGHTS
 from fgr_accel.hub._load import load_checkpoint
 from fgr_accel.hub._model_libraries import (
     class_names as class_names,
@@ -17,6 +17,7 @@ from fgr_accel.hub._model_libraries import (
 from fgr_accel.hub._pairing import pair as pair, refuse_folded as refuse_folded
 from fgr_accel.hub._remote import check_push as check_push, locate as locate, push_to_hub
 from fgr_accel.hub._save import Contents as Contents, save_calibrated, write_checkpoint as write_checkpoint
+from fgr_accel.hub._weights_file import UnnamedArchitectureError as UnnamedArchitectureError
 
 __all__ = [
     "Calibrated",

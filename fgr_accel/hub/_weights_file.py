@@ -20,6 +20,10 @@ _WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net",
 _PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
 
 
+class UnnamedArchitectureError(ValueError):
+    """A file holds weights, but does not say of which model."""
+
+
 def load_weights_file(
     path: Path,
     model: str | nn.Module | None,
@@ -46,7 +50,7 @@ def load_weights_file(
         arguments["img_size"] = arguments.pop("input_size")
     architecture = model or arguments.get("model") or stored.get("arch")
     if not isinstance(architecture, str):
-        raise ValueError(f"{path} does not name its architecture. Give it with --model.")
+        raise UnnamedArchitectureError(f"{path} does not name its architecture. Give it with --model.")
     if arguments.get("multi_label") or "multi" in str(arguments.get("task")):
         raise ValueError(f"{path} is a multi-label model, with a sigmoid for each class. Calibrators apply a softmax.")
     if arguments.get("class_map") and not named:

@@ -11,8 +11,9 @@ from fgr_accel._datasets import read_civilcomments, read_poverty, write_miniatur
 from fgr_accel._datasets._splits import load_splits
 from fgr_accel._papers._studies import colored_mnist
 from fgr_accel.calibrators import TemperatureScaling
-from fgr_accel.experiments import Config, _importance, _regression, run_experiment
+from fgr_accel.experiments import Config, _importance, run_experiment
 from fgr_accel.experiments._scoring import summarise
+from fgr_accel.experiments._tasks import _regression
 from fgr_accel.predictions import Predictions
 from tests.helpers import synthetic
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from fgr_accel import metrics
 from fgr_accel.experiments import Config, parse_config, run_experiment
 from fgr_accel.experiments._identity import digest, run_settings
-from fgr_accel.experiments._loop import _parameter_groups
+from fgr_accel.experiments._optimizer import parameter_groups
 from fgr_accel.experiments._results import results_table
 from fgr_accel.predictions import Predictions
 from tests.helpers import ENVIRONMENT, ROOT, python
@@ -62,7 +62,7 @@ def test_learns_and_its_results_come_from_its_predictions(finished):
 def test_gamma_rises_while_the_model_is_over_confident_and_improving(tmp_path, monkeypatch):
     gaps = iter([0.09, 0.03, 0.05])
     monkeypatch.setattr(
-        "fgr_accel.experiments._loop.summarise",
+        "fgr_accel.experiments._tasks._classification.summarise",
         lambda *_, **__: {"accuracy": 0.5, **dict.fromkeys(["ece", "overconfidence"], next(gaps))},
     )
     (result,) = run(tmp_path, epochs=1, gamma=[3, 1, 2, 4])
@@ -149,7 +149,7 @@ def test_two_processes_score_every_test_image_once(tmp_path):
 
 def test_norms_biases_and_tokens_do_not_decay_and_a_new_head_learns_faster():
     model = timm.create_model("vit_tiny_patch16_224", depth=1)
-    groups = _parameter_groups(model, Config(pretrained=True, weight_decay=0.1))
+    groups = parameter_groups(model, Config(pretrained=True, weight_decay=0.1))
     settings = {p: (group["weight_decay"], group["lr_scale"]) for group in groups for p in group["params"]}
     asked = [model.pos_embed, model.norm.weight, model.patch_embed.proj.weight, model.head.weight, model.head.bias]
     assert [settings[parameter] for parameter in asked] == [(0, 1), (0, 1), (0.1, 1), (0.1, 10), (0, 10)]

@@ -151,7 +151,9 @@ def test_the_table_averages_cell_by_cell(output):
 def test_the_best_epoch_is_the_one_that_is_scored(tmp_path, monkeypatch):
     errors = iter([0.3, 0.1, 0.2, 0.3, 0.1])
     summary = {"accuracy": 0.5, "overconfidence": 0}
-    monkeypatch.setattr("fgr_accel.experiments._loop.summarise", lambda *_, **__: summary | {"ece": next(errors)})
+    monkeypatch.setattr(
+        "fgr_accel.experiments._tasks._classification.summarise", lambda *_, **__: summary | {"ece": next(errors)}
+    )
     flags = ["--method", "ce", "--milestones", "9"]
     best = smoke("cifar10", tmp_path, *flags, "--epochs", "3")
     assert best["runs"][0]["validation"][0]["epoch"] == 2
@@ -239,7 +241,9 @@ def test_shift_aware_on_cached_features_is_that_of_the_whole_model(tmp_path, out
 def test_overrides_get_a_report_of_their_own_and_an_early_best_epoch_is_pointed_out(tmp_path, monkeypatch):
     errors = iter([0.1, 0.2])
     summary = {"accuracy": 0.5, "overconfidence": 0}
-    monkeypatch.setattr("fgr_accel.experiments._loop.summarise", lambda *_, **__: summary | {"ece": next(errors)})
+    monkeypatch.setattr(
+        "fgr_accel.experiments._tasks._classification.summarise", lambda *_, **__: summary | {"ece": next(errors)}
+    )
     assert "came before the method" in describe(smoke("cifar10", tmp_path, "--method", "fgr"))
     with pytest.raises(ValueError, match="No run with these settings"):
         smoke("cifar10", tmp_path, "--method", "fgr", "--rho", "0.3", "--table")

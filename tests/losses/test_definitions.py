@@ -7,7 +7,7 @@ import torch
 from scipy import optimize
 from torch.nn import functional as F
 
-from fgr_accel.experiments._methods import METHODS, objective
+from fgr_accel.experiments._methods import METHODS
 from fgr_accel.losses import MaxEntLoss
 
 PROBS, LABELS = torch.tensor([[0.1, 0.9], [0.4, 0.6]], dtype=torch.float64), torch.tensor([0, 1])
@@ -26,7 +26,7 @@ BY_HAND = {
 
 
 def loss_of(method, classes):
-    return objective(method, 2, {}, torch.ones(classes)).loss
+    return METHODS[method].make_objective({}, 2, torch.ones(classes)).loss
 
 
 @pytest.mark.parametrize("method", BY_HAND)
@@ -41,7 +41,7 @@ def test_augmix_by_hand():
 
 
 def test_mixup_blends_images_and_labels_alike_and_takes_an_odd_batch():
-    mixup = objective("mixup", None, {"alpha": 5.0}, torch.ones(2))
+    mixup = METHODS["mixup"].make_objective({"mixup": {"alpha": 5.0}}, None, torch.ones(2))
     images, target = mixup.mix(torch.tensor([0, 255, 9], dtype=torch.uint8).view(3, 1, 1, 1), torch.tensor([0, 1, 1]))
     share = float(target[0, 1])
     assert images.flatten().tolist() == pytest.approx([255 * share, 255 * (1 - share)], rel=1e-5)

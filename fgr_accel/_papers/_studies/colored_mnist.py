@@ -193,10 +193,11 @@ def describe(record: dict[str, Any]) -> list[str]:
             + (f" [{published[key]:g}]" if key in published else "")
             for key, title in (("mean_ece", "mean ECE"), ("irm", "IRMv1 penalty"))
         ]
+        note = " The paper is in brackets." if published else ""
         parts += [
             f"**{name}**: trained on (α, β) = {' and '.join(str(tuple(rates)) for rates in own['train'])}, tested on "
             f"{tuple(own['test'])}. {len(pools)} pool(s) of {len(pools[0])} models; the accuracy floor is {floor:.0%}. "
-            f"Correlation with test accuracy: {', '.join(links)}.{' The paper is in brackets.' * bool(published)}",
+            f"Correlation with test accuracy: {', '.join(links)}.{note}",
             markdown_table(["Choice", "Chosen", "Validation accuracy %", "Mean ECE %", "Test accuracy %"], table, 2),
         ]
     return parts

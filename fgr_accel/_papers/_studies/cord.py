@@ -2,19 +2,19 @@
 
 import hashlib
 import itertools
-import statistics
 import warnings
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pydantic
 import torch
 from matplotlib.figure import Figure
 
 from fgr_accel import metrics
 from fgr_accel._papers._gather import difference
-from fgr_accel.calibrators import CORD, apply_to, create_calibrator, fit_on, full_scores, list_calibrators
-from fgr_accel.experiments import title
+from fgr_accel.calibrators import CORD, apply_to, calibrator_info, create_calibrator, fit_on, full_scores
+from fgr_accel.experiments import post_hoc_title, scale_of
 from fgr_accel.predictions import Predictions
 from fgr_accel.report import markdown_table
 
@@ -37,9 +37,8 @@ class Settings(pydantic.BaseModel, extra="forbid"):
     @pydantic.field_validator("calibrators")
     @classmethod
     def _known(cls, names: list[str]) -> list[str]:
-        known = list_calibrators(needs_images=False)
-        if not set(names) <= set(known):
-            raise ValueError(f"choose from {', '.join(known)}")
+        for name in names:
+            calibrator_info(name).with_cord()
         return names
 
 
@@ -63,9 +62,12 @@ def _files(settings: Settings) -> dict[str, Path]:
 def jobs(settings: Settings) -> list[dict[str, Any]]:
     digests = {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in _files(settings).items()}
     grid = itertools.product(digests, settings.calibrators, settings.shares, settings.seed)
-    return [
-        {"file": f, "data": digests[f], "calibrator": c, "share": share, "seed": seed} for f, c, share, seed in grid
-    ]
+    found = []
+    for file, name, share, seed in grid:
+        found.append({"file": file, "data": digests[file], "calibrator": name, "share": share, "seed": seed})
+        if source := calibrator_info(name).source_digest:
+            found[-1]["source"] = source
+    return found
 
 
 def run(settings: Settings, job: dict[str, Any]) -> dict[str, Any]:
@@ -86,35 +88,30 @@ def run(settings: Settings, job: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _by_split(runs: list[dict[str, Any]], side: str, metric: str) -> dict[int, float]:
-    unit = 1 if metric in ("nll", "brier") else 100
-    seeds = {run["seed"] for run in runs}
-    return {seed: unit * statistics.fmean(run[side][metric] for run in runs if run["seed"] == seed) for seed in seeds}
+def _table(record: dict[str, Any]) -> Any:
+    """One row for each job, with columns such as "base.ece" and "cord.ece"."""
+    return pd.json_normalize(record["runs"])
 
 
-def _cells(runs: list[dict[str, Any]]) -> list[str]:
-    def mean(side: str, metric: str) -> float:
-        return statistics.fmean(_by_split(runs, side, metric).values())
-
+def _summary(jobs: Any) -> list[str]:
+    by_split = jobs.groupby("seed").mean(numeric_only=True)
     changes = [
-        difference(_by_split(runs, "cord", m), _by_split(runs, "base", m), d)
-        for m, d in zip(_MEASURES, (2, 2, 4, 4), strict=True)
+        difference(scale_of(name) * by_split[f"cord.{name}"], scale_of(name) * by_split[f"base.{name}"], digits)
+        for name, digits in zip(_MEASURES, (2, 2, 4, 4), strict=True)
     ]
-    return [f"{mean('base', 'tpcr'):.2f} → {mean('cord', 'tpcr'):g}", f"{mean('base', 'ece'):.2f}", *changes]
+    percent = (100 * by_split).mean()
+    return [f"{percent['base.tpcr']:.2f} → {percent['cord.tpcr']:g}", f"{percent['base.ece']:.2f}", *changes]
 
 
 def describe(record: dict[str, Any]) -> list[str]:
-    runs, config = record["runs"], record["config"]
-    full = [run for run in runs if run["share"] == max(config["shares"])]
-    groups = [(title(name), [run for run in full if run["calibrator"] == name]) for name in config["calibrators"]]
-    groups += [
-        (Path(name).stem, [run for run in full if run["file"] == name])
-        for name in dict.fromkeys(run["file"] for run in full)
-    ]
-    groups += [
-        (f"{share:.0%} of the calibration rows", [run for run in runs if run["share"] == share])
-        for share in config["shares"]
-    ]
+    config = record["config"]
+    if not record["runs"]:
+        return []
+    jobs = _table(record)
+    full = jobs[jobs.share == max(config["shares"])]
+    groups = [(post_hoc_title(name), part) for name, part in full.groupby("calibrator", sort=False)]
+    groups += [(Path(name).stem, part) for name, part in full.groupby("file", sort=False)]
+    groups += [(f"{share:.0%} of the calibration rows", part) for share, part in jobs.groupby("share", sort=False)]
     header = [
         "Calibrator, file or size (means over the other two)",
         "TPCR %",
@@ -127,30 +124,17 @@ def describe(record: dict[str, Any]) -> list[str]:
     return [
         f"Each file is split into halves {len(config['seed'])} times. Δ is CORD minus its base on the held-out half, "
         "with a 95% t-interval over the splits. They overlap, so the intervals show only how much the split matters.",
-        markdown_table(header, [[name, *_cells(own)] for name, own in groups if own]),
+        markdown_table(header, [[name, *_summary(part)] for name, part in groups]),
     ]
 
 
 def figure(record: dict[str, Any]) -> Figure:
     result = Figure(figsize=(10.5, 3.8), layout="constrained")
     left, right = result.subplots(1, 2)
-    for name in record["config"]["calibrators"]:
-        own = [run for run in record["runs"] if run["calibrator"] == name]
-        groups = {
-            100 * share: [run for run in own if run["share"] == share]
-            for share in sorted({run["share"] for run in own})
-        }
-        left.plot(
-            list(groups),
-            [100 * statistics.fmean(r["base"]["tpcr"] for r in g) for g in groups.values()],
-            "o-",
-            label=title(name),
-        )
-        right.plot(
-            list(groups),
-            [statistics.fmean(r["cord"]["brier"] - r["base"]["brier"] for r in g) for g in groups.values()],
-            "o-",
-        )
+    for name, jobs in _table(record).groupby("calibrator", sort=False):
+        means = jobs.groupby("share").mean(numeric_only=True)
+        left.plot(100 * means.index, 100 * means["base.tpcr"], "o-", label=post_hoc_title(name))
+        right.plot(100 * means.index, means["cord.brier"] - means["base.brier"], "o-")
     left.set(ylabel="Predictions changed without CORD, %")
     right.set(ylabel="Brier score, with CORD − without")
     for ax in (left, right):

@@ -1,0 +1,60 @@
+"""What the tasks of classification share: their objectives, calibration and scoring."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fgr_accel.calibrators import calibrator_info
+from fgr_accel.experiments._method_info import Method
+from fgr_accel.experiments._objectives import Objective
+from fgr_accel.experiments._post_hoc import Fitter
+from fgr_accel.experiments._predict import predict
+from fgr_accel.experiments._scoring import UNCALIBRATED, score_test_sets, summarise
+from fgr_accel.experiments._task import Scores, Task, TestSet
+
+
+class ClassificationTask(Task):
+    def objective(self, method: Method, gamma: float | None) -> Objective:
+        counts = torch.from_numpy(np.bincount(self.train.images.labels, minlength=len(self.classes)))
+        return method.make_objective(self.config.method_args, gamma, counts)
+
+    def validate(self, model: nn.Module) -> dict[str, float]:
+        return summarise(predict(self, model, TestSet("validation", self.validation)), self.validation.images.groups)
+
+    def describe_validation(self, metrics: Mapping[str, float]) -> str:
+        return (
+            f"validation accuracy {metrics['accuracy']:.1%}, ECE {metrics['ece']:.1%}, "
+            f"confidence - accuracy {metrics['overconfidence']:+.1%}"
+        )
+
+    def calibrate(self, model: nn.Module, seed: int) -> dict[str, Any]:
+        fitter, config = Fitter(self, model, seed), self.config
+        always = dict.fromkeys(["temperature", config.calibrator])
+        fitted = {name: fitter.fit(calibrator_info(name)) for name in always}
+        return fitted | fitter.fit_all(name for name in config.compare if name not in fitted)
+
+    def score(self, model: nn.Module, calibrators: Mapping[str, Any], seed: int) -> Scores:
+        fitter, own = Fitter(self, model, seed), self.config.calibrator
+        if missing := {"temperature", own} - set(calibrators):
+            raise ValueError(
+                f"The calibrators lack {min(missing)!r}. Add to the result of calibrate(); remove nothing."
+            )
+        results = score_test_sets(fitter, calibrators, [own, *self.config.compare], keep=[UNCALIBRATED, own])
+        metrics = {
+            "temperature": calibrators["temperature"].temperature,
+            "corruptions": self.corruptions,
+            "test": results.metrics.pop(UNCALIBRATED),
+            "test_after_temperature": results.metrics.pop("temperature"),
+            "unfamiliarity": results.unfamiliarity or None,
+            "post_hoc": results.metrics,
+        }
+        test, calibrated = results.predictions[UNCALIBRATED], results.predictions[own]
+        return Scores(metrics, {"validation": fitter.validation, "test": test, "calibrated": calibrated})
+
+    def save(self, model: nn.Module, calibrators: Mapping[str, Any], scores: Scores, folder: Path) -> None:
+        for name in ("validation", "test"):
+            scores.predictions[name].save(folder / f"{name}.safetensors")
