@@ -94,7 +94,7 @@ def main(args: argparse.Namespace) -> None:
     criterion.remove()
 
     # The temperature is fitted on the validation images, and the test images fit nothing.
-    held_out = collect(model, validation_loader, accelerator=accelerator, classes=classes)
+    held_out: Any = collect(model, validation_loader, accelerator=accelerator, classes=classes)
     tested: Any = collect(model, test_loader, accelerator=accelerator, classes=classes)
     calibrator = TemperatureScaling().fit(held_out.logits, held_out.labels)
     for name, probs in {"as trained": tested.logits.softmax(1), "calibrated": calibrator(tested.logits).exp()}.items():
@@ -104,7 +104,7 @@ def main(args: argparse.Namespace) -> None:
     if accelerator.is_main_process:
         plain = timm.create_model(**settings)
         plain.load_state_dict(timm.models.clean_state_dict(weights))
-        seen = ImageDigests(*(ImageDigests.of(image for image, _ in part) for part in (train, validation)))
+        seen = ImageDigests(*(ImageDigests.of(pairs[row][0] for row in part.indices) for part in (train, validation)))
         save_calibrated(plain, calibrator, args.out, preprocessing=preprocessing, evaluation=tested, digests=seen)
         print(f"{accelerator.num_processes} process(es), {accelerator.distributed_type.value}: saved {args.out}")
     accelerator.end_training()

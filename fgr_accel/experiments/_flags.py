@@ -11,7 +11,7 @@ import pydantic
 import yaml
 
 from fgr_accel._core.files import check_stamp, stamp
-from fgr_accel._core.plugins import import_modules, is_plugin_name
+from fgr_accel._core.plugins import import_module, is_plugin_name
 from fgr_accel.calibrators import inside_cord
 from fgr_accel.experiments._config import Config, facts_of
 
@@ -118,7 +118,8 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[
         parser.error(f"{unknown[0]} has no use here; see --help" if key in Config.model_fields else _unknown(key))
     flags = {key.removeprefix("config."): value for key, value in vars(known).items() if key.startswith("config.")}
     try:
-        import_modules(known.modules)
+        for module in known.modules:
+            import_module(module)
     except ValueError as error:
         parser.error(str(error))
     with explained(parser):

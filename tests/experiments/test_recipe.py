@@ -18,7 +18,11 @@ from fgr_accel.predictions import Predictions
 from tests.helpers import ENVIRONMENT, ROOT, python
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*confident by", "ignore:The temperature", "ignore:Every calibration", "ignore:With under"
+    "ignore:.*confident by",
+    "ignore:The temperature",
+    "ignore:Every calibration",
+    "ignore:With under",
+    "ignore:.*near chance",
 )
 SMALL = {"channels": [8, 8, 16, 16], "stem_width": 8, "output_stride": 8}
 QUICK = {"model_args": SMALL, "epochs": 2, "max_images": 128, "batch_size": 32, "severities": [5], "gamma": [1]}
