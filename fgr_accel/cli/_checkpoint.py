@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from fgr_accel._core.arrays import Array
+from fgr_accel._core.classes import read_class_names
 from fgr_accel._core.folders import restore_if_interrupted
 from fgr_accel._core.image_files import image_files
 from fgr_accel._core.models import logits_of, weights_digest
@@ -99,10 +100,8 @@ class Job:
         return logits.to("cpu", torch.promote_types(logits.dtype, torch.float32))
 
     def _load_model(self) -> None:
-        arguments, labels = self.arguments, None
-        if arguments.labels:
-            lines = Path(arguments.labels).read_text(encoding="utf-8-sig").splitlines()
-            labels = [line.strip() for line in lines if line.strip()]
+        arguments = self.arguments
+        labels = read_class_names(arguments.labels) if arguments.labels else None
         self.checkpoint = load_checkpoint(
             arguments.source,
             model=arguments.model,
