@@ -61,7 +61,8 @@ class GradientRectifier:
             batches, or any function that takes some rows of a batch and returns a tensor of the same shape. Without
             one, gradients are only projected.
         criterion: the main loss. The default is the task's or the Trainer's own, or else cross-entropy.
-        rho: the probability that a row goes through the view. The default is 0.05 for `DCTLowPass`, and else 0.5.
+        rho: the probability that a row goes through the view. The default is 0.6 for `RandomPerturbation`, 0.05 for
+            `DCTLowPass` and 0.5 for a function.
         scope: the parameters whose gradient is projected: "head", "all", or a list of parameters or modules.
         constraint: the loss (logits, target) -> scalar that a step must not raise. The default is `SoftECE()`.
             With a list of them, the gradient becomes the nearest that opposes none.

@@ -1,7 +1,7 @@
 """The rectified parameters, and the cheapest right way from a gradient on the logits to a gradient on them."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,14 @@ _NEEDS_CLOSED_FORM = (
     "Under FSDP2 the scope must be one linear layer whose output is the logits, for any other needs a second backward "
     'pass. Use scope="head" with such a head and its output as it is, or use DDP.'
 )
+
+
+class _Call(NamedTuple):
+    """One call of the linear layer."""
+
+    features: Tensor
+    output: Tensor
+    compiled_copy: Tensor | None  # in a compiled graph, the output before anything could change it in place
 
 
 class Scope:
@@ -55,7 +63,7 @@ class Scope:
         uses = [p for _, p in model.named_parameters(remove_duplicate=False) if p in trainable]
         if len(uses) != len(trainable):
             self.layer = None
-        self._calls: list[tuple[Tensor, Tensor]] = []
+        self._calls: list[_Call] = []
         self._compiled_output_is_logits: bool | None = None
         self._seen_logits = False
         self.sharded = False
@@ -107,7 +115,8 @@ class Scope:
     def record(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         """The linear layer's forward hook. It compiles without a graph break."""
         if layer.training and torch.is_grad_enabled() and inputs:
-            self._calls.append((inputs[0].detach(), output))
+            copy = output.detach().clone() if torch.compiler.is_compiling() else None
+            self._calls.append(_Call(inputs[0].detach(), output, copy))
 
     def forget_calls(self) -> None:
         self._calls.clear()
@@ -119,26 +128,35 @@ class Scope:
             p.requires_grad and m is not self.layer for (m, _), p in zip(self._places, self.parameters, strict=True)
         ):
             return None
-        features, output = calls[0]
-        if output.grad_fn is None or torch_private.write_count(output) or output.shape[:2].numel() != logits.numel():
+        features, output, compiled_copy = calls[0]
+        if output.grad_fn is None or output.shape[:2].numel() != logits.numel():
             return None
         if features.numel() != len(logits) * self.layer.weight.shape[1]:
             return None
-        return features.flatten(1) if self._are_the_same(output, logits) else None
+        if compiled_copy is None:
+            same = _graph.origin(output) == _graph.origin(logits) and not torch_private.write_count(output)
+        else:
+            same = self._are_the_same_when_compiled(output, compiled_copy, logits)
+        return features.flatten(1) if same else None
 
-    def _are_the_same(self, output: Tensor, logits: Tensor) -> bool:
-        """Whether `logits` is the layer's `output`, apart from casts and reshapes."""
+    def _are_the_same_when_compiled(self, output: Tensor, copy: Tensor, logits: Tensor) -> bool:
+        """Whether `logits` is the layer's `output`, apart from casts and reshapes.
+
+        A compiled graph hides the cast of mixed precision, and its count of writes says nothing about changes in
+        place. So the values are compared, once. Logits that are all equal, as a head of zeros gives, prove nothing.
+        """
         made, used = _graph.origin(output), _graph.origin(logits)
-        if made == used:
-            return True
-        if made.node is not used.node or not torch_private.is_compiled_node(made.node) or output.dtype == logits.dtype:
+        may_be_cast = (
+            made.node is used.node and torch_private.is_compiled_node(made.node) and copy.dtype != logits.dtype
+        )
+        if made != used and not may_be_cast:
             return False
-        # A compiled graph hides the cast of mixed precision, so the values are compared, once. Logits that are all
-        # equal, as a head of zeros gives, prove nothing.
-        if self._compiled_output_is_logits is None and logits.min() < logits.max():
-            cast = output.detach().reshape(logits.shape).to(logits.dtype)
-            self._compiled_output_is_logits = torch.allclose(cast, logits, torch.finfo(output.dtype).eps, 0)
-        return bool(self._compiled_output_is_logits)
+        if self._compiled_output_is_logits is None:
+            if logits.min() == logits.max():
+                return made == used
+            cast = copy.reshape(logits.shape).to(logits.dtype)
+            self._compiled_output_is_logits = torch.allclose(cast, logits, torch.finfo(copy.dtype).eps, 0)
+        return self._compiled_output_is_logits
 
     def closed_form(self, features: Tensor, on_logits: Tensor) -> dict[Tensor, Tensor]:
         """The linear layer's gradients [M, ...], from M gradients on its output. They are whole under FSDP2 too."""

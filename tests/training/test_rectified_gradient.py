@@ -130,6 +130,28 @@ def test_logits_that_the_caller_reworks(in_place):
     case.check(main=lambda z, y: F.cross_entropy(z * weights, y), constraint=lambda z, y: soft_ece(z * weights, y))
 
 
+class ScalesItsLogits(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(12, CLASSES, dtype=torch.float64)
+
+    def forward(self, images):
+        return self.fc(images.flatten(1)[:, :12]).mul_(torch.linspace(0.5, 2, CLASSES))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_model_that_changes_its_heads_output_in_place(compiled):
+    torch.manual_seed(0)
+    model, images = ScalesItsLogits(), make_images()
+    target = conflicting_targets(model(images).detach())
+    batch = images, target, torch.ones(len(images), dtype=torch.bool)
+    expected, conflict = naive_gradient(copy.deepcopy(model), {"fc.weight", "fc.bias"}, [batch])
+    criterion = GradientRectifier(model)
+    criterion(torch.compile(model, backend="aot_eager", disable=not compiled)(images), target).backward()
+    assert conflict
+    assert relative_error(flat_gradient(model.parameters()), expected) < 1e-8
+
+
 def test_any_main_and_constraint_loss():
     def hard(logits, target):
         return F.cross_entropy(logits, target.argmax(1))
