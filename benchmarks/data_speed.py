@@ -16,7 +16,7 @@ from common import clock
 from torch.utils.data import DataLoader
 
 import fgr_accel.networks  # noqa: F401
-from fgr_accel._datasets._pipeline import Pixels, normalise
+from fgr_accel._datasets._pipeline import Pixels, Unshifted, normalise
 from fgr_accel._datasets._splits import load_splits
 from fgr_accel.data import CORRUPTIONS, corrupt
 from fgr_accel.experiments import evaluate_checkpoint
@@ -37,7 +37,12 @@ def loader(splits):
         True,
         collate_fn=lambda rows: torch.stack([steps(Image.fromarray(arrays[row])) for row in rows]),
     )
-    ours, _ = clock(lambda: sum(len(normalise(images, CIFAR)) for images, _ in DataLoader(pixels, 128, True)))
+
+    def augment(images):
+        draws = torch.tensor([pixels.shift.draw(row, 0) for row in range(len(images))])
+        return normalise(pixels.shift(images, draws), pixels.preprocessing)
+
+    ours, _ = clock(lambda: sum(len(augment(images)) for images, _ in DataLoader(Unshifted(pixels), 128, True)))
     theirs, _ = clock(lambda: sum(map(len, usual)))
     print(f"crop, flip, normalise: {len(pixels) / ours:,.0f} images a second, {theirs / ours:.1f}× torchvision's")
 

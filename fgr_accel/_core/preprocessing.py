@@ -241,7 +241,7 @@ def pixels_of(inputs: Tensor, preprocessing: Preprocessing) -> Tensor:
 def _to_inputs(pixels: Tensor, scaling: _Scaling) -> Tensor:
     mean, std = (to_device(torch.tensor(values), pixels.device)[:, None, None] for values in scaling[:2])
     if scaling.order != sorted(scaling.order):
-        pixels = pixels[..., scaling.order, :, :]
+        pixels = torch.stack([pixels.select(-3, channel) for channel in scaling.order], -3)
     return (pixels / 255 - mean) / std
 
 

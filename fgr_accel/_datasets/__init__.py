@@ -1,5 +1,6 @@
 """Labelled images for the recipes and commands: folders, tables, the benchmarks, their splits and batches."""
 
+from fgr_accel._datasets._augmentation import Augment as Augment, RandomShift as RandomShift
 from fgr_accel._datasets._benchmarks import BENCHMARKS as BENCHMARKS
 from fgr_accel._datasets._benchmarks.civilcomments import read_civilcomments as read_civilcomments
 from fgr_accel._datasets._benchmarks.mnist import colour as colour
@@ -14,7 +15,12 @@ from fgr_accel._datasets._corrupted import Corrupted as Corrupted
 from fgr_accel._datasets._folders import plain as plain, unlabelled_images as unlabelled_images
 from fgr_accel._datasets._images import IN_DOMAIN as IN_DOMAIN, Images as Images
 from fgr_accel._datasets._other_inputs import Inputs as Inputs
-from fgr_accel._datasets._pipeline import AugMixViews as AugMixViews, Pixels as Pixels, normalise as normalise
+from fgr_accel._datasets._pipeline import (
+    AugMixViews as AugMixViews,
+    Pixels as Pixels,
+    Unshifted as Unshifted,
+    normalise as normalise,
+)
 from fgr_accel._datasets._splits import Splits as Splits, load_splits as load_splits
 from fgr_accel._datasets._tables import (
     DIGITS as DIGITS,

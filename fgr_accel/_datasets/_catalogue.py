@@ -1,6 +1,6 @@
 """Finds a benchmark by its name or by its folder's layout, and writes its miniature."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from fgr_accel._core.files import atomic
@@ -18,6 +18,15 @@ def official_reader(folder: Path) -> Callable[[Path], Parts] | None:
 
 def benchmark_on_hub(source: str) -> Benchmark | None:
     return next((known for known in BENCHMARKS.values() if known.hub == source), None)
+
+
+def respelled(names: Sequence[str], known: Sequence[str]) -> list[str]:
+    """`names` as `known` spells them, if one list is of a benchmark's Hub copy and the other of its official one."""
+    spellings: list[Mapping[str, str]] = [{}]
+    for benchmark in BENCHMARKS.values():
+        spellings += [benchmark.hub_class_names, {new: old for old, new in benchmark.hub_class_names.items()}]
+    candidates = ([spelling.get(name, name) for name in names] for spelling in spellings)
+    return next((candidate for candidate in candidates if set(candidate) <= set(known)), list(names))
 
 
 def locate(data: str, root: str | None) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from fgr_accel._core.arrays import IGNORE
 from fgr_accel._core.classes import ClassMatch, Order, match_classes, natural_key
+from fgr_accel._datasets._catalogue import respelled
 from fgr_accel._datasets._images import Images
 from fgr_accel._datasets._tables import is_image_folder
 
@@ -36,7 +37,8 @@ def renumber_labels(
         The match, with an output for each of `names`.
     """
     order: Order = folder_order if is_image_folder(source) else "given"
-    used = list(names)
+    spelled = respelled(names, known or [])
+    used = list(spelled)
     if all(name.isdecimal() for name in names):
         if order != "given":
             used += _empty_numbered_folders(Path(source).expanduser(), names)
@@ -50,7 +52,7 @@ def renumber_labels(
             stacklevel=2,
         )
     output_of = dict(zip(match.names, match.outputs.tolist(), strict=True))
-    renumbered = np.array([output_of.get(name, IGNORE) for name in names], np.int64)
+    renumbered = np.array([output_of.get(name, IGNORE) for name in spelled], np.int64)
     for part in parts:
         part.labels = renumbered[part.labels]
     return dataclasses.replace(match, names=list(names), outputs=renumbered)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fgr_accel._core.image_files import image_files, subfolders
+from fgr_accel._datasets._catalogue import respelled
 from fgr_accel._datasets._folders import file_table
 from fgr_accel._datasets._images import Images
 from fgr_accel._datasets._tables import has_parquet, open_tables
@@ -28,6 +29,18 @@ class Corrupted:
         except ValueError as error:
             raise ValueError(f"Cannot open the corrupted set: {error} It is at {CORRUPTED_SOURCES}.") from None
         self.names, self.levels, self.labels = (np.asarray(c) for c in columns.with_format("arrow")[:].columns)
+        named = getattr(columns.features["label"], "names", [])
+        if set(named) & set(self.classes):  # otherwise the table's numbers are all that there is to go by
+            self.labels = np.array(self._indices_of(named, self.folder))[self.labels]
+
+    def _indices_of(self, names: Sequence[str], where: Path) -> list[int]:
+        """The clean data's index of each class name."""
+        names = respelled(names, self.classes)
+        if stranger := next((name for name in names if name not in self.classes), None):
+            raise ValueError(
+                f"{stranger!r} of {where} is no class of the clean data, whose first are {self.classes[:3]}."
+            )
+        return [self.classes.index(name) for name in names]
 
     def cell(self, name: str, severity: int) -> Images:
         if self.table is not None:
@@ -61,10 +74,8 @@ class Corrupted:
 
     def _from_folders(self, folder: Path) -> Images:
         parts = subfolders(folder) if folder.is_dir() else []
-        stranger = next((part for part in parts if part.name not in self.classes), None)
-        if stranger is not None:
-            raise ValueError(f"{stranger} is no class of the clean data, whose first are {self.classes[:3]}.")
-        rows = [(file, self.classes.index(part.name)) for part in parts for file in image_files(part)]
+        indices = self._indices_of([part.name for part in parts], folder)
+        rows = [(file, index) for part, index in zip(parts, indices, strict=True) for file in image_files(part)]
         labels = np.array([label for _, label in rows], np.int64)
         return Images(file_table([file for file, _ in rows]), np.arange(len(rows)), labels)
 

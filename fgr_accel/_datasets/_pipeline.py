@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import timm.data
@@ -11,14 +11,13 @@ import torch
 from PIL import Image
 from timm.data import auto_augment
 from torch import Tensor
-from torch.nn import functional as F
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 from tqdm.auto import tqdm
 
 from fgr_accel._core.preprocessing import Preprocessing
+from fgr_accel._datasets._augmentation import Augment, shift_for
 from fgr_accel._datasets._images import Images
 
-Augment = Literal["none", "crop", "crop_flip", "alternating_flip", "resized_crop"]
 _CACHE_BYTES = 2 << 30
 
 
@@ -26,17 +25,20 @@ class Pixels(torch.utils.data.Dataset[tuple[Tensor, int]]):
     """uint8 images [C, H, W] and their labels. A set that fits in 2 GiB is decoded once, when first used.
 
     Without augmentation these are the `pixels` of `preprocessing`, which may be given as timm's data config.
-    "crop" shifts that image by up to an eighth of its side, over black; "crop_flip" mirrors half as well.
-    "alternating_flip" shifts it by up to a sixteenth, over its reflection, and mirrors it in every other `epoch`. That
-    suits short trainings, in which random flips would show some images one way only (arXiv 2404.00498).
+    An `augment` that shifts and flips them is in `shift`, and `margin` replaces its padding.
     """
 
     def __init__(
-        self, images: Images, preprocessing: Preprocessing | Mapping[str, Any], augment: Augment = "none"
+        self,
+        images: Images,
+        preprocessing: Preprocessing | Mapping[str, Any],
+        augment: Augment = "none",
+        margin: int | None = None,
     ) -> None:
-        self.images, self.augment, self.epoch = images, augment, 0
+        self.images, self.epoch = images, 0
         self.preprocessing = Preprocessing(preprocessing) if isinstance(preprocessing, Mapping) else preprocessing
         self.shape = self.preprocessing.input_size
+        self.shift = shift_for(augment, min(self.shape[1:]), margin)
         self.transform: Callable[[Any], Tensor] = self.preprocessing.pixels
         if augment == "resized_crop":
             self.transform = timm.data.create_transform(
@@ -61,23 +63,26 @@ class Pixels(torch.utils.data.Dataset[tuple[Tensor, int]]):
         return len(self.images)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        image = self.cache[index] if self.in_memory else self._decode(index)
-        if self.augment in ("crop", "crop_flip"):
-            height, width = image.shape[1:]
-            margin = min(height, width) // 8
-            top, left, flip = torch.rand(3).tolist()
-            top, left = int(top * (2 * margin + 1)), int(left * (2 * margin + 1))
-            image = F.pad(image, (margin,) * 4)[:, top : top + height, left : left + width]
-            if self.augment == "crop_flip" and flip < 0.5:
-                image = image.flip(2)
-        elif self.augment == "alternating_flip":
-            height, width = image.shape[1:]
-            margin = min(height, width) // 16
-            top, left = torch.randint(2 * margin + 1, (2,)).tolist()
-            image = F.pad(image, (margin,) * 4, mode="reflect")[:, top : top + height, left : left + width]
-            if (index + self.epoch) % 2:
-                image = image.flip(2)
-        return image, int(self.images.labels[index])
+        image, label = self.unshifted(index)
+        if self.shift is not None:
+            image = self.shift(image[None], torch.tensor([self.shift.draw(index, self.epoch)]))[0]
+        return image, label
+
+    def unshifted(self, index: int) -> tuple[Tensor, int]:
+        return self.cache[index] if self.in_memory else self._decode(index), int(self.images.labels[index])
+
+
+class Unshifted(torch.utils.data.Dataset[tuple[Tensor, int]]):
+    """The rows of `pixels` before its `shift`, for a loop that applies that to whole batches."""
+
+    def __init__(self, pixels: Pixels) -> None:
+        self.pixels, self.in_memory = pixels, pixels.in_memory
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.pixels.unshifted(index)
 
 
 class AugMixViews(torch.utils.data.Dataset[tuple[Tensor, int]]):

@@ -77,6 +77,12 @@ class Row:
         return spread(values, digits_of(metric.removesuffix("_after_temperature"))) if len(values) else ""
 
 
+def macro_f1_column(rows: list[Row]) -> dict[str, tuple[str, Selection]]:
+    """The column for a benchmark that is scored by it. Runs of version 0.1.0 did not record it."""
+    recorded = all("macro_f1" in row.table and row.table.macro_f1.notna().all() for row in rows)
+    return {"Macro F1": ("macro_f1", shifted)} if recorded else {}
+
+
 def is_regression(record: Record) -> bool:
     return task_class(record["config"]["data"]).is_regression
 

@@ -9,6 +9,7 @@ from fgr_accel._papers._gather import (
     difference,
     headline,
     is_regression,
+    macro_f1_column,
     post_hoc_names,
     shifted,
     shifted_caption,
@@ -59,6 +60,7 @@ def _main_table(record: Record, lines: list[Row]) -> list[str]:
     }
     if headline(record) == "worst_group":
         columns["Worst group"] = "worst_group", shifted
+    columns |= macro_f1_column(lines)
     reads_model = set(post_hoc_names(record)) & set(list_calibrators(reads_model=True))
     if reads_model and any(map(_unlike, record["runs"][0]["test"])):
         columns["ECE, unlike"] = "ece", _unlike

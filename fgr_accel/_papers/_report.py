@@ -12,6 +12,7 @@ from fgr_accel._papers._gather import (
     difference,
     headline,
     is_regression,
+    macro_f1_column,
     post_hoc_names,
     rows_of,
     shifted,
@@ -118,6 +119,7 @@ def _shifted_tables(record: Record, rows: list[Row]) -> list[str]:
     if not names:
         return []
     columns: dict[str, tuple[str, Selection]] = {title: (metric, shifted) for title, metric in _SHIFTED.items()}
+    columns |= macro_f1_column(rows)
     if 0 < sum(map(_shifted_without_jpeg, names)) < len(names):
         columns["ECE without JPEG"] = "ece", _shifted_without_jpeg
     table = []

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from fgr_accel._core.image_files import image_files
 from fgr_accel._core.plugins import load_plugin
-from fgr_accel._datasets import BENCHMARKS
+from fgr_accel._datasets import BENCHMARKS, Augment
 from fgr_accel.calibrators import calibrator_info
 from fgr_accel.data import CORRUPTIONS, EXTRA_CORRUPTIONS
 from fgr_accel.experiments._methods import METHODS, RECOMMENDED, check_method_args, method_info
@@ -102,10 +102,13 @@ class Config(pydantic.BaseModel):
     )
     mean: Several[float] | None = _model(None, "a value for each channel, for normalising; default: the model's own")
     std: Several[PositiveFloat] | None = _model(None, "a value for each channel, given with mean")
-    augment: Literal["none", "crop", "crop_flip", "alternating_flip", "resized_crop"] | None = _training(
+    augment: Augment | None = _training(
         None,
         "none, crop, crop_flip, alternating_flip or resized_crop; default: crop for digits, crop_flip up to 64 px, "
         "else resized_crop",
+    )
+    crop_padding: NonNegativeInt | None = _training(
+        None, "the largest shift of that crop, in pixels; default: 1/8 of the side, or 1/16 for alternating_flip"
     )
 
     model: str = _model("resnet10t", "any timm model, or transformers:HUB_ID", path=True)
@@ -152,8 +155,8 @@ class Config(pydantic.BaseModel):
     warmup_epochs: NonNegativeFloat = _training(0.5, "linear warm-up")
     milestones: Several[PositiveInt] = _training([], "epochs at which the rate drops tenfold; default: cosine decay")
     lr_decay: float | None = _training(None, "multiply the rate by this after each epoch; 1 keeps it", gt=0, le=1)
-    select: Literal["last", "ece", "accuracy", "worst_group"] = _training(
-        "last", "the epoch to keep: the last, or the best on validation data by ece, accuracy or worst_group"
+    select: Literal["last", "ece", "accuracy", "worst_group", "macro_f1"] = _training(
+        "last", "the epoch to keep: the last, or the best on validation data by ece, accuracy, worst_group or macro_f1"
     )
     clip_norm: NonNegativeFloat = _training(2.0, "largest gradient norm; 0 turns clipping off")
     mixed_precision: Literal["no", "fp16", "bf16"] | None = _training(
@@ -185,6 +188,10 @@ class Config(pydantic.BaseModel):
     save_checkpoint: bool = _scoring(True, "write each run's calibrated checkpoint and card")
     save_shifted: bool = _scoring(True, "keep the shifted predictions, and not only their metrics")
     workers: NonNegativeInt = _neither(4, "loader processes, for sets too large to keep in memory", describes="testing")
+    persistent_workers: bool = _training(
+        False, "keep those processes between epochs; this changes the random draws of their augmentation"
+    )
+    cudnn_benchmark: bool = _neither(True, "let cuDNN time its algorithms, and use the fastest")
     trackers: Several[str] = _neither([], "Accelerate trackers, such as tensorboard or wandb")
     push_to_hub: str | None = _neither(None, "a Hub repository, owner/name, for the calibrated checkpoint")
     public: bool = _neither(False, "make that repository public if it is new")

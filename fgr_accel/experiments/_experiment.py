@@ -99,6 +99,7 @@ class Experiment:
         Returns:
             An iterator over the config's pairs of a method's name and a seed.
         """
+        self._task.say(self._describe_plan())
         return self._require_block().enter_context(closing(self._unfinished(self._runs())))
 
     def train(self, method: str, seed: int) -> TrainedModel:
@@ -185,6 +186,12 @@ class Experiment:
         if self.config.push_to_hub is not None:
             (folder,) = first_seeds.values()
             self._task.say(push_to_hub(folder / "checkpoint", self.config.push_to_hub, private=not self.config.public))
+
+    def _describe_plan(self) -> str:
+        runs, config = self._runs(), self.config
+        most = sum(len(set(config.gamma)) if method_info(method).searches_gamma else 1 for method, _ in runs)
+        plan = f"Plan: {len(runs)} run(s) of {config.epochs} epochs"
+        return plan if most == len(runs) else f"{plan}, which take up to {most} trainings to choose --gamma"
 
     def _runs(self) -> list[Run]:
         return list(dict.fromkeys((method, seed) for seed in self.config.seed for method in self.config.method))

@@ -7,13 +7,14 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+import torch
 from accelerate.utils import broadcast_object_list, set_seed
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from fgr_accel._core.models import find_head, logits_of
 from fgr_accel.experiments import _state
-from fgr_accel.experiments._batches import EpochSampler, training_loader
+from fgr_accel.experiments._batches import TrainingBatches
 from fgr_accel.experiments._folder import RunFolder
 from fgr_accel.experiments._locks import exclusive
 from fgr_accel.experiments._method_info import Method
@@ -49,10 +50,8 @@ class Training:
         if isinstance(self.objective.loss, nn.Module):
             self.objective.loss.to(self.accelerator.device)
         self.rectifier = self._attach_rectifier(model)
-        self.sampler = EpochSampler(self.task, seed)
-        self.prepared, self.optimizer, self.loader = self.accelerator.prepare(
-            model, create_optimizer(model, self.config), training_loader(self.task, method, self.sampler)
-        )
+        self.batches = TrainingBatches(self.task, method, seed)
+        self.prepared, self.optimizer = self.accelerator.prepare(model, create_optimizer(model, self.config))
         self.model: nn.Module = self.accelerator.unwrap_model(self.prepared, keep_torch_compile=False)
 
     def _attach_rectifier(self, model: nn.Module) -> GradientRectifier | None:
@@ -76,6 +75,9 @@ class Training:
         with ExitStack() as held:
             if self.rectifier is not None:
                 held.callback(self.rectifier.remove)
+            if self.config.cudnn_benchmark:
+                held.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+                torch.backends.cudnn.benchmark = True
             held.enter_context(exclusive(self.path, self.accelerator))
             self._resume()
             for epoch in range(len(self.log), self.config.epochs):
@@ -102,8 +104,6 @@ class Training:
         began = time.perf_counter()
         penalty_name = penalty_at(self.config, self.method, epoch)
         # All randomness derives from the seed and the epoch, so no generator's state need be stored.
-        self.sampler.epoch, self.sampler.by_domain = epoch, penalty_name is not None
-        self.task.train.epoch = epoch
         set_seed(int(np.random.SeedSequence([self.seed, epoch, self.accelerator.process_index]).generate_state(1)[0]))
         if self.rectifier is not None:
             self.rectifier.set_epoch(epoch)
@@ -111,7 +111,13 @@ class Training:
             penalty = None
             if penalty_name is not None:
                 penalty = Penalty(penalty_name, self.config, self.model, hooks, regression=self.task.is_regression)
-            loss = self._train(epoch, penalty)
+            try:
+                loss = self._train(epoch, penalty)
+            except torch.OutOfMemoryError:
+                raise ValueError(
+                    f"{self.name} ran out of the device's memory. Halve --batch-size and double --accumulation, give "
+                    "--mixed-precision bf16, or leave this method out."
+                ) from None
         entry = {"epoch": epoch + 1, "loss": loss, **self.task.validate(self.prepared)}
         if self.rectifier is not None and epoch >= self.start_epoch:
             entry |= self.rectifier.stats(reset=True)
@@ -127,18 +133,21 @@ class Training:
                 head.train()
         total: Tensor | float = 0.0
         quiet = None if self.accelerator.is_local_main_process else True
-        for index, batch in enumerate(tqdm(self.loader, f"Epoch {epoch + 1}", leave=False, disable=quiet)):
-            rate = learning_rate(self.config, epoch + (index + 0.5) / len(self.loader))
+        batches = self.batches.of_epoch(epoch, by_domain=penalty is not None)
+        for index, batch in enumerate(
+            tqdm(batches, f"Epoch {epoch + 1}", len(self.batches), leave=False, disable=quiet)
+        ):
+            rate = learning_rate(self.config, epoch + (index + 0.5) / len(self.batches))
             for group in self.optimizer.param_groups:
                 group["lr"] = group["lr_scale"] * rate
             total = total + self._step(batch, penalty)
-        mean = float(self.accelerator.reduce(total, "mean")) / len(self.loader)
+        mean = float(self.accelerator.reduce(total, "mean")) / len(self.batches)
         if not math.isfinite(mean):
             raise ValueError(f"The loss became {mean} in epoch {epoch + 1}. Lower --lr.")
         return mean
 
     def _step(self, batch: Any, penalty: Penalty | None) -> Tensor:
-        (inputs, labels), domains = batch
+        inputs, labels, domains = batch
         criterion = self.objective.loss if self.rectifier is None else self.rectifier
         with self.accelerator.accumulate(self.prepared):
             inputs, labels = self.objective.mix(inputs, labels)

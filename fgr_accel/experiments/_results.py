@@ -18,7 +18,7 @@ from fgr_accel.predictions import Predictions
 from fgr_accel.report import markdown_table, plot_reliability
 
 # The scale and the decimals in tables of what a run records besides the metrics of the registry.
-_OTHER_METRICS = {"tpcr": (100, 2), "worst_group": (100, 1), "pearson": (100, 1), "mse": (1, 3)}
+_OTHER_METRICS = {"tpcr": (100, 2), "worst_group": (100, 1), "macro_f1": (100, 1), "pearson": (100, 1), "mse": (1, 3)}
 _KEYS_OF_RESULTS = {"test": UNCALIBRATED, "test_after_temperature": "temperature"}
 _UNCALIBRATED_COLUMNS = {"Accuracy %": "accuracy", "ECE %": "ece", "Conf. − acc. %": "overconfidence"}
 
@@ -65,6 +65,8 @@ def results_table(runs: Sequence[Mapping[str, Any]]) -> str:
     frame["images"] = frame.test_set.map(_kind_of_images)
     columns = {title: (UNCALIBRATED, metric) for title, metric in _UNCALIBRATED_COLUMNS.items()}
     columns["ECE after T %"] = "temperature", "ece"
+    if "macro_f1" in frame and frame.macro_f1.notna().all():
+        columns["Macro F1 %"] = UNCALIBRATED, "macro_f1"
     others = [name for name in frame.post_hoc.unique() if name not in _KEYS_OF_RESULTS.values()]
     titled = [*columns.items(), *((f"ECE, {post_hoc_title(name)} %", (name, "ece")) for name in others)]
 

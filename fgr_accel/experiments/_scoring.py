@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.metrics import f1_score
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -57,7 +58,7 @@ def score_test_sets(
         plain, outputs = _outputs(fitter, calibrators, compare, test_set)
         for name, output in outputs.items():
             calibrated = Predictions(logits=output.log_probs, labels=plain.labels)
-            metrics = summarise(calibrated, test_set.rows.images.groups, final=True)
+            metrics = summarise(calibrated, test_set.rows.images.groups, final=True, macro_f1=task.records_macro_f1)
             metrics["tpcr"] = tpcr(plain.logits, output.log_probs, from_logits=True)
             results.metrics[name][test_set.name] = metrics
             if output.unfamiliarity is not None:
@@ -114,11 +115,17 @@ def _summarise_unfamiliarity(values: Tensor) -> dict[str, float]:
     return {"mean": float(values.mean()), "above_2": float((values > 2).float().mean())}
 
 
-def summarise(predictions: Any, groups: Any = None, *, final: bool = False) -> dict[str, float]:
-    """The metrics that a run records. With `groups` [N, G], also the accuracy of the worst group."""
+def summarise(predictions: Any, groups: Any = None, *, final: bool = False, macro_f1: bool = False) -> dict[str, float]:
+    """The metrics that a run records. With `groups` [N, G], also the accuracy of the worst group.
+
+    As in WILDS, the macro F1 is the mean over the classes that occur in the labels.
+    """
     metrics = measure(predictions, names=recorded_metrics(final=final))
     del metrics["rows"]
     if groups is not None and groups.any():
         right = (predictions.logits.argmax(1) == predictions.labels).numpy()
         metrics["worst_group"] = min(float(right[group].mean()) for group in groups.T if group.any())
+    if macro_f1:
+        labels, predicted = predictions.labels.numpy(), predictions.logits.argmax(1).numpy()
+        metrics["macro_f1"] = float(f1_score(labels, predicted, labels=np.unique(labels), average="macro"))
     return metrics

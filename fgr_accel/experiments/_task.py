@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from fgr_accel._core.messages import encodable
+from fgr_accel._datasets import BENCHMARKS, RandomShift
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._first_release import Faults
 from fgr_accel.experiments._method_info import Method
@@ -16,6 +17,13 @@ from fgr_accel.experiments._objectives import Objective
 from fgr_accel.predictions import Predictions
 
 CLEAN, UNSEEN = "clean", "unseen"
+
+
+class TrainingSet(NamedTuple):
+    """Rows of inputs and labels, and the augmentation that is still to be applied to their batches."""
+
+    rows: Any
+    shift: RandomShift | None = None
 
 
 class TestSet(NamedTuple):
@@ -82,6 +90,11 @@ class Task(ABC):
         """What tables call a method on this task."""
         return method.title
 
+    @property
+    def records_macro_f1(self) -> bool:
+        benchmark = BENCHMARKS.get(self.config.data)
+        return self.config.select == "macro_f1" or (benchmark is not None and benchmark.scored_by_macro_f1)
+
     def say(self, text: str) -> None:
         """Print on the main process alone."""
         self.accelerator.print(encodable(text))
@@ -101,12 +114,15 @@ class Task(ABC):
         for name, rows in self.unseen.items():
             yield TestSet(f"{UNSEEN}/{name}", rows)
 
-    def training_set(self, method: Method) -> Any:
-        return self.train if method.dataset is None else method.dataset(self.train)
+    def training_set(self, method: Method) -> TrainingSet:
+        return TrainingSet(self.train if method.dataset is None else method.dataset(self.train))
 
-    def workers_for(self, rows: Any) -> int:
-        """The number of loader processes for `rows`."""
-        return 0 if getattr(rows, "in_memory", True) else self.config.workers
+    def loader_options(self, rows: Any) -> dict[str, Any]:
+        """The `DataLoader` arguments that suit `rows` and the device. MPS has no pinned memory."""
+        return {
+            "num_workers": 0 if getattr(rows, "in_memory", True) else self.config.workers,
+            "pin_memory": self.accelerator.device.type not in ("cpu", "mps"),
+        }
 
     def inputs(self, batch: Tensor) -> Tensor:
         """A batch of a validation or test set, as the model takes it."""

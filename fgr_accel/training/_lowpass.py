@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from fgr_accel._core.dct import jpeg_round_trip
+from fgr_accel._core.devices import to_device
 from fgr_accel.training._views import PixelView, as_list
 
 
@@ -85,7 +86,8 @@ class PrecomputedLowPass(DCTLowPass):
     """
 
     def _change(self, images: Tensor, uniform: np.ndarray) -> Tensor:
-        images[:, 0] = images[torch.arange(len(images)), torch.from_numpy(1 + self._quality_index(uniform))]
+        chosen = to_device(torch.from_numpy(1 + self._quality_index(uniform)), images.device)
+        images[:, 0] = images[torch.arange(len(images), device=images.device), chosen]
         return images
 
     def _check_first_batch(self, images: Tensor) -> None:

@@ -6,6 +6,7 @@ model_args: {pooled: 2}
 mean: [0.485, 0.456, 0.406]
 std: [0.229, 0.224, 0.225]
 gamma: 3
+crop_padding: 4
 
 reproduce:
   title: Tiny-ImageNet under corruptions

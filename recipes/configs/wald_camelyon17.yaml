@@ -21,6 +21,7 @@ warmup_epochs: 0
 weight_decay: 0.01
 decay_all: true
 clip_norm: 0
+select: accuracy
 save_checkpoint: false
 
 reproduce:

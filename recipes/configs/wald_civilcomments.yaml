@@ -13,6 +13,7 @@ lr: 1.0e-5
 lr_decay: null
 decay_all: false
 clip_norm: 1
+select: worst_group
 
 reproduce:
   title: Wald et al. on CivilComments

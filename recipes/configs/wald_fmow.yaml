@@ -10,6 +10,7 @@ optimizer: adam
 lr: 1.0e-4
 lr_decay: 0.96
 weight_decay: 0
+select: worst_group
 
 reproduce:
   title: Wald et al. on FMoW

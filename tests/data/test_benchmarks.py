@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from fgr_accel._datasets import BENCHMARKS, locate, write_miniature
+from fgr_accel._datasets import BENCHMARKS, locate, renumber_labels, write_miniature
 from fgr_accel._datasets._corrupted import Corrupted
 from fgr_accel._datasets._splits import load_splits
 
@@ -123,7 +123,7 @@ def test_slips_with_domains_and_spreadsheets(miniature):
 def table(**columns):
     buffer = io.BytesIO()
     Image.new("RGB", (8, 8)).save(buffer, "PNG")
-    rows = len(columns["label"])
+    rows = len(next(iter(columns.values())))
     content = {"image": [{"bytes": buffer.getvalue(), "path": None}] * rows, **columns}
     return datasets.Dataset.from_dict(content).cast_column("image", datasets.Image())
 
@@ -144,6 +144,45 @@ def test_the_hub_copy_of_camelyon17_may_name_its_hospitals(monkeypatch):
     }
     monkeypatch.setattr(datasets, "load_dataset", {BENCHMARKS["camelyon17"].hub: tables}.get)
     assert load_splits(locate("camelyon17", None)).validation.domains.tolist() == ["validation-center"] * 3
+
+
+def hub_copy(name, monkeypatch, **tables):
+    monkeypatch.setattr(datasets, "load_dataset", {BENCHMARKS[name].hub: tables}.get)
+    return locate(name, None)
+
+
+def test_the_hub_copy_of_cifar100_has_two_label_columns_and_a_misspelt_class(monkeypatch):
+    rows = table(coarse_label=[0] * 9, fine_label=[0, 1, 2] * 3).rename_column("image", "img")
+    rows = rows.cast_column("fine_label", datasets.ClassLabel(names=["couch", "cra", "crocodile"]))
+    source = hub_copy("cifar100", monkeypatch, train=rows, test=rows)
+    splits = load_splits(source)
+    known = {"known": ["crab", "crocodile", "couch"], "outputs": 3, "folder_order": "text"}
+    renumber_labels(source, [splits.test], splits.classes, **known)
+    assert splits.test.labels.tolist() == [2, 0, 1] * 3
+
+
+def test_the_hub_copy_of_office_home_is_one_split_with_a_domain_column(monkeypatch):
+    domains = np.repeat(["Art", "Clipart", "Product", "Real World"], 6).tolist()
+    rows = table(domain=domains, label=[0, 1] * 12).cast_column("label", datasets.ClassLabel(names=["Bed", "Bike"]))
+    splits = load_splits(hub_copy("office_home", monkeypatch, train=rows), test_domain="real_world")
+    assert set(splits.unseen["real_world"].domains) == {"Real World"}
+    assert [len(part) for part in splits.parts()] == [14, 2, 2, 6]
+
+
+def test_the_hub_copy_of_tiny_imagenet_meets_the_official_corrupted_set_by_name(tmp_path, monkeypatch):
+    goose, cat = ("n01855672", "n07646821"), "n02124075"  # the goose's official id is before the cat's, the Hub's after
+    rows = table(label=[0, 1] * 3).cast_column("label", datasets.ClassLabel(names=[cat, goose[1]]))
+    classes = load_splits(hub_copy("tiny_imagenet", monkeypatch, train=rows, valid=rows)).classes
+    monkeypatch.undo()
+    for name in (goose[0], cat):
+        (tmp_path / "folders" / "fog" / "1" / name).mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(tmp_path / "folders" / "fog" / "1" / name / "0.JPEG")
+    copy = table(label=[0, 1], corruption_name=["fog"] * 2, corruption_level=[1, 1])
+    copy.cast_column("label", datasets.ClassLabel(names=[goose[0], cat])).to_parquet(
+        tmp_path / "table" / "test.parquet"
+    )
+    for form in ("folders", "table"):
+        assert Corrupted(str(tmp_path / form), classes).cell("fog", 1).labels.tolist() == [1, 0]
 
 
 def test_corrupted_sets(miniature, tmp_path):

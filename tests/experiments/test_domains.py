@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
-    for name in ("office_home", "cifar10", "fmow", "civilcomments", "poverty"):
+    for name in ("office_home", "cifar10", "fmow", "iwildcam", "civilcomments", "poverty"):
         write_miniature(name, folder)
     return folder
 
@@ -89,6 +89,18 @@ def test_official_groups(root):
         parts = read_poverty(root / "poverty_v1.1", fold)[0]
         assert set(parts["test"].domains) == {country}
         assert not {country, held} & {*parts["train"].domains, *parts["validation"].domains}
+
+
+def test_iwildcam_is_scored_and_can_be_selected_by_macro_f1(root, tmp_path, capsys):
+    logits, labels = torch.eye(4)[[0, 0, 1, 3]], [0, 1, 1, 1]  # class 3 is predicted, but does not occur
+    metrics = summarise(Predictions(logits=logits, labels=labels), macro_f1=True)
+    assert metrics["macro_f1"] == pytest.approx((2 / 3 + 2 / 4) / 2)
+
+    folder = train(root, tmp_path, data="iwildcam", method="ce", epochs=3, lr=0.05, select="macro_f1")
+    assert "Macro F1 %" in capsys.readouterr().out
+    log = json.loads(next(folder.glob("*/*/log.json")).read_text())["epochs"]
+    (run,) = json.loads((folder / "results.json").read_text())["runs"]
+    assert run["validation"][0]["macro_f1"] == max(entry["macro_f1"] for entry in log)
 
 
 def test_isotonic_regression_pooled_and_robust():

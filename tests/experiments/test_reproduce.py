@@ -50,6 +50,7 @@ def test_every_config_runs_at_smoke_scale_and_is_valid_at_the_others(name, outpu
     assert all(set(record["config"]["compare"]) - {"temperature"} == set(run["post_hoc"]) for run in record["runs"])
     assert {run["corruptions"] for run in record["runs"]} <= {None, "official"}
     table = (output / f"{name}-smoke" / "results.md").read_text()
+    assert ("Macro F1" in table) == (name == "iwildcam")
     assert all(
         f"[{paper['ece']:g}]" in table
         for method, paper in record["published"].items()

@@ -102,9 +102,9 @@ def flags(command):
     }
 
 
-def run_hashes(config, scale):
+def run_hashes(config, scale, changes):
     """The hashes in a config's run folder names and training names. A constant stands for the data's digest."""
-    stored = read_settings(CONFIGS / f"{config}.yaml") | {"data_root": "data"}
+    stored = read_settings(CONFIGS / f"{config}.yaml") | {"data_root": "data"} | changes
     stored.setdefault("reproduce", {"title": config})
     if stored["reproduce"].get("study"):
         return {"settings": digest(Study(stored, scale, {}).settings.model_dump())[:16]}

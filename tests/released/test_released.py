@@ -15,6 +15,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 CHANGED_DEFAULTS = {
     ("GradientRectifier", "rho"): "None",  # None is 0.05 with DCTLowPass
 }
+# Configs that departed from their protocol, and the values that give their released runs again.
+CORRECTED_CONFIGS = {
+    "tiny_imagenet": {"crop_padding": None},
+    **{f"wald_{data}": {"select": "last"} for data in ("camelyon17", "fmow", "civilcomments")},
+}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 WIDER_NARGS = {None: ("?", "+", "*"), "?": ("*",), "+": ("*",)}
 
@@ -98,7 +103,9 @@ def test_flags(command):
 @pytest.mark.parametrize("config", record("hashes")["configs"])
 def test_run_hashes(config):
     released = record("hashes")["configs"][config]
-    assert {scale: observe.run_hashes(config, scale) for scale in released} == released
+    assert {
+        scale: observe.run_hashes(config, scale, CORRECTED_CONFIGS.get(config, {})) for scale in released
+    } == released
 
 
 def test_a_sweep_names_its_folders_as_before(tmp_path):

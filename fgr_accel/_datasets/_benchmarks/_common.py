@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,8 @@ class Benchmark:
         read: Reads such a folder.
         hub_domain_column: The column of the Hub copy that holds each image's domain.
         correct_hub_splits: Turns the Hub copy's splits into the official ones.
+        hub_class_names: The Hub copy's class names that differ from the official ones, each with the official one.
+        scored_by_macro_f1: Whether that is its official metric.
         write_miniature: Fills an empty folder with a tiny stand-in in the official layout, for tests and smoke runs.
         write_corrupted_miniature: The same for the corrupted test set.
     """
@@ -43,12 +45,17 @@ class Benchmark:
     read: Callable[[Path], Parts] | None = None
     hub_domain_column: str | None = None
     correct_hub_splits: Callable[[dict[str, Images]], dict[str, Images]] | None = None
+    hub_class_names: Mapping[str, str] = field(default_factory=dict)
+    scored_by_macro_f1: bool = False
     write_miniature: Callable[[Path], None] | None = None
     write_corrupted_miniature: Callable[[Path], None] | None = None
 
 
 def wilds_source(name: str) -> str:
-    return f'https://wilds.stanford.edu, or with wilds.get_dataset("{name}", download=True)'
+    return (
+        f'someone who has it, or from https://wilds.stanford.edu or wilds.get_dataset("{name}", download=True) if '
+        "their server is back (it was down for months in 2026: github.com/p-lambda/wilds/issues/174)"
+    )
 
 
 def has_all(*patterns: str) -> Callable[[Path], bool]:

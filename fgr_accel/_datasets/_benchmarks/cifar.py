@@ -81,6 +81,7 @@ CIFAR_100 = Benchmark(
     folder="cifar-100-python",
     source=_SOURCE,
     hub="uoft-cs/cifar100",
+    hub_class_names={"cra": "crab"},
     corrupted="CIFAR-100-C",
     recognises=lambda folder: (folder / "meta").is_file() and (folder / "train").is_file(),
     read=_read,

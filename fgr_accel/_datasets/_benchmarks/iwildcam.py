@@ -45,5 +45,6 @@ IWILDCAM = Benchmark(
     source=wilds_source("iwildcam"),
     recognises=_recognises,
     read=_read,
+    scored_by_macro_f1=True,
     write_miniature=_write_miniature,
 )

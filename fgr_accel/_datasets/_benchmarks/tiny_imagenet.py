@@ -11,6 +11,27 @@ from fgr_accel._datasets._images import Parts
 from fgr_accel.data import CORRUPTIONS
 
 _WNIDS = ("n02124075", "n01443537", "n01629819")  # of the miniature
+# For these classes, the Hub copy has the WordNet id of another sense of the same word. That changes their order too.
+_HUB_IDS = {
+    "n02666347": "n02666196",
+    "n03373237": "n02190166",
+    "n04465666": "n04465501",
+    "n04598010": "n04597913",
+    "n07056680": "n04067472",
+    "n07646821": "n01855672",
+    "n07647870": "n03250847",
+    "n07657664": "n07579787",
+    "n07975909": "n02206856",
+    "n08496334": "n02730930",
+    "n08620881": "n03976657",
+    "n08742578": "n02085620",
+    "n12520864": "n02906734",
+    "n13001041": "n07734744",
+    "n13652335": "n03804744",
+    "n13652994": "n02999410",
+    "n13719102": "n01945685",
+    "n14991210": "n07747607",
+}
 
 
 def _read(folder: Path) -> Parts:
@@ -46,6 +67,7 @@ TINY_IMAGENET = Benchmark(
     folder="tiny-imagenet-200",
     source="http://cs231n.stanford.edu/tiny-imagenet-200.zip",
     hub="zh-plus/tiny-imagenet",
+    hub_class_names=_HUB_IDS,
     corrupted="Tiny-ImageNet-C",
     recognises=has_all("wnids.txt", "val/val_annotations.txt", "val/images/*.JPEG"),
     read=_read,

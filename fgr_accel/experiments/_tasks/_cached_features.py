@@ -12,7 +12,7 @@ from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._features import FeatureCache, HeadOnImages, check_linear_head
 from fgr_accel.experiments._identity import PREPROCESSING
 from fgr_accel.experiments._method_info import Method
-from fgr_accel.experiments._task import Scores
+from fgr_accel.experiments._task import Scores, TrainingSet
 from fgr_accel.experiments._tasks._images import ImageTask
 from fgr_accel.training import PrecomputedLowPass
 
@@ -41,9 +41,9 @@ class CachedFeatureTask(ImageTask):
     def new_model(self) -> nn.Module:
         return self._cache.new_head(reset=self.config.checkpoint is None)
 
-    def training_set(self, method: Method) -> Any:
+    def training_set(self, method: Method) -> TrainingSet:
         filters = method.view is not None and method.view.filters
-        return self._cache.dataset(self.train, self.config.quality if filters else [])
+        return TrainingSet(self._cache.dataset(self.train, self.config.quality if filters else []))
 
     def training_inputs(self, batch: Tensor) -> Tensor:
         return batch

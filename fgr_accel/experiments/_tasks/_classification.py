@@ -23,7 +23,8 @@ class ClassificationTask(Task):
         return method.make_objective(self.config.method_args, gamma, counts)
 
     def validate(self, model: nn.Module) -> dict[str, float]:
-        return summarise(predict(self, model, TestSet("validation", self.validation)), self.validation.images.groups)
+        predictions = predict(self, model, TestSet("validation", self.validation))
+        return summarise(predictions, self.validation.images.groups, macro_f1=self.records_macro_f1)
 
     def describe_validation(self, metrics: Mapping[str, float]) -> str:
         return (

@@ -22,6 +22,7 @@ from fgr_accel._datasets import (
     Images,
     Pixels,
     Splits,
+    Unshifted,
     data_name,
     find_folder,
     load_splits,
@@ -35,9 +36,10 @@ from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._first_release import find_faults
 from fgr_accel.experiments._identity import LEFT_OUT, digest
 from fgr_accel.experiments._leaks import SplitDigests
+from fgr_accel.experiments._method_info import Method
 from fgr_accel.experiments._methods import method_info
 from fgr_accel.experiments._model import ModelSource
-from fgr_accel.experiments._task import Scores, TestSet
+from fgr_accel.experiments._task import Scores, TestSet, TrainingSet
 from fgr_accel.experiments._tasks._classification import ClassificationTask
 from fgr_accel.hub import Checkpoint, ImageDigests, output_count, save_calibrated
 from fgr_accel.training import DCTLowPass, GradientRectifier
@@ -85,7 +87,7 @@ class ImageTask(ClassificationTask):
         config.model, config.image_size = self.source.name(), self.preprocessing.input_size[-1]
         config.augment = config.augment or _default_augmentation(config.data, self.preprocessing.input_size[-1])
 
-        self.train = Pixels(train, self.preprocessing, config.augment)
+        self.train = Pixels(train, self.preprocessing, config.augment, config.crop_padding)
         self.validation, self.test = Pixels(validation, self.preprocessing), Pixels(test, self.preprocessing)
         self.unseen = {name: Pixels(part, self.preprocessing) for name, part in zip(splits.unseen, unseen, strict=True)}
         self._image_digests = SplitDigests(accelerator)
@@ -188,6 +190,11 @@ class ImageTask(ClassificationTask):
                 if self.class_match is not None:
                     images.labels = self.class_match.outputs[images.labels]
                 yield TestSet(f"{name}/{severity}", Pixels(images, self.preprocessing))
+
+    def training_set(self, method: Method) -> TrainingSet:
+        if method.dataset is not None:  # its views are made from the shifted image
+            return super().training_set(method)
+        return TrainingSet(Unshifted(self.train), self.train.shift)
 
     def inputs(self, batch: Tensor) -> Tensor:
         return normalise(batch, self.preprocessing)
