@@ -1,7 +1,8 @@
 """The page of this metric's Space."""
 
-import evaluate
-from evaluate.utils import launch_gradio_widget
+from pathlib import Path
+
+from fgr_accel.metrics._space_page import launch
 
 if __name__ == "__main__":
-    launch_gradio_widget(evaluate.load("./tpcr.py"))
+    launch("tpcr", Path(__file__).with_name("README.md"))
