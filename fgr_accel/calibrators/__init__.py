@@ -31,6 +31,7 @@ from fgr_accel.calibrators._validation import (
     cross_validate,
     fit_on as fit_on,
     full_scores as full_scores,
+    was_fitted_on as was_fitted_on,
 )
 
 __all__ = [

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._core.arrays import Scores, Values
+from fgr_accel._core.arrays import Array, Scores, Values
 from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel._core.devices import float64_device
 from fgr_accel._core.files import StrPath
 from fgr_accel._core.models import logits_of, weights_digest
 from fgr_accel._core.torch_private import KeepsDtypes
 from fgr_accel.calibrators import _rows
+from fgr_accel.calibrators._fitted_rows import row_keys
 from fgr_accel.calibrators._rows import Rows
 from fgr_accel.calibrators._storage import register_kind, save_calibrator
 from fgr_accel.calibrators._tensors import as_logits, keep_top, row_blocks, two_columns
@@ -92,6 +93,7 @@ class Calibrator(KeepsDtypes):
     max_scores = 2_000_000_000
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    _fitted_rows: Array | None = None  # not saved
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         super().__init_subclass__()
@@ -173,6 +175,7 @@ class Calibrator(KeepsDtypes):
         stored = None if zero_logit is None else torch.tensor(zero_logit, dtype=torch.float64, device=matrix.device)
         self.register_buffer("zero_logit", stored)
         self.weights_digest = None if model is None else weights_digest(model)
+        self._fitted_rows = row_keys(matrix)
         return self.to(scores.matrix.device)
 
     def forward(self, logits: Tensor) -> Tensor:

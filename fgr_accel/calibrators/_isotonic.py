@@ -13,6 +13,8 @@ from fgr_accel.calibrators._temperature_solver import fit_inverse_temperature
 from fgr_accel.calibrators._tensors import beside, normalise_mapped, tiny, widened
 from fgr_accel.metrics import class_columns
 
+_FLOOR = 0.1  # as a share of the calibrated probability of a class that was rounded to 0
+
 
 class Isotonic(Calibrator, kind="isotonic"):
     """The non-decreasing map of probabilities with the least squared error; rows are then normalised.
@@ -79,6 +81,9 @@ class Isotonic(Calibrator, kind="isotonic"):
             high = probs > 0.5
             minus_one = -probs.masked_fill(high, 0).sum(1, keepdim=True).expand_as(probs)
             mapped = torch.where(high, _interpolate(self.knots - 1, self.values, minus_one), mapped)
+        if zero_logit is not None and self.settings["after_temperature"]:
+            # The lowest step may have had no label by chance, but the zeros together have a known share of them.
+            mapped = torch.maximum(mapped, beside(_FLOOR * (zero_logit * self.inverse_temperature).exp(), mapped))
         return normalise_mapped(mapped, log_probs)
 
     def summary(self) -> str:

@@ -2,11 +2,13 @@
 
 import copy
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fgr_accel._core.arrays import IGNORE
+from fgr_accel._core.arrays import IGNORE, Array
 from fgr_accel.calibrators._base import Calibrator
+from fgr_accel.calibrators._fitted_rows import matching_rows
 from fgr_accel.calibrators._on_images import logits_are_not_enough
 from fgr_accel.calibrators._tensors import fold_numbers
 from fgr_accel.metrics import scores_of
@@ -24,6 +26,13 @@ def fit_on(calibrator: Calibrator, predictions: Predictions) -> Calibrator:
 def apply_to(calibrator: Calibrator, predictions: Predictions) -> Predictions:
     """The predictions, with the calibrated log-probabilities as their logits."""
     return with_logits(predictions, log_probabilities(calibrator, *full_scores(predictions)))
+
+
+def was_fitted_on(calibrator: Calibrator, predictions: Predictions) -> Array:
+    """A mask [N] of the rows whose very scores `calibrator` was fitted on. A loaded calibrator knows of none."""
+    if predictions.confidences is not None:
+        return np.zeros(len(predictions), bool)
+    return matching_rows(calibrator._fitted_rows, full_scores(predictions)[0])
 
 
 def cross_validate(calibrator: Calibrator, predictions: Predictions, folds: int = 5, seed: int = 0) -> Predictions:

@@ -70,6 +70,7 @@ class Job:
 
     def save(self, calibrator: Calibrator, evaluation: Evaluation | None) -> None:
         """Write the checkpoint, and say what became of the old one and who will apply the calibrator."""
+        source = self.arguments.source
         contents = Contents(
             self.model,
             calibrator,
@@ -79,6 +80,7 @@ class Job:
             fitted_on=f"{self.rows:,} images of {self.data_name}",
             evaluation=evaluation,
             digests=ImageDigests(trained=self.checkpoint.digests.trained, calibrated=self.digests[: self.rows]),
+            metadata={} if Path(source).expanduser().exists() else {"base_model": source},
             source=self.checkpoint.folder,
         )
         kept = write_checkpoint(contents, self.out, fold=self.arguments.fold, keep_replaced=True)

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,24 @@ def merge_cards(own: str, ours: str, first: bool = False) -> str:
     merged = added | metadata | {"tags": list(dict.fromkeys(tags))}
     merged.pop("model-index", None)
     return _join(merged | ({"model-index": [models[0] | {"results": results}, *models[1:]]} if results else {}), text)
+
+
+def with_metadata(card: str, metadata: Mapping[str, Any]) -> str:
+    """The card with these keys of its YAML block set."""
+    own, text = _split(card)
+    try:
+        return _join(own | dict(metadata), text)
+    except yaml.YAMLError:
+        raise ValueError(f"metadata must hold only strings, numbers, lists and dicts, got {metadata!r}.") from None
+
+
+def for_repository(card: str, repo_id: str) -> str:
+    """The card as it is pushed. A model that goes back to where it came from is not its own base model."""
+    card = card.replace(PLACEHOLDER, repo_id)
+    metadata, text = _split(card)
+    if metadata.get("base_model") != repo_id:
+        return card
+    return _join({key: value for key, value in metadata.items() if key != "base_model"}, text)
 
 
 def _eval_results(evaluation: dict[str, Any]) -> list[EvalResult]:

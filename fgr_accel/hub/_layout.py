@@ -7,6 +7,7 @@ WEIGHTS, CONFIG, PROCESSOR = "model.safetensors", "config.json", "preprocessor_c
 CARD, RESULTS, DIAGRAM = "README.md", "calibration.json", "reliability.png"
 UNFOLDED, DIGESTS = "unfolded.safetensors", "image_digests.safetensors"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+PICKLED_WEIGHTS = "pytorch_model.bin"  # never written here, but timm pushes one beside the safetensors
 
 # Only these travel to the Hub and back.
 PUBLISHED = (CONFIG, WEIGHTS, CALIBRATOR, PROCESSOR, RESULTS, DIAGRAM, CARD)

@@ -1,13 +1,17 @@
 """Checkpoint folders to the Hub and back."""
 
 import contextlib
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from fgr_accel._core.files import StrPath
 from fgr_accel._core.folders import restore_if_interrupted
 from fgr_accel.calibrators import load_calibrator
-from fgr_accel.hub._layout import ADAPTER_CONFIG, CALIBRATOR, CARD, CONFIG, PUBLISHED, WEIGHTS
+from fgr_accel.hub._layout import ADAPTER_CONFIG, CALIBRATOR, CARD, CONFIG, PICKLED_WEIGHTS, PUBLISHED, WEIGHTS
+
+_LOG_IN = "Pushing needs one with write access: run `hf auth login`, or set HF_TOKEN."
 
 
 def locate(source: StrPath, needed: Sequence[str], revision: str | None, token: str | None) -> Path:
@@ -69,19 +73,44 @@ def _lacks(repo_id: str, name: str) -> str:
 
 
 def check_push(repo_id: str, token: str | None) -> None:
+    """Ask the Hub about the token before long work, and raise a ValueError if the push is sure to fail.
+
+    The scopes of a fine-grained token are not checked. If the Hub cannot be asked, this warns.
+    """
+    from huggingface_hub import HfApi, errors
+
+    _require_token(repo_id, token)
+    try:
+        with _connection_errors():
+            account = HfApi(token=token, library_name="fgr-accel").whoami()
+    except OSError as error:
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 401:
+            raise ValueError(f"The Hub does not accept the token. {_LOG_IN}") from None
+        warnings.warn(f"The Hub token could not be checked, so the push may fail ({error})", stacklevel=2)
+        return
+    role = ((account.get("auth") or {}).get("accessToken") or {}).get("role")
+    if role == "read":
+        raise ValueError(f"The Hub token can only read. {_LOG_IN}")
+    owners = [account["name"], *(organisation["name"] for organisation in account.get("orgs") or [])]
+    owner = repo_id.rpartition("/")[0]
+    if role == "write" and owner and owner.lower() not in map(str.lower, owners):
+        raise ValueError(f"The Hub token cannot push to {owner}. Name a repository of {' or '.join(owners)}.")
+
+
+def _require_token(repo_id: str, token: str | None) -> None:
     from huggingface_hub import get_token
     from huggingface_hub.utils import validate_repo_id
 
     validate_repo_id(repo_id)
     if not (token or get_token()):
-        raise ValueError("Pushing needs a Hub token with write access. Run `hf auth login`, or set HF_TOKEN.")
+        raise ValueError(f"There is no Hub token. {_LOG_IN}")
 
 
 def push_to_hub(folder: StrPath, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
     """Send a checkpoint folder to the Hub in one commit.
 
     Only the checkpoint's own files are sent, and never its digests of images. Text that the repository's card
-    already has is kept.
+    already has is kept. An earlier pytorch_model.bin is removed, with a warning.
 
     Args:
         folder: A folder that `save_calibrated`, `fgr-accel calibrate` or the recipe wrote.
@@ -97,29 +126,44 @@ def push_to_hub(folder: StrPath, repo_id: str, *, private: bool = True, token: s
     for name in (CONFIG, WEIGHTS):
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder} has no {name}. Write the folder with save_calibrated first.")
-    check_push(repo_id, token)
-    try:
+    _require_token(repo_id, token)
+    with _connection_errors():
         return _commit(folder, repo_id, private, token)
+
+
+@contextlib.contextmanager
+def _connection_errors() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         # The HTTP client's errors are no OSError, and which client it is depends on huggingface_hub's version.
         if isinstance(error, OSError) or not type(error).__module__.startswith("httpx"):
             raise
-        raise ConnectionError(f"The connection to the Hub failed ({error!r}). Push again.") from None
+        raise ConnectionError(f"The connection to the Hub failed ({error!r}). Try again.") from None
 
 
 def _commit(folder: Path, repo_id: str, private: bool, token: str | None) -> str:
-    from huggingface_hub import CommitOperationAdd, HfApi, errors
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
 
-    from fgr_accel.hub._card import PLACEHOLDER, merge_cards
+    from fgr_accel.hub._card import for_repository, merge_cards
 
     api = HfApi(token=token, library_name="fgr-accel")
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
     files: dict[str, Path | bytes] = {name: folder / name for name in PUBLISHED if (folder / name).is_file()}
     if CARD in files:
-        card = (folder / CARD).read_text(encoding="utf-8-sig").replace(PLACEHOLDER, repo_id)
+        card = for_repository((folder / CARD).read_text(encoding="utf-8-sig"), repo_id)
         with contextlib.suppress(errors.RemoteEntryNotFoundError, errors.RevisionNotFoundError):
             published = Path(api.hf_hub_download(repo_id, CARD, force_download=True))
             card = merge_cards(published.read_text(encoding="utf-8-sig"), card)
         files[CARD] = card.encode()
-    operations = [CommitOperationAdd(name, content) for name, content in files.items()]
-    return api.create_commit(repo_id, operations, commit_message="Add the model with its calibrator").commit_url
+    operations: list[Any] = [CommitOperationAdd(name, content) for name, content in files.items()]
+    if outdated := api.file_exists(repo_id, PICKLED_WEIGHTS):
+        operations.append(CommitOperationDelete(PICKLED_WEIGHTS))
+    commit = api.create_commit(repo_id, operations, commit_message="Add the model with its calibrator")
+    if outdated:
+        warnings.warn(
+            f"Removed {PICKLED_WEIGHTS} from {repo_id}, since it may hold other weights than the new {WEIGHTS}. The "
+            "repository's earlier commits still have it.",
+            stacklevel=3,
+        )
+    return commit.commit_url

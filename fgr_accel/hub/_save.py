@@ -3,6 +3,7 @@
 import copy
 import itertools
 import shutil
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from fgr_accel._core.files import StrPath, write_json
 from fgr_accel._core.folders import atomic_files, restore_if_interrupted
 from fgr_accel._core.models import unwrap, weights_digest
 from fgr_accel._core.preprocessing import Preprocessing
-from fgr_accel.calibrators import Calibrator, Folded, apply_to
+from fgr_accel.calibrators import Calibrator, Folded, apply_to, was_fitted_on
 from fgr_accel.hub._card_metrics import Evaluation, stored_results, subject
 from fgr_accel.hub._checkpoint import TRAINED_ON
 from fgr_accel.hub._fold import fold_into
@@ -58,6 +59,7 @@ def save_calibrated(
     evaluation: Predictions | tuple[Predictions, Predictions] | None = None,
     evaluated_on: str = "held-out images",
     digests: ImageDigests | None = None,
+    metadata: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a model, its calibrator and a model card. Plain timm or transformers still loads the folder.
 
@@ -76,10 +78,11 @@ def save_calibrated(
         fitted_on: A description of the calibration data, for the card.
         evaluation: The uncalibrated model's predictions on images that fitted nothing, for the card's table and
             diagram. For a calibrator that looks at the model, a pair: the predictions of the model, and those of
-            `Calibrated`.
+            `Calibrated`. Rows that the calibrator was just fitted on are left out, with a warning.
         evaluated_on: A description of those images.
         digests: The images that the model was trained and calibrated on, so that commands know them again. Default:
             the training images that are on record for this model.
+        metadata: Keys for the card's YAML block, such as `license`, `base_model` and `datasets`.
 
     Example:
         >>> import timm
@@ -95,6 +98,8 @@ def save_calibrated(
         evaluation = evaluation, apply_to(calibrator, evaluation)
     if labels is None and evaluation is not None:
         labels = evaluation[0].classes
+    if evaluation is not None:
+        evaluation = _without_fitted_rows(*evaluation, calibrator)
     contents = Contents(
         model,
         calibrator,
@@ -104,6 +109,7 @@ def save_calibrated(
         fitted_on=fitted_on,
         evaluation=None if evaluation is None else Evaluation(*evaluation, evaluated_on),
         digests=digests,
+        metadata=metadata,
     )
     write_checkpoint(contents, Path(folder), fold=fold)
 
@@ -125,6 +131,7 @@ class Contents:
     fitted_on: str | None = None
     evaluation: Evaluation | None = None
     digests: ImageDigests | None = None
+    metadata: Mapping[str, Any] | None = None
     source: Path | None = None
 
 
@@ -184,8 +191,23 @@ def write_checkpoint(contents: Contents, folder: Path, *, fold: bool, keep_repla
         elif earlier is not None and (earlier / DIAGRAM).is_file():
             shutil.copyfile(earlier / DIAGRAM, scratch / DIAGRAM)
         write_json(scratch / RESULTS, "calibration", results)
-        (scratch / CARD).write_text(_card(results, folder, contents.source), encoding="utf-8")
+        (scratch / CARD).write_text(_card(results, folder, contents), encoding="utf-8")
     return kept
+
+
+def _without_fitted_rows(
+    before: Predictions, after: Predictions, calibrator: Calibrator
+) -> tuple[Predictions, Predictions] | None:
+    fitted = was_fitted_on(calibrator, before)
+    if not fitted.any():
+        return before, after
+    outcome = "has no results" if fitted.all() else "leaves them out"
+    warnings.warn(
+        f"The calibrator was fitted on {fitted.sum():,} of the {len(before):,} rows of evaluation=, so the card "
+        f"{outcome}. Evaluate on images that fitted nothing.",
+        stacklevel=3,
+    )
+    return None if fitted.all() else (before[~fitted], after[~fitted])
 
 
 def _checked_preprocessing(model: Any, given: Any) -> Preprocessing | None:
@@ -263,9 +285,9 @@ def _method(calibrator: Calibrator) -> str:
     return calibrator.kind + (f"({', '.join(parts + options)})" if parts or options else "")
 
 
-def _card(results: dict[str, Any], folder: Path, source: Path | None) -> str:
-    from fgr_accel.hub._card import merge_cards, new_card
+def _card(results: dict[str, Any], folder: Path, contents: Contents) -> str:
+    from fgr_accel.hub._card import merge_cards, new_card, with_metadata
 
-    own = next((place / CARD for place in (folder, source) if place and (place / CARD).is_file()), None)
+    own = next((place / CARD for place in (folder, contents.source) if place and (place / CARD).is_file()), None)
     text = "" if own is None else own.read_text(encoding="utf-8-sig")
-    return merge_cards(text, new_card(results), first=own != folder / CARD)
+    return with_metadata(merge_cards(text, new_card(results), first=own != folder / CARD), contents.metadata or {})

@@ -51,7 +51,7 @@ def load_weights_file(
     architecture = model or arguments.get("model") or stored.get("arch")
     if not isinstance(architecture, str):
         raise UnnamedArchitectureError(f"{path} does not name its architecture. Give it with --model.")
-    if arguments.get("multi_label") or "multi" in str(arguments.get("task")):
+    if arguments.get("task") == "multilabel":  # train.py's --task, from timm 1.0.32 on
         raise ValueError(f"{path} is a multi-label model, with a sigmoid for each class. Calibrators apply a softmax.")
     if arguments.get("class_map") and not named:
         raise ValueError(f"The model was trained with the class map {arguments['class_map']}. Give that as --labels.")

@@ -36,11 +36,9 @@ def test_rounded_probabilities_give_a_calibrator_for_both_forms(name, tmp_path):
     calibrator.save(tmp_path / "calibrator.safetensors")
     calibrator = load_calibrator(tmp_path)
     clean = create_calibrator(name).fit(LOGITS, LABELS, domains=DOMAINS)
-    # Isotonic regression may give its lowest step the value 0, and rounding puts more rows on that step.
-    allowed = 1.1 if name == "isotonic_temperature" else 1.04
     for probs in (NEW.softmax(1), rounded(NEW, 3)):
         calibrated = calibrator.predict_proba(probs, from_logits=False)
-        assert nll(calibrated, NEW_LABELS) < allowed * nll(clean.predict_proba(NEW), NEW_LABELS)
+        assert nll(calibrated, NEW_LABELS) < 1.04 * nll(clean.predict_proba(NEW), NEW_LABELS)
         assert ece(calibrated, NEW_LABELS) < 0.04
 
 

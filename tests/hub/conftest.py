@@ -45,13 +45,29 @@ class Hub(BaseHTTPRequestHandler):
         if action == "preupload":
             files = json.loads(body)["files"]
             return self.answer({"files": [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in files]})
-        files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+        if name == "me/dropped":
+            self.close_connection = True
+            return None
         commits = server.commits[name]
-        commits.append(commits[-1] | {file["path"]: base64.b64decode(file["content"]) for file in files})
+        commits.append(dict(commits[-1]))
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                commits[-1][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del commits[-1][line["value"]["path"]]
         number = f"{len(commits) - 1:040x}"
         return self.answer({"commitUrl": f"{server.url}/{name}/commit/{number}", "commitOid": number})
 
+    def whoami(self):
+        token = self.headers["Authorization"].removeprefix("Bearer ")
+        role = {"test": "write", "reader": "read", "scoped": "fineGrained"}.get(token)
+        if role is None:
+            return self.answer({"error": "refused"}, 429 if token == "hasty" else 401)
+        return self.answer({"name": "me", "orgs": [{"name": "Lab"}], "auth": {"accessToken": {"role": role}}})
+
     def do_GET(self):
+        if self.path == "/api/whoami-v2":
+            return self.whoami()
         match = re.match(r"/(.+)/resolve/(\w+)/(.+)", self.path)
         if not match or match[1] not in self.server.commits:
             return self.answer({}, 404, X_Error_Code="RepoNotFound")

@@ -14,7 +14,7 @@ from torch import nn
 from fgr_accel import Calibrated, load_calibrated, save_calibrated
 from fgr_accel.cli import main
 from fgr_accel.hub import Preprocessing, load_checkpoint
-from tests.hub.models import DATA_CONFIG, NAMES, PHOTO, fitted, make
+from tests.hub.models import DATA_CONFIG, NAMES, PHOTO, SMALL_RESNET, fitted, make
 
 IMAGES = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 SIZE = {"height": 16, "width": 24}
@@ -207,3 +207,13 @@ def test_predict_refuses_a_model_that_gives_nan(tmp_path, capsys):
     assert main(["predict", str(tmp_path), str(tmp_path / "photo.png"), "--json"]) == 1
     printed, messages = capsys.readouterr()
     assert (printed, "gives NaN" in messages) == ("", True)
+
+
+def test_a_checkpoint_of_timms_multilabel_task_is_refused(tmp_path):
+    stored = {"state_dict": make("timm")[0].state_dict()}
+    settings = {"model": "resnet10t", "model_kwargs": SMALL_RESNET}
+    torch.save(stored | {"args": settings | {"task": "multilabel"}}, tmp_path / "multi.pth.tar")
+    with pytest.raises(ValueError, match="multi-label model"):
+        load_checkpoint(tmp_path / "multi.pth.tar")
+    torch.save(stored | {"args": settings | {"task": "multiclass"}}, tmp_path / "single.pth.tar")
+    assert load_checkpoint(tmp_path / "single.pth.tar").num_classes == 3

@@ -9,6 +9,7 @@ from fgr_accel import Calibrated, save_calibrated
 from fgr_accel.cli import main
 from fgr_accel.hub import ImageDigests
 from fgr_accel.predictions import Predictions
+from tests.cli.helpers import checkpoint_and_photos
 from tests.helpers import ROOT, python, synthetic
 from tests.hub.models import NAMES, SMALL_RESNET, fitted, make
 
@@ -17,6 +18,7 @@ import json, pytest, timm, torch
 from fgr_accel import load_calibrated
 from fgr_accel.calibrators import TemperatureScaling
 from fgr_accel.cli import main
+from fgr_accel.hub import check_push, push_to_hub
 
 images = torch.ones(1, 3, 16, 16)
 assert main(["push", "timm", "me/timm"]) == 0
@@ -33,6 +35,22 @@ assert load_calibrated("me/timm", revision=f"{1:040x}")(images).tolist() == outp
 for source, message in (("me/bare", "has no calibrator.safetensors"), ("me/absent", "Check the name")):
     with pytest.raises(OSError, match=message):
         load_calibrated(source)
+
+for repo_id, token in (("me/new", None), ("lab/new", None), ("new", None), ("others/new", "scoped")):
+    check_push(repo_id, token)
+refusals = ("me/new", "reader", "only read"), ("me/new", "old", "not accept"), ("others/new", None, "me or Lab")
+for repo_id, token, message in refusals:
+    with pytest.raises(ValueError, match=message):
+        check_push(repo_id, token)
+with pytest.warns(UserWarning, match="could not be checked"):
+    check_push("me/new", "hasty")
+with pytest.raises(ConnectionError, match="Try again"):
+    push_to_hub("timm", "me/dropped")
+
+assert main("calibrate me/transformers-source --data photos --method none --out derived".split()) == 0
+with pytest.warns(UserWarning, match="Removed pytorch_model.bin"):
+    push_to_hub("derived", "me/transformers-source")
+push_to_hub("derived", "me/derived")
 print(json.dumps(outputs))
 """
 
@@ -47,11 +65,14 @@ def test_there_and_back(hub, tmp_path):
         (tmp_path / host / "secret.txt").write_text("stays here")
         expected[host] = Calibrated(model, calibrator)(torch.ones(1, 3, 16, 16)).tolist()
     hub.commits = {"me/bare": [{}], "me/transformers": [{"README.md": b"---\nlicense: mit\n---\nWritten on the Hub\n"}]}
+    source = {path.name: path.read_bytes() for path in (tmp_path / "transformers").iterdir()}
+    hub.commits["me/transformers-source"] = [source | {"pytorch_model.bin": b"older weights"}]
+    checkpoint_and_photos(tmp_path, 15)
 
     outputs = json.loads(python("-c", JOURNEY, env=hub.environment, cwd=tmp_path).splitlines()[-1])
     assert outputs["timm"] == expected["timm"]
     assert outputs["transformers"][0] == pytest.approx(expected["transformers"][0], abs=1e-5)
-    assert hub.private == {"me/timm": True, "me/transformers": False}
+    assert (hub.private["me/timm"], hub.private["me/transformers"]) == (True, False)
     assert (len(hub.commits["me/timm"]), len(hub.commits["me/transformers"])) == (3, 2)
     unsent = {path.name for path in (tmp_path / "timm").iterdir()} ^ set(hub.commits["me/timm"][1])
     assert unsent == {"secret.txt", "image_digests.safetensors"}
@@ -59,6 +80,10 @@ def test_there_and_back(hub, tmp_path):
     for text in ("license: mit", "Written on the Hub", 'load_calibrated("me/transformers")', "model-index", "folded"):
         assert text in card
     assert b"model-index" not in hub.commits["me/timm"][2]["README.md"]
+    before, after = hub.commits["me/transformers-source"]
+    assert before.keys() - after.keys() == {"pytorch_model.bin"}
+    assert b"base_model" not in after["README.md"]
+    assert b"base_model: me/transformers-source\n" in hub.commits["me/derived"][1]["README.md"]
 
 
 def test_the_recipe_pushes(hub, tmp_path):
