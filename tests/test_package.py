@@ -2,6 +2,7 @@ import doctest
 import importlib
 import inspect
 import re
+from typing import NoReturn
 
 import pytest
 import torch
@@ -50,6 +51,8 @@ def test_docstrings_describe_every_argument_and_the_result(name):
     missing = []
     for title, function, text in functions_of(name, CALLABLES[name]):
         signature, text = inspect.signature(function), text or ""
+        if signature.return_annotation is NoReturn:  # an inherited method that this class refuses
+            continue
         for argument in signature.parameters.keys() - {"self", "cls"}:
             if not re.search(rf"^\s*(\w+, )*\**{argument}(, \w+)*:", text, re.MULTILINE):
                 missing.append(f"{title}: {argument}")

@@ -1,7 +1,7 @@
 """The interface of calibrators that are fitted on a model and images."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +59,7 @@ class ImageCalibrator(Calibrator):
         """
         raise NotImplementedError(f"{type(self).__name__} must implement fit_images(model, loader, progress).")
 
-    def fit_values(self, rows: Rows) -> dict[str, Tensor | float]:
+    def fit_values(self, rows: Rows) -> NoReturn:
         """Refuse `rows` of logits, which are not enough for this kind of calibrator."""
         raise logits_are_not_enough(self)
 

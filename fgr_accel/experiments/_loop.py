@@ -45,7 +45,7 @@ class Training:
 
         self.accelerator.free_memory()
         set_seed(seed)
-        model = self.task.new_model()
+        model = self.task.new_model().to(self.accelerator.device)
         self.objective = self.task.objective(method, gamma)
         if isinstance(self.objective.loss, nn.Module):
             self.objective.loss.to(self.accelerator.device)

@@ -1,6 +1,7 @@
 """Devices, batches, threads, several processes and `--import`. tests/device has the commands on a device."""
 
 import collections
+import os
 import socket
 import sys
 import threading
@@ -80,10 +81,10 @@ def test_two_processes_calibrate_as_one_does(tmp_path, capsys):
     one, two = load_checkpoint("one"), load_checkpoint("two")
     assert torch.equal(one.calibrator.coefficients, two.calibrator.coefficients)
     assert one.digests.calibrated.tolist() == two.digests.calibrated.tolist()
-    first, second = opened(tmp_path)
-    assert len(first) - len(second) == (12 - 11) + (13 - 10)  # the shares of the digests, and of the batches
-    times_opened = collections.Counter(first + second)
-    assert (len(times_opened), len(set(times_opened.values()))) == (23, 1)
+    # Each process also reads every header, by its relative path.
+    first, second = ([name for name in names if os.path.isabs(name)] for names in opened(tmp_path))
+    assert (len(first), len(second)) == (12 + 13, 11 + 10)  # the shares of the digests, and of the batches
+    assert list(collections.Counter(first + second).values()) == [2] * 23
     assert [path.name for path in tmp_path.glob("wrote-*")] == ["wrote-0.txt"]
 
 

@@ -76,11 +76,16 @@ def register():
             operation = getattr(getattr(_aten, packet), overload or "default")
             kernel = functools.partial(operation._op_dk, _CPU_KERNEL) if packet in _DESCRIBE_MEMORY else None
             library.impl(operation, kernel or functools.partial(_run, operation), "PrivateUse1")
-    # A backend in Python has no allocator, which loading, deep copies and pinning would need.
+    # A backend in Python has no allocator, which loading, deep copies, pinning and emptying a cache would need.
     torch.serialization.register_package(0, lambda _: None, _restore_storage)
     clone = torch.UntypedStorage.clone
     torch.UntypedStorage.clone = lambda self: _device_storage(self.host.clone()) if _is_ours(self) else clone(self)
+    to_cpu = torch.UntypedStorage.cpu
+    torch.UntypedStorage.cpu = lambda self: self.host.clone() if _is_ours(self) else to_cpu(self)
     Tensor.pin_memory = lambda self, device=None: self
+    torch.accelerator.empty_cache = lambda: None
+    if hasattr(torch.accelerator, "random"):  # it has no generator either
+        torch.accelerator.random.get_rng_state = torch.get_rng_state
     _postpone_errors_of_hooks()
 
 
@@ -109,6 +114,8 @@ class _DeviceModule(backend_registration._DummyBackendModule):
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
+
+    get_rng_state, set_rng_state = staticmethod(torch.get_rng_state), staticmethod(torch.set_rng_state)
 
     def synchronize(self, device=None):
         _note_wait("synchronize")

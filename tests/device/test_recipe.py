@@ -51,6 +51,8 @@ def use_the_device(monkeypatch):
                 else:
                     watching.enter_context(no_waits())
 
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cpu")
+
     def use():
         AcceleratorState._reset_state(reset_partial_state=True)
         monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", DEVICE)
@@ -64,8 +66,10 @@ def use_the_device(monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_training_gives_the_cpus_weights_without_waiting(case, data, use_the_device, tmp_path):
     settings = data | {"max_images": 32, "batch_size": 8, "save_checkpoint": False, "shifts": "none"} | CASES[case]
-    train(tmp_path / "cpu", **settings)
+    torch.manual_seed(0)  # for the random backbone of cached features
+    assert train(tmp_path / "cpu", **settings)[0]["device"] == "cpu"
     watched = use_the_device()
+    torch.manual_seed(0)
     (run,) = train(tmp_path / "device", **settings)
     assert (run["device"], watched) == ("sim", [1, 2, 3])
     torch.testing.assert_close(*(trained_weights(tmp_path / name) for name in ("cpu", "device")), atol=1e-3, rtol=0)
@@ -73,7 +77,7 @@ def test_training_gives_the_cpus_weights_without_waiting(case, data, use_the_dev
 
 def test_calibrating_scoring_saving_and_resuming(data, use_the_device, tmp_path):
     use_the_device()
-    settings = data | {"max_images": 100, "holdout": 0.3, "batch_size": 50, "calibrator": "shift_aware"}
+    settings = data | {"max_images": 100, "holdout": 0.34, "batch_size": 50, "calibrator": "shift_aware"}
     settings["compare"] = ["isotonic", "pseudocal", "transcal", "oracle"]
     (run,) = train(tmp_path, **settings)
     (tmp_path / "ce-seed0" / "results.json").unlink()

@@ -124,3 +124,9 @@ def test_a_first_release_run_on_float_images_is_refused(photos, tmp_path):
     as_first_release(tmp_path / "run")
     with pytest.raises(ValueError, match="misread the 16-bit or float images"):
         train(tmp_path / "run", data=str(data), save_checkpoint=False)
+
+
+def test_the_checkpoint_of_cached_features_has_the_random_backbone_that_made_them(photos, tmp_path):
+    (run,) = train(tmp_path, data=photos, cache_features=True, shifts="none")
+    scored = evaluate_checkpoint([str(tmp_path / "ce-seed0"), "--data", photos, "--shifts", "none"])
+    assert scored["test"]["clean"]["nll"] == pytest.approx(run["test"]["clean"]["nll"], rel=1e-4)

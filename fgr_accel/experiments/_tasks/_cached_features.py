@@ -67,5 +67,6 @@ class CachedFeatureTask(ImageTask):
 
     def whole_model(self, trained: nn.Module) -> nn.Module:
         model = self.source.build()
+        model.load_state_dict(self._cache.model.state_dict())  # a random backbone would differ
         find_head(model)[0].load_state_dict(find_head(trained)[0].state_dict())
         return model
