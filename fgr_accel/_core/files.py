@@ -19,14 +19,17 @@ StrPath = str | os.PathLike[str]
 FORMAT_VERSIONS = {
     "calibration": 1,
     "calibrator": 1,
+    "decision": 1,
     "features": 1,
     "image_digests": 1,
     "metrics": 1,
     "module": 1,
     "predictions": 1,
+    "reference": 1,
     "results": 1,
     "run": 1,
     "sweep": 1,
+    "verdict": 1,
 }
 
 
