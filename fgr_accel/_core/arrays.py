@@ -13,6 +13,7 @@ Values = Tensor | ArrayLike
 Array = NDArray[Any]
 
 IGNORE = -100
+NO_LABELS = f"Every label is {IGNORE} or was left out, so there is no row to use. Give the true classes."
 BLOCK_ENTRIES = 1 << 17
 # Wide enough for bfloat16, and for a few classes printed with two decimals.
 _SUM_TOLERANCE = 0.011
@@ -136,7 +137,7 @@ class Scores:
 
     def require_rows(self) -> "Scores":
         if not len(self):
-            raise ValueError(f"Every label is {IGNORE}, so there is no row to use.")
+            raise ValueError(NO_LABELS)
         return self
 
     def source_rows(self, rows: slice) -> slice | Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fgr_accel._core.arrays import IGNORE, Array, Scores, pick, softmax
+from fgr_accel._core.arrays import IGNORE, NO_LABELS, Array, Scores, pick, softmax
 from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel.metrics._bins import Bins, width_edges
 from fgr_accel.metrics._classwise import add_class_gaps
@@ -101,7 +101,7 @@ class Table:
             raise TypeError(f"Expected Predictions(logits=..., labels=...), got {type(record).__name__}.")
         kept = record.labels != IGNORE
         if not kept.any():
-            raise ValueError(f"Every label is {IGNORE}, so there is no row to use.")
+            raise ValueError(NO_LABELS)
         if record.confidences is not None and record.predictions is not None:
             return cls(
                 confidence=record.confidences[kept].numpy(),

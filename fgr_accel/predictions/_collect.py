@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fgr_accel._core.arrays import IGNORE
 from fgr_accel._core.models import evaluating, logits_of
 from fgr_accel.predictions._predictions import Predictions
 
@@ -27,14 +28,14 @@ def collect(
 
     Args:
         model: a classifier that returns logits [N, K], or an object or tuple that holds them.
-        loader: yields (images, labels), (images, labels, domains), or dicts with `pixel_values` or `image`, `labels` or
-            `label`, and optionally `domain`. Images are moved to the model's device and precision.
+        loader: yields images, (images, labels), (images, labels, domains), or dicts with `pixel_values` or `image`
+            and, optionally, `labels` or `label` and `domain`. Images are moved to the model's device and precision.
         accelerator: the `Accelerator` that prepared the loader. Every process then gets all rows, each once.
         classes: the class names, to keep with the result.
         progress: show a progress bar.
 
     Returns:
-        The logits, on the CPU and in float32 or better, with their labels and domains.
+        The logits, on the CPU and in float32 or better, with their labels and domains. A missing label is −100.
 
     Example:
         >>> from fgr_accel.predictions import collect
@@ -49,11 +50,8 @@ def collect(
     with evaluating(model), torch.no_grad():
         for batch in tqdm(loader, desc="Predicting", disable=not progress, leave=False):
             images, target, domain = split_batch(batch)
-            if target is None:
-                raise ValueError(
-                    f"The batches hold no labels. Yield (images, labels), or a dict with one of {_LABELS}."
-                )
             output = logits_of(model(to_model(images, model)))
+            target = torch.full((len(output),), IGNORE) if target is None else target
             target = torch.as_tensor(target, device=output.device)
             if domain is not None:
                 domain = domain.tolist() if hasattr(domain, "tolist") else list(domain)

@@ -11,6 +11,8 @@ from fgr_accel.predictions._cells import Column, one_hot_classes, stack
 from fgr_accel.predictions._names import Role
 from fgr_accel.predictions._options import FileOptions
 
+ROW_NAMES = ("filename", "file_name", "file", "path", "image", "image_id", "id")
+
 
 def listing(columns: Sequence[Column]) -> str:
     """The first few names, for a message."""
@@ -49,6 +51,10 @@ def families(columns: Sequence[Column], role: Role) -> list[list[Column]]:
     return list(groups.values())
 
 
+class NoLabelsError(ValueError):
+    """The file has no column of true classes."""
+
+
 def find_labels(columns: Sequence[Column], options: FileOptions) -> Column:
     """The column of true classes. One-hot columns are joined into one."""
     if options.label_column is not None:
@@ -71,7 +77,7 @@ def find_labels(columns: Sequence[Column], options: FileOptions) -> Column:
             members = np.array([column.meaning.member for column in family])
             classes = members[one_hot_classes(stack(family), family[0])]
             return Column(f"{family[0].name} ... {family[-1].name}", classes.copy, family[0].place)
-    raise ValueError(
+    raise NoLabelsError(
         f"It has no label column among {listing(columns)}. Name it with --label-column, or give the labels in a file "
         "of their own with --true-labels."
     )

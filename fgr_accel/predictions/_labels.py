@@ -24,7 +24,7 @@ def has_names(column: Column) -> bool:
 
 def distinct(column: Column) -> list:
     """The classes that occur in the column, sorted."""
-    return [value for value in np.unique(column.classes).tolist() if value != IGNORE]
+    return [value for value in np.unique(column.classes).tolist() if value not in (IGNORE, str(IGNORE))]
 
 
 def class_numbers(names: Sequence[str]) -> list[int] | None:
@@ -42,7 +42,7 @@ def indices_among(column: Column, names: Sequence[str]) -> Array:
             return column.classes
         by_number = {IGNORE: IGNORE} | {number: position for position, number in enumerate(numbers)}
         return np.array([by_number[value] for value in values.tolist()])[codes]
-    positions = {name: position for position, name in enumerate(names)}
+    positions = {str(IGNORE): IGNORE} | {name: position for position, name in enumerate(names)}
     inexact = {value: fold_case(value) for value in values.tolist() if value not in positions}
     if others := sorted(set(inexact.values())):
         try:

@@ -15,7 +15,7 @@ MOST_BYTES_OF_JSON_OR_XLSX = 1 << 30
 
 @dataclass(frozen=True, kw_only=True)
 class FileOptions:
-    """The keyword arguments of `Predictions.load`, which documents them. Each is also a flag of the commands."""
+    """The keyword arguments of `Predictions.load`, which documents them. Most are flags of the commands too."""
 
     scores: Kind | None = None
     score_columns: Sequence[str] | None = None
@@ -26,6 +26,7 @@ class FileOptions:
     true_labels: StrPath | None = None
     encoding: str = "utf-8"
     sheet: str | None = None
+    require_labels: bool = True
 
     def __post_init__(self) -> None:
         if self.scores not in (None, *get_args(Kind)):

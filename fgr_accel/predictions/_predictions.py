@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgr_accel._core.arrays import Array, Scores, Values, class_indices, fractions
+from fgr_accel._core.arrays import IGNORE, Array, Scores, Values, class_indices, fractions
 from fgr_accel._core.files import StrPath, write_tensors
 from fgr_accel.predictions._options import FileOptions, Kind
 
 
 class Predictions:
-    """Checked scores of a classifier, with labels and, optionally, a domain for each row.
+    """Checked scores of a classifier with, optionally, a label and a domain for each row.
 
     Give exactly one of `logits` [N, K], `probs` [N, K], or `confidences` [N] together with `predictions` [N].
     The last form serves the top-label metrics alone. A single column is the score of class 1, and is widened to
@@ -23,7 +23,8 @@ class Predictions:
     `reading` says how the file was read.
 
     Args:
-        labels: class indices [N]; −100 marks a row to ignore.
+        labels: class indices [N]; −100 marks a row without a label, which metrics and fits ignore. Left
+            out, every row is marked so.
         logits: logits [N, K].
         probs: probabilities [N, K].
         confidences: the predicted class's probability [N].
@@ -42,7 +43,7 @@ class Predictions:
     def __init__(
         self,
         *,
-        labels: Values,
+        labels: Values | None = None,
         logits: Values | None = None,
         probs: Values | None = None,
         confidences: Values | None = None,
@@ -58,6 +59,7 @@ class Predictions:
         self.confidences: Tensor | None = None
         self.predictions: Tensor | None = None
         self.reading: str | None = None
+        self.row_names: list[str] | None = None
         self.classes = None if classes is None else [str(name) for name in classes]
         count = None if self.classes is None else len(self.classes)
         if confidences is not None and predictions is not None:
@@ -71,6 +73,7 @@ class Predictions:
             if count not in (None, matrix.shape[1]):
                 raise ValueError(f"There are {count} class names for {matrix.shape[1]} columns of scores.")
             rows, count = matrix.shape
+        labels = np.full(rows, IGNORE) if labels is None else labels
         self.labels = torch.tensor(class_indices(labels, "labels", rows, count))
         self.domains = None if domains is None else domain_array(domains, rows)
 
@@ -122,6 +125,7 @@ class Predictions:
         true_labels: StrPath | None = None,
         encoding: str = "utf-8",
         sheet: str | None = None,
+        require_labels: bool = True,
     ) -> "Predictions":
         """Read a file of predictions, as this library or another tool wrote it. Nothing is unpickled.
 
@@ -139,6 +143,8 @@ class Predictions:
             true_labels: a file that holds the labels, if `path` does not.
             encoding: the encoding of a text file.
             sheet: the sheet of an Excel workbook.
+            require_labels: False also reads a file without labels, if it has a score for every class. The attribute
+                `row_names` then has the file's column of file names or ids, or None.
 
         Returns:
             The predictions. Their `reading` is a sentence that says which columns were taken for what.
@@ -165,11 +171,13 @@ class Predictions:
             true_labels=true_labels,
             encoding=encoding,
             sheet=sheet,
+            require_labels=require_labels,
         )
         with reading_file(Path(path)):
             fields, reading = read_fields(Path(path), options)
+            row_names = fields.pop("row_names", None)
             predictions = cls(**fields)
-        predictions.reading = reading
+        predictions.reading, predictions.row_names = reading, row_names
         return predictions
 
     def _tensors(self) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from fgr_accel._core.classes import fold_case, match_classes
 from fgr_accel._core.files import check_stamp
 from fgr_accel.predictions._cells import Column, stack
 from fgr_accel.predictions._columns import (
+    ROW_NAMES,
+    NoLabelsError,
     find_labels,
     find_prediction,
     named,
@@ -61,7 +63,12 @@ def read_fields(path: Path, options: FileOptions) -> tuple[dict[str, Any], str]:
     if (metadata := _own_metadata(path)) is not None:
         return _own_fields(columns, metadata)
     if options.true_labels is None:
-        labels = find_labels(columns, options)
+        try:
+            labels = find_labels(columns, options)
+        except NoLabelsError:
+            if options.require_labels:
+                raise
+            return _unlabelled_fields(columns, options)
     else:
         with reading_file(Path(options.true_labels)):
             labels = read_true_labels(Path(options.true_labels), columns, options)
@@ -104,7 +111,33 @@ def read_fields(path: Path, options: FileOptions) -> tuple[dict[str, Any], str]:
     if domains is not None:
         fields["domains"] = domains.values if domains.values.dtype.kind in "iu" else domains.text
         parts.append(f"{domains.name} as the domain")
+    if not options.require_labels:
+        fields["row_names"] = _row_names(columns, len(labels.values))
     return fields, _sentence(parts, fields["classes"])
+
+
+def _unlabelled_fields(columns: list[Column], options: FileOptions) -> tuple[dict[str, Any], str]:
+    """The same for a file without labels. Its classes are those that its columns name, or that the user gave."""
+    no_labels = Column("no labels", lambda: np.full(1, IGNORE))
+    scores = find_scores(columns, no_labels, options)
+    kind, reason = _kind_of(scores, no_labels, None, options)
+    if kind == "confidence" or not scores.is_matrix:
+        raise ValueError(f"It has no labels, and only one score a row in {scores.title}. Give one for every class.")
+    matrix = stack(scores.columns)
+    names = None if scores.members is None or class_numbers(scores.members) else scores.members
+    classes = names or _class_list(columns, no_labels, options)
+    fields = {kind: matrix, "classes": classes, "row_names": _row_names(columns, len(matrix))}
+    taken_for = "logits" if kind == "logits" else "probabilities"
+    return fields, _sentence([f"{scores.title} as {taken_for}{reason}", "no labels"], classes)
+
+
+def _row_names(columns: list[Column], rows: int) -> list[str] | None:
+    by_name = {fold_case(column.name): column for column in columns}
+    column = next((by_name[name] for name in ROW_NAMES if name in by_name), None)
+    if column is not None:
+        with suppress(ValueError):  # they are not needed, so a column that cannot be read is no fault
+            return column.text.tolist() if column.values.shape == (rows,) else None
+    return None
 
 
 def _sentence(parts: list[str], classes: Sequence[str] | None) -> str:

@@ -9,12 +9,10 @@ import pandas as pd
 
 from fgr_accel._core.classes import fold_case
 from fgr_accel.predictions._cells import Column
-from fgr_accel.predictions._columns import find_labels
+from fgr_accel.predictions._columns import ROW_NAMES, find_labels
 from fgr_accel.predictions._options import MOST_BYTES_OF_CSV, FileOptions
 from fgr_accel.predictions._readers import read_columns
 from fgr_accel.predictions._tables import open_text
-
-_ROW_NAMES = ("filename", "file_name", "file", "path", "image", "image_id", "id")
 
 
 def read_true_labels(path: Path, scores_file: Sequence[Column], options: FileOptions) -> Column:
@@ -26,7 +24,7 @@ def read_true_labels(path: Path, scores_file: Sequence[Column], options: FileOpt
     columns = read_columns(path, replace(options, sheet=None))
     labels = columns[0] if len(columns) == 1 else find_labels(columns, options)
     theirs, ours = ({fold_case(column.name): column for column in side} for side in (columns, scores_file))
-    key = next((name for name in _ROW_NAMES if name in theirs and name in ours), None)
+    key = next((name for name in ROW_NAMES if name in theirs and name in ours), None)
     if key is None or np.array_equal(theirs[key].text, ours[key].text):
         return Column(path.name, labels.values.copy, labels.place)
     index = pd.Index(theirs[key].text)

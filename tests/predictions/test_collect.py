@@ -28,9 +28,7 @@ def test_runs_in_eval_mode_and_gives_the_model_back(model, form):
     assert predictions[8:].classes == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize(
-    ("loader", "message"), [([], "no batch"), ([IMAGES], "no labels"), ([{"picture": IMAGES}], "tensor of images")]
-)
+@pytest.mark.parametrize(("loader", "message"), [([], "no batch"), ([{"picture": IMAGES}], "tensor of images")])
 def test_refusals_give_the_model_back_too(model, loader, message):
     with pytest.raises(ValueError, match=message):
         collect(model, loader)
