@@ -1,7 +1,7 @@
 """What the library needs to know about a model: its wrappers, its head and its logits."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,6 +43,12 @@ def find_head(model: nn.Module) -> list[nn.Module]:
     return [head for head in heads if isinstance(head, nn.Module) and list(head.parameters())]
 
 
+def last_layers(model: nn.Module) -> list[nn.Linear | nn.Conv2d]:
+    """The last linear or convolutional layer of each module of the head. Empty if any of them has none."""
+    layers = [[part for part in head.modules() if isinstance(part, nn.Linear | nn.Conv2d)] for head in find_head(model)]
+    return [parts[-1] for parts in layers] if all(layers) else []
+
+
 def on_head_input(model: nn.Module, receive: Callable[[Tensor, Tensor], object]) -> RemovableHandle:
     """Call `receive(features, output)` whenever the model's head runs, with the head's input and output as they are.
 
@@ -81,12 +87,13 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def weights_digest(model: nn.Module) -> str:
-    """A hash of the weights that does not depend on their device, memory layout or any wrapper."""
+def weights_digest(model: nn.Module, *, without: Sequence[nn.Module] = ()) -> str:
+    """A hash of the weights, but for those of `without`. It does not depend on a device, memory layout or wrapper."""
     digest = hashlib.sha256()
-    for _, tensor in sorted(unwrap(model).state_dict().items()):
-        if isinstance(tensor, Tensor) and tensor.is_floating_point():
-            digest.update(tensor.float().cpu().contiguous().numpy().data)
+    left_out = {id(parameter) for module in without for parameter in module.parameters()}
+    for _, tensor in sorted(unwrap(model).state_dict(keep_vars=True).items()):
+        if isinstance(tensor, Tensor) and tensor.is_floating_point() and id(tensor) not in left_out:
+            digest.update(tensor.detach().float().cpu().contiguous().numpy().data)
     return digest.hexdigest()
 
 

@@ -2,15 +2,17 @@
 
 from fgr_accel._core.digests import ImageDigests
 from fgr_accel._core.preprocessing import Preprocessing
-from fgr_accel.hub._calibrated import Calibrated, load_calibrated
+from fgr_accel.hub._calibrated import Calibrated, load_calibrated, served_model as served_model
 from fgr_accel.hub._card_metrics import Evaluation as Evaluation, results_table as results_table
 from fgr_accel.hub._checkpoint import Checkpoint
 from fgr_accel.hub._layout import CONFIG as CONFIG, DIGESTS as DIGESTS, PROCESSOR as PROCESSOR, WEIGHTS as WEIGHTS
 from fgr_accel.hub._load import load_checkpoint
 from fgr_accel.hub._model_libraries import (
     class_names as class_names,
+    folded_weights as folded_weights,
     is_transformers as is_transformers,
     library_of as library_of,
+    mark_folded as mark_folded,
     output_count as output_count,
     preprocessing_of as preprocessing_of,
 )

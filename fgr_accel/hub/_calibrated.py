@@ -7,12 +7,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fgr_accel._core.digests import ImageDigests, read_digests
 from fgr_accel._core.files import StrPath
 from fgr_accel._core.preprocessing import Preprocessing
-from fgr_accel.calibrators import Calibrator, load_calibrator
-from fgr_accel.hub._layout import CALIBRATOR, CONFIG, WEIGHTS
+from fgr_accel._traffic import Reference
+from fgr_accel.calibrators import Calibrator, Folded, create_calibrator, load_calibrator
+from fgr_accel.decisions import AcceptThreshold, PredictionSets
+from fgr_accel.hub._attachments import stored_decisions, stored_reference
+from fgr_accel.hub._card_metrics import subject
+from fgr_accel.hub._checkpoint import Checkpoint
+from fgr_accel.hub._layout import CALIBRATOR, CONFIG, DIGESTS, WEIGHTS
 from fgr_accel.hub._load import load_checkpoint
-from fgr_accel.hub._model_libraries import base_model, checked_labels, class_names, preprocessing_of
+from fgr_accel.hub._model_libraries import base_model, checked_labels, class_names, folded_weights, preprocessing_of
 from fgr_accel.hub._pairing import pair
 from fgr_accel.hub._remote import locate, push_to_hub
 from fgr_accel.hub._save import Contents, write_checkpoint
@@ -28,6 +34,11 @@ class Calibrated(nn.Module):
         calibrator: A calibrator that was fitted on this model.
         labels: The class names in the order of the outputs. Default: the model's own.
         preprocessing: timm's data config, a transformers image processor, or a `Preprocessing`. Default: the model's.
+
+    Attributes:
+        reference: The checkpoint's `Reference`, for `check` and `adapt`; or None.
+        accept: Its `AcceptThreshold`, to call on this module's output; or None.
+        sets: Its `PredictionSets`, likewise; or None.
 
     Example:
         >>> from fgr_accel.calibrators import TemperatureScaling
@@ -46,13 +57,16 @@ class Calibrated(nn.Module):
         preprocessing: Any = None,
     ) -> None:
         super().__init__()
-        pair(model, calibrator)
+        self._weights = pair(model, calibrator)
         self.model, self.calibrator, self.training = model, calibrator, model.training
         if (weight := next(model.parameters(), None)) is not None:
             calibrator.to(weight.device)
         self._labels = None if labels is None else checked_labels(labels, calibrator.num_classes)
         self._preprocessing = preprocessing
         self._source: Path | None = None
+        self.reference: Reference | None = None
+        self.accept: AcceptThreshold | None = None
+        self.sets: PredictionSets | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Run the model and then the calibrator.
@@ -96,6 +110,23 @@ class Calibrated(nn.Module):
             raise ValueError("This model's preprocessing is not known. Give it as preprocessing= when saving.")
         return self._preprocessing
 
+    @property
+    def digests(self) -> ImageDigests:
+        """The images that its checkpoint was trained and calibrated on. Empty where that is not on record."""
+        return ImageDigests() if self._source is None else read_digests(self._source / DIGESTS)
+
+    def with_parts(self, model: nn.Module, calibrator: Calibrator) -> "Calibrated":
+        """Join another model and calibrator under the same class names and preprocessing.
+
+        Args:
+            model: A classifier with the same classes and input.
+            calibrator: A calibrator that was fitted on it.
+
+        Returns:
+            A new `Calibrated`, without a reference or decision rules.
+        """
+        return Calibrated(model, calibrator, labels=self._labels, preprocessing=self._preprocessing)
+
     def push_to_hub(self, repo_id: str, *, private: bool = True, fold: bool = False, token: str | None = None) -> str:
         """Send the model, the calibrator and the card to the Hub in one commit.
 
@@ -116,6 +147,8 @@ class Calibrated(nn.Module):
             labels=self._labels,
             preprocessing=self._preprocessing,
             source=self._source,
+            reference=self.reference,
+            decisions=[rule for rule in (self.accept, self.sets) if rule is not None],
         )
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "checkpoint")
@@ -135,7 +168,8 @@ def load_calibrated(
         model: For a model from neither timm nor transformers, the same module built again. The weights go into it.
 
     Returns:
-        A `Calibrated` in eval mode on the CPU, with the checkpoint's `labels` and `transform`.
+        A `Calibrated` in eval mode on the CPU, with the checkpoint's `labels` and `transform`, and any `reference`,
+        `accept` and `sets`.
 
     Example:
         >>> import torchvision
@@ -148,9 +182,26 @@ def load_calibrated(
     """
     folder = locate(source, (CALIBRATOR, CONFIG, WEIGHTS), revision, token)
     calibrator = load_calibrator(folder / CALIBRATOR)
-    checkpoint = load_checkpoint(folder, model=model)
-    calibrated = Calibrated(
-        checkpoint.model, calibrator, labels=checkpoint.labels, preprocessing=checkpoint.preprocessing
-    )
-    calibrated._source = folder
+    return _joined(load_checkpoint(folder, model=model), calibrator)
+
+
+def served_model(checkpoint: Checkpoint) -> Calibrated:
+    """A checkpoint with its calibrator, or with one that changes nothing."""
+    calibrator = checkpoint.calibrator
+    if calibrator is None:
+        calibrator = create_calibrator("none")
+        calibrator.set_fitted({"inverse_temperature": 1.0}, checkpoint.num_classes or 0)
+        if folded_weights(checkpoint.model) is not None:  # its calibrator's file was not copied along
+            calibrator = Folded("unknown")
+            calibrator.num_classes = checkpoint.num_classes
+    return _joined(checkpoint, calibrator)
+
+
+def _joined(checkpoint: Checkpoint, calibrator: Calibrator) -> Calibrated:
+    model, folder = checkpoint.model, checkpoint.folder
+    calibrated = Calibrated(model, calibrator, labels=checkpoint.labels, preprocessing=checkpoint.preprocessing)
+    if folder is not None:
+        calibrated._source, calibrated.reference = folder, stored_reference(folder, model)
+        rules: Any = {rule.kind: rule for rule in stored_decisions(folder, subject(calibrator, calibrated._weights))}
+        calibrated.accept, calibrated.sets = rules.get(AcceptThreshold.kind), rules.get(PredictionSets.kind)
     return calibrated.eval()

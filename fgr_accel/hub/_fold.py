@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fgr_accel._core.models import evaluating, find_head, logits_of, weights_digest
+from fgr_accel._core.models import evaluating, last_layers, logits_of, weights_digest
 from fgr_accel.calibrators import Calibrator, Folded
 from fgr_accel.hub._model_libraries import mark_folded
 
@@ -22,11 +22,11 @@ def fold_into(model: Any, calibrator: Calibrator, probe: Tensor) -> Folded:
     weight = torch.diag(weight) if weight.ndim == 1 else weight
     with evaluating(model), torch.no_grad():
         expected = calibrator(logits_of(model(probe)).float())
-        for head in find_head(model):  # a distilled model averages two
-            layers = [module for module in head.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
-            if not layers or layers[-1].weight.dtype not in (torch.float32, torch.float64):
-                raise _refusal("it is no linear layer in float32")
-            _fold_layer(layers[-1], weight, bias)
+        layers = last_layers(model)  # a distilled model averages two
+        if not layers or any(layer.weight.dtype not in (torch.float32, torch.float64) for layer in layers):
+            raise _refusal("it is no linear layer in float32")
+        for layer in layers:
+            _fold_layer(layer, weight, bias)
         folded = Folded(calibrator.kind)
         folded.num_classes, folded.weights_digest = calibrator.num_classes, weights_digest(model)
         error = (folded(logits_of(model(probe)).float()) - expected).abs() / (1 + expected.abs())

@@ -6,9 +6,10 @@ CALIBRATOR = FILE_NAME
 WEIGHTS, CONFIG, PROCESSOR = "model.safetensors", "config.json", "preprocessor_config.json"
 CARD, RESULTS, DIAGRAM = "README.md", "calibration.json", "reliability.png"
 UNFOLDED, DIGESTS = "unfolded.safetensors", "image_digests.safetensors"
+REFERENCE, ACCEPT, SETS = ATTACHMENTS = "reference.safetensors", "accept.safetensors", "sets.safetensors"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 PICKLED_WEIGHTS = "pytorch_model.bin"  # never written here, but timm pushes one beside the safetensors
 
 # Only these travel to the Hub and back.
-PUBLISHED = (CONFIG, WEIGHTS, CALIBRATOR, PROCESSOR, RESULTS, DIAGRAM, CARD)
+PUBLISHED = (CONFIG, WEIGHTS, CALIBRATOR, PROCESSOR, RESULTS, DIAGRAM, CARD, *ATTACHMENTS)
 PRIVATE = (UNFOLDED, DIGESTS)

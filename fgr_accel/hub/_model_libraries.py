@@ -127,12 +127,13 @@ def is_folded(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and _FOLDED.encode() in (folder / CONFIG).read_bytes()
 
 
-def mark_folded(model: Any, digest: str) -> None:
-    """In a field of the config that the library's own loading and saving keep."""
+def mark_folded(model: Any, digest: str | None) -> None:
+    """In a field of the config that the library's own loading and saving keep. None removes the mark."""
+    mark = "" if digest is None else _FOLDED + digest
     if library_of(model) == "timm":
         notes = model.pretrained_cfg.get("notes") or []
         notes = [note for note in ([notes] if isinstance(notes, str) else notes) if not note.startswith(_FOLDED)]
-        model.pretrained_cfg["notes"] = [*notes, _FOLDED + digest]
+        model.pretrained_cfg["notes"] = [*notes, mark] if mark else notes
     else:
         owner = model.config if is_transformers(model) else model
-        owner.fgr_accel = _FOLDED + digest
+        owner.fgr_accel = mark

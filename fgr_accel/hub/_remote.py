@@ -9,7 +9,16 @@ from typing import Any
 from fgr_accel._core.files import StrPath
 from fgr_accel._core.folders import restore_if_interrupted
 from fgr_accel.calibrators import load_calibrator
-from fgr_accel.hub._layout import ADAPTER_CONFIG, CALIBRATOR, CARD, CONFIG, PICKLED_WEIGHTS, PUBLISHED, WEIGHTS
+from fgr_accel.hub._layout import (
+    ADAPTER_CONFIG,
+    ATTACHMENTS,
+    CALIBRATOR,
+    CARD,
+    CONFIG,
+    PICKLED_WEIGHTS,
+    PUBLISHED,
+    WEIGHTS,
+)
 
 _LOG_IN = "Pushing needs one with write access: run `hf auth login`, or set HF_TOKEN."
 
@@ -157,6 +166,9 @@ def _commit(folder: Path, repo_id: str, private: bool, token: str | None) -> str
             card = merge_cards(published.read_text(encoding="utf-8-sig"), card)
         files[CARD] = card.encode()
     operations: list[Any] = [CommitOperationAdd(name, content) for name, content in files.items()]
+    for name in ATTACHMENTS:  # they were made for the model that is being replaced
+        if name not in files and api.file_exists(repo_id, name):
+            operations.append(CommitOperationDelete(name))
     if outdated := api.file_exists(repo_id, PICKLED_WEIGHTS):
         operations.append(CommitOperationDelete(PICKLED_WEIGHTS))
     commit = api.create_commit(repo_id, operations, commit_message="Add the model with its calibrator")

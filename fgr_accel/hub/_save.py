@@ -17,11 +17,15 @@ from fgr_accel._core.files import StrPath, write_json
 from fgr_accel._core.folders import atomic_files, restore_if_interrupted
 from fgr_accel._core.models import unwrap, weights_digest
 from fgr_accel._core.preprocessing import Preprocessing
+from fgr_accel._traffic import Reference
 from fgr_accel.calibrators import Calibrator, Folded, apply_to, was_fitted_on
+from fgr_accel.decisions import Decision
+from fgr_accel.hub._attachments import decisions_to_save, stored_reference, write_attachments
 from fgr_accel.hub._card_metrics import Evaluation, stored_results, subject
 from fgr_accel.hub._checkpoint import TRAINED_ON
 from fgr_accel.hub._fold import fold_into
 from fgr_accel.hub._layout import (
+    ATTACHMENTS,
     CALIBRATOR,
     CARD,
     DIAGRAM,
@@ -60,6 +64,8 @@ def save_calibrated(
     evaluated_on: str = "held-out images",
     digests: ImageDigests | None = None,
     metadata: Mapping[str, Any] | None = None,
+    reference: Reference | None = None,
+    decisions: Sequence[Decision] = (),
 ) -> None:
     """Write a model, its calibrator and a model card. Plain timm or transformers still loads the folder.
 
@@ -83,6 +89,9 @@ def save_calibrated(
         digests: The images that the model was trained and calibrated on, so that commands know them again. Default:
             the training images that are on record for this model.
         metadata: Keys for the card's YAML block, such as `license`, `base_model` and `datasets`.
+        reference: What `check` and `adapt` compare traffic with. Default: any that the folder has for this model.
+        decisions: An `AcceptThreshold`, `PredictionSets`, or both, fitted on the calibrated output. Those that the
+            folder has stay, if the weights and the calibrator do.
 
     Example:
         >>> import timm
@@ -110,6 +119,8 @@ def save_calibrated(
         evaluation=None if evaluation is None else Evaluation(*evaluation, evaluated_on),
         digests=digests,
         metadata=metadata,
+        reference=reference,
+        decisions=decisions,
     )
     write_checkpoint(contents, Path(folder), fold=fold)
 
@@ -120,7 +131,8 @@ class Contents:
 
     Attributes:
         weights: The digest of the model's weights, as `pair` returns it.
-        source: A folder that the model came from, whose card and results carry over.
+        source: A folder that the model came from, whose card, results, reference and decision rules carry over.
+        adapted_to: A description of the traffic that it was adapted to.
     """
 
     model: nn.Module
@@ -133,6 +145,9 @@ class Contents:
     digests: ImageDigests | None = None
     metadata: Mapping[str, Any] | None = None
     source: Path | None = None
+    reference: Reference | None = None
+    decisions: Sequence[Decision] = ()
+    adapted_to: str | None = None
 
 
 def write_checkpoint(contents: Contents, folder: Path, *, fold: bool, keep_replaced: bool = False) -> Path | None:
@@ -155,6 +170,10 @@ def write_checkpoint(contents: Contents, folder: Path, *, fold: bool, keep_repla
     earlier = next((place for place in (folder, contents.source) if stored_results(place, about)), None)
     results = stored_results(earlier, about) or _new_results(model, calibrator)
     digests = _digests_to_save(contents, folder if same_model else None, same_calibrator=earlier == folder)
+    sources = list(dict.fromkeys(place.resolve() for place in (folder, contents.source) if place is not None))
+    own_places = sources if same_model else [place for place in [contents.source] if place is not None]
+    reference = _reference_to_save(contents, own_places, model)
+    decisions = decisions_to_save(contents.decisions, sources, about, calibrator.num_classes)
     folding = fold and not isinstance(calibrator, Folded)
     if folding:
         if probe is None:
@@ -164,8 +183,10 @@ def write_checkpoint(contents: Contents, folder: Path, *, fold: bool, keep_repla
     results |= {"subject": about, "folded": isinstance(calibrator, Folded)}
     results["gives_unfamiliarity"] = calibrator.gives_unfamiliarity
     results["fitted_on"] = contents.fitted_on or results["fitted_on"]
+    results["adapted_to"] = contents.adapted_to or results.get("adapted_to")
+    results |= {"has_reference": reference is not None, "decisions": [rule.summary() for rule in decisions]}
 
-    outdated = [DIAGRAM, DIGESTS]
+    outdated = [DIAGRAM, DIGESTS, *ATTACHMENTS]
     if not (same_model and results["folded"]):
         outdated.append(UNFOLDED)
     if library_of(model) != "transformers":
@@ -183,6 +204,7 @@ def write_checkpoint(contents: Contents, folder: Path, *, fold: bool, keep_repla
         if folding and (folder / WEIGHTS).is_file() and not is_folded(folder) and (same_model or kept is None):
             shutil.copyfile(folder / WEIGHTS, scratch / UNFOLDED)
         calibrator.save(scratch / CALIBRATOR)
+        write_attachments(scratch, model, about, reference, decisions)
         if len(digests.trained) or len(digests.calibrated):
             write_digests(scratch / DIGESTS, digests)
         if contents.evaluation is not None:
@@ -193,6 +215,14 @@ def write_checkpoint(contents: Contents, folder: Path, *, fold: bool, keep_repla
         write_json(scratch / RESULTS, "calibration", results)
         (scratch / CARD).write_text(_card(results, folder, contents), encoding="utf-8")
     return kept
+
+
+def _reference_to_save(contents: Contents, folders: Sequence[Path], model: nn.Module) -> Reference | None:
+    """The one that is given, or else the first that `folders` hold for `model`."""
+    if contents.reference is not None:
+        contents.reference.check_model(contents.model)
+        return contents.reference
+    return next(filter(None, (stored_reference(folder, model) for folder in folders)), None)
 
 
 def _without_fitted_rows(

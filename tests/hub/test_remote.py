@@ -18,6 +18,8 @@ import json, pytest, timm, torch
 from fgr_accel import load_calibrated
 from fgr_accel.calibrators import TemperatureScaling
 from fgr_accel.cli import main
+from fgr_accel.decisions import PredictionSets
+from fgr_accel.deployment import Reference
 from fgr_accel.hub import check_push, push_to_hub
 
 images = torch.ones(1, 3, 16, 16)
@@ -32,6 +34,17 @@ changed.calibrator = TemperatureScaling().fit([[2, 0, 0], [0, 1, 0], [1, 0, 0]],
 changed.push_to_hub("me/timm", private=False)
 assert load_calibrated("me/timm").calibrator.kind == "temperature"
 assert load_calibrated("me/timm", revision=f"{1:040x}")(images).tolist() == outputs["timm"]
+
+decided = load_calibrated("me/timm")
+batch, labels = torch.randn(40, 3, 16, 16), torch.arange(40) % 3
+decided.reference = Reference().fit(decided, [(batch, labels)])
+decided.sets = PredictionSets().fit(decided(batch), labels)
+decided.push_to_hub("me/decided")
+pulled = load_calibrated("me/decided")
+assert pulled.reference.images == 40 and torch.equal(pulled.sets(pulled(batch)), decided.sets(decided(batch)))
+changed.push_to_hub("me/decided")
+assert (load_calibrated("me/decided").reference, load_calibrated("me/decided").sets) == (None, None)
+
 for source, message in (("me/bare", "has no calibrator.safetensors"), ("me/absent", "Check the name")):
     with pytest.raises(OSError, match=message):
         load_calibrated(source)

@@ -31,6 +31,8 @@ from fgr_accel._datasets import (
     plain,
     renumber_labels,
 )
+from fgr_accel._traffic import FEWEST_FOR_REFERENCE, MOST_IMAGES, Reference, UnsupportedHeadError, observe, reference_of
+from fgr_accel.experiments._batches import scoring_batches
 from fgr_accel.experiments._checks import check_calibrators, check_input_size, needs_domains
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._first_release import find_faults
@@ -218,8 +220,9 @@ class ImageTask(ClassificationTask):
         if not self.config.save_checkpoint:
             return
         trained = np.concatenate([self.source.seen_images().trained, self._image_digests.of(self.train.images)])
+        whole = self.whole_model(model)
         save_calibrated(
-            self.whole_model(model),
+            whole,
             calibrators[self.config.calibrator],
             folder / "checkpoint",
             labels=self.classes,
@@ -228,7 +231,20 @@ class ImageTask(ClassificationTask):
             evaluation=(scores.predictions["test"], scores.predictions["calibrated"]),
             evaluated_on=self._describe_test_images(),
             digests=ImageDigests(trained=trained, calibrated=self._image_digests.of(self.validation.images)),
+            reference=self._reference(model, whole),
         )
+
+    def _reference(self, model: nn.Module, whole: nn.Module) -> Reference | None:
+        """Of the validation images, for `whole`. None if they are too few, or if the last layer is not linear."""
+        if len(self.validation) < FEWEST_FOR_REFERENCE:
+            return None
+        rows = np.random.default_rng(0).permutation(len(self.validation))[:MOST_IMAGES].tolist()
+        batches = scoring_batches(self, TestSet("validation", self.validation), rows)
+        loader = ((normalise(pixels, self.preprocessing), labels) for pixels, labels in batches)
+        try:
+            return reference_of(whole, observe(self.image_model(model), loader, labelled=True)[0])
+        except UnsupportedHeadError:
+            return None
 
     def _describe_test_images(self) -> str:
         config, notes = self.config, ["test split"]

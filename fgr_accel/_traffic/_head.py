@@ -1,0 +1,92 @@
+"""A model's last linear layer, seen as one map from features [N, D] to logits [N, K]."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fgr_accel._core.models import last_layers, unwrap, weights_digest
+
+
+class UnsupportedHeadError(ValueError):
+    """The model's logits are not the output of a linear layer."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(
+            f"The logits of this {type(unwrap(model)).__name__} are not the output of a linear layer, whose input is "
+            "what traffic is compared by. If it has one, name it fc, classifier or head, and merge any adapters."
+        )
+
+
+class Linear(NamedTuple):
+    """logits = features @ weight.T + bias, on the CPU."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return torch.addmm(self.bias, features, self.weight.T)
+
+    def scaled(self, factor: float) -> "Linear":
+        return Linear(self.weight * factor, self.bias * factor)
+
+
+class Head:
+    """The features of a distilled model's two layers are joined. One output z stands for the logits (0, z)."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.layers = model, last_layers(model)
+        if not self.layers or any(layer.weight.shape[2:].numel() != 1 for layer in self.layers):
+            raise UnsupportedHeadError(model)
+
+    def backbone_digest(self) -> str:
+        """It stays the same when a calibrator is folded in, or when the head is fitted again."""
+        return weights_digest(self.model, without=self.layers)
+
+    @torch.no_grad()
+    def read(self) -> Linear:
+        weight = torch.cat([layer.weight.flatten(1).float().cpu() for layer in self.layers], 1)
+        bias = torch.zeros(len(weight))
+        for layer in self.layers:
+            if layer.bias is not None:
+                bias += layer.bias.float().cpu()
+        if len(weight) == 1:
+            weight, bias = (torch.cat([torch.zeros_like(part), part]) for part in (weight, bias))
+        return Linear(weight, bias).scaled(1 / len(self.layers))
+
+    @torch.no_grad()
+    def write(self, linear: Linear) -> None:
+        if any(layer.bias is None for layer in self.layers):
+            raise ValueError("This model's last layer has no bias, so only its confidence can be adapted.")
+        weight, bias = linear
+        if len(self.layers[0].weight) == 1:
+            weight, bias = weight[1:] - weight[:1], bias[1:] - bias[:1]
+        parts = weight.split([layer.weight.shape[1] for layer in self.layers], 1)
+        layer: Any
+        for layer, part in zip(self.layers, parts, strict=True):
+            layer.weight.copy_((part * len(self.layers)).reshape(layer.weight.shape))
+            layer.bias.copy_(bias)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[dict[nn.Module, Tensor]]:
+        """Yield a dict that gets each layer's input whenever it runs. `features` reads it."""
+        inputs: dict[nn.Module, Tensor] = {}
+        with contextlib.ExitStack() as hooks:
+            for layer in self.layers:
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(lambda module, args: inputs.update({module: args[0]}))
+                )
+            yield inputs
+
+    def features(self, inputs: dict[nn.Module, Tensor]) -> Tensor:
+        """float32 [N, D] on the CPU. A layer that runs at each position is taken to be averaged over them."""
+        if len(inputs) != len(self.layers):
+            raise UnsupportedHeadError(self.model)
+        parts = []
+        for layer in self.layers:
+            values = inputs.pop(layer).float()
+            values = values.movedim(1, -1) if isinstance(layer, nn.Conv2d) else values
+            parts.append(values.reshape(len(values), -1, values.shape[-1]).mean(1).cpu())
+        return torch.cat(parts, 1)

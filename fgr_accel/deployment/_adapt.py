@@ -1,0 +1,158 @@
+"""A copy of a model, fitted to new traffic."""
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from fgr_accel._core.models import unwrap
+from fgr_accel._traffic import (
+    Adaptation,
+    ChangeKind,
+    Head,
+    Linear,
+    Reference,
+    Sample,
+    adapt_head,
+    find_change,
+    reference_of,
+    split_calibrated,
+)
+from fgr_accel.calibrators import Calibrator, TemperatureScaling
+from fgr_accel.deployment._inputs import labelled_sample, traffic_sample
+from fgr_accel.hub import Calibrated, folded_weights, mark_folded
+
+
+def adapt(
+    model: nn.Module,
+    reference: Reference,
+    loader: Iterable[Any],
+    *,
+    keep_predictions: bool = True,
+    labelled: Iterable[Any] | None = None,
+) -> Calibrated:
+    """Fit a copy of the model to new traffic. By default only its confidence changes, by a temperature.
+
+    If the traffic is unchanged and there are no labels, a `Calibrated` is copied as it is. Otherwise the result has
+    no `accept` or `sets`, whose guarantees would be void, and its `reference` describes the new traffic.
+
+    Args:
+        model: A classifier whose last layer is linear, or a `Calibrated` of one. It is not changed.
+        reference: That model's `Reference`.
+        loader: Batches of at least 50 images of the traffic, as for `collect`, and best 300 or more. Labels are not
+            read. Of more than 4,000, a random sample is used.
+        keep_predictions: False lets the last layer be fitted again, which can raise the accuracy.
+        labelled: Batches of at least 10 random images of the traffic with their labels. Cross-validation decides how
+            far they move the last layer.
+
+    Returns:
+        A `Calibrated` that can be saved, and folded.
+
+    Example:
+        >>> from fgr_accel.deployment import Reference
+        >>> labels = torch.arange(600) % 2
+        >>> images = torch.randn(600, 8) + torch.eye(1, 8) * (4 * labels[:, None] - 2)
+        >>> model = torch.nn.Linear(8, 1)
+        >>> _ = model.load_state_dict({"weight": torch.eye(1, 8), "bias": torch.zeros(1)})
+        >>> reference, shifted = Reference().fit(model, [(images[:300], labels[:300])]), images[300:] + 3
+        >>> adapted = adapt(model, reference, [shifted], keep_predictions=False)
+        >>> float((adapted(shifted).argmax(1) == labels[300:]).float().mean()) > 0.9
+        True
+    """
+    return adapt_and_describe(model, reference, loader, keep_predictions=keep_predictions, labelled=labelled)[0]
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What was found and done. `adaptation` is None if nothing was."""
+
+    kind: ChangeKind
+    images: int
+    labels: int
+    adaptation: Adaptation | None = None
+    confidence_before: float = 0.0
+    confidence_after: float = 0.0
+    changed_predictions: float = 0.0
+
+
+def adapt_and_describe(
+    model: nn.Module,
+    reference: Reference,
+    loader: Iterable[Any],
+    *,
+    keep_predictions: bool,
+    labelled: Iterable[Any] | None,
+) -> tuple[Calibrated, Outcome]:
+    traffic, known = traffic_sample(model, reference, loader)[0], labelled_sample(model, labelled)
+    change = find_change(reference.statistics, traffic.features)
+    outcome = Outcome(change.kind, len(traffic), 0 if known is None else len(known))
+    network, calibrator = split_calibrated(model)
+    if (
+        change.kind == "unchanged"
+        and known is None
+        and isinstance(model, Calibrated)
+        and model.calibrator.kind != "none"
+    ):
+        return copy.deepcopy(model), outcome
+    if reference.estimated:
+        warnings.warn("This model was adapted before, and the errors add up. Adapt the original one.", stacklevel=3)
+
+    network = copy.deepcopy(unwrap(network)).eval()
+    head = Head(network)
+    served = _with_calibrator(head.read(), calibrator)
+    outcome.adaptation = fitted = adapt_head(
+        reference.statistics, served or head.read(), traffic.features, change, known, keep_predictions
+    )
+    if (layer := fitted.head or served) is not None:
+        head.write(layer)
+    adapted = _with_temperature(model, network, fitted.scale, len(reference.statistics.bias))
+
+    probs = head.read().scaled(fitted.scale)(traffic.features).softmax(1)
+    adapted.reference = _reference_for(network, traffic, probs)
+    outcome.confidence_before, outcome.confidence_after = float(traffic.confidences.mean()), float(probs.amax(1).mean())
+    outcome.changed_predictions = float((probs.argmax(1) != traffic.predictions).float().mean())
+    if keep_predictions and calibrator is not None and served is None and not _keeps_predictions(calibrator):
+        warnings.warn(
+            f"A temperature replaces the {calibrator.kind} calibrator, which is not linear and changed "
+            f"{outcome.changed_predictions:.1%} of these predictions. They are the model's own again.",
+            stacklevel=3,
+        )
+    return adapted, outcome
+
+
+def _keeps_predictions(calibrator: Calibrator) -> bool:
+    return calibrator.preserves_prediction or calibrator.kind == "folded"
+
+
+def _with_calibrator(head: Linear, calibrator: Calibrator | None) -> Linear | None:
+    """The layer with a linear calibrator that changes predictions merged into it. None for any other calibrator."""
+    if calibrator is None or _keeps_predictions(calibrator) or not calibrator.foldable:
+        return None
+    if (affine := calibrator.affine()) is None:
+        return None
+    matrix, bias = (part.float().cpu() for part in affine)
+    if matrix.ndim == 1:
+        return Linear(matrix[:, None] * head.weight, matrix * head.bias + bias)
+    return Linear(matrix @ head.weight, matrix @ head.bias + bias)
+
+
+def _with_temperature(original: nn.Module, network: nn.Module, scale: float, classes: int) -> Calibrated:
+    if folded_weights(network) is not None:  # that calibration was for other traffic
+        mark_folded(network, None)
+    calibrator = TemperatureScaling()
+    calibrator.set_fitted({"inverse_temperature": scale}, classes)
+    if isinstance(original, Calibrated):
+        return original.with_parts(network, calibrator)
+    return Calibrated(network, calibrator)
+
+
+def _reference_for(network: nn.Module, traffic: Sample, probs: torch.Tensor) -> Reference:
+    """Labels that are drawn from the adapted probabilities stand in for the true ones."""
+    drawn = torch.multinomial(probs, 1, generator=torch.Generator().manual_seed(0))[:, 0]
+    reference = reference_of(network, dataclasses.replace(traffic, labels=drawn))
+    reference.estimated = True
+    return reference
