@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fgr_accel import __version__
 from fgr_accel._core.messages import run_command
 from fgr_accel._core.plugins import import_module
-from fgr_accel.cli import _calibrate, _demo, _measure, _predict, _push, _report
+from fgr_accel.cli import _adapt, _calibrate, _check, _demo, _measure, _predict, _push, _report, _threshold
 from fgr_accel.cli._processes import Processes
 
 
@@ -17,23 +17,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv: The arguments after `fgr-accel`. Default: those of the process.
 
     Returns:
-        The exit status. Bad input gives one line on standard error and the status 1.
+        The exit status. Bad input gives one line on standard error and the status 1. `check` gives 3 if the
+        class shares have moved, and 4 if the images have changed.
     """
     parser = argparse.ArgumentParser(prog="fgr-accel", description="Confidence that holds up when inputs shift.")
     parser.add_argument("--version", action="version", version=__version__)
     parser.set_defaults(imports=[], shares_work=lambda _: False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (_demo, _measure, _report, _calibrate, _predict, _push):
+    for module in (_demo, _measure, _report, _calibrate, _threshold, _predict, _push, _check, _adapt):
         module.register(commands)
     arguments = parser.parse_args(argv)
     # A launched script that calls this function does not thereby share the command among its processes.
     arguments.processes = Processes.of_launcher() if argv is None else Processes()
-    return run_command(lambda: _run(arguments))
+    arguments.status = 0  # `check` sets another
+    return run_command(lambda: _run(arguments)) or arguments.status
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    if not arguments.processes.is_first and not arguments.shares_work(arguments):
-        return
+    if not arguments.shares_work(arguments):
+        if not arguments.processes.is_first:
+            return
+        arguments.processes = Processes()
     for name in arguments.imports:
         import_module(name)
     arguments.run(arguments)

@@ -16,9 +16,11 @@ from fgr_accel.calibrators import (
     list_calibrators,
 )
 from fgr_accel.cli._calibrate_on_images import fit_on_images
-from fgr_accel.cli._imports import add_import_flag
+from fgr_accel.cli._checkpoint import Job
+from fgr_accel.cli._images import add_data_flags
+from fgr_accel.cli._opening import add_checkpoint_flags
 from fgr_accel.cli._predictions_file import add_file_flags, load_predictions, refuse_file_flags
-from fgr_accel.cli._runner import add_runner_flags, running
+from fgr_accel.cli._runner import running
 from fgr_accel.hub import Evaluation, results_table
 from fgr_accel.predictions import Predictions
 
@@ -45,17 +47,10 @@ def register(commands: Any) -> None:
     parser.add_argument("--out", help=f"default: {FILE_NAME}, or the folder calibrated/ for a checkpoint")
     group = parser.add_argument_group("for a checkpoint")
     group.add_argument("--data", help="images that the model was not trained on: a folder, Parquet or a Hub id")
-    group.add_argument("--split", choices=["train", "validation", "test"], help="default: validation, or the only one")
-    group.add_argument("--image-column")
-    group.add_argument("--max-images", type=int, help="use a random sample of this many")
-    add_runner_flags(group, batch_size=64)
+    add_data_flags(group, "validation, or the only one")
     group.add_argument("--fold", action="store_true", help="merge the calibrator into the head")
-    group.add_argument("--revision", help="of the Hub repository")
-    group.add_argument("--model", help="the timm architecture, for bare weights")
-    group.add_argument("--no-ema", action="store_true", help="take a timm checkpoint's plain weights, not its EMA")
-    group.add_argument("--labels", metavar="FILE", help="class names, one a line, in the order of the model's outputs")
+    add_checkpoint_flags(group)
     add_file_flags(parser)
-    add_import_flag(parser)
     parser.set_defaults(run=run, shares_work=lambda arguments: arguments.data is not None)
 
 
@@ -97,8 +92,6 @@ def _is_calibrator(path: Path) -> bool:
 
 
 def _run_on_checkpoint(arguments: Namespace, method: CalibratorInfo | None) -> None:
-    from fgr_accel.cli._checkpoint import Job
-
     with running(arguments) as runner:
         job = Job(arguments, runner, Path(arguments.out or "calibrated"), method)
         if method is not None and method.needs_images:

@@ -1,9 +1,9 @@
 """`--import`, for the commands that open a checkpoint."""
 
-from argparse import ArgumentParser
+from typing import Any
 
 
-def add_import_flag(parser: ArgumentParser) -> None:
+def add_import_flag(parser: Any) -> None:
     """`main` imports the modules before it runs the command."""
     parser.add_argument(
         "--import",

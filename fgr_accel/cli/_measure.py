@@ -5,16 +5,16 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from fgr_accel.cli._predictions_file import FILE_HELP, add_file_flags, load_predictions
+from fgr_accel.cli._scoring import SOURCE_HELP, add_source_flags, load_sources
 
 
 def register(commands: Any) -> None:
-    parser = commands.add_parser("measure", help="print the accuracy and calibration of a predictions file")
-    parser.add_argument("predictions", metavar="PREDICTIONS", help=FILE_HELP)
-    parser.add_argument("--against", metavar="BASELINE", help="also test the difference from this file, row by row")
+    parser = commands.add_parser("measure", help="print the accuracy and calibration of predictions or a checkpoint")
+    parser.add_argument("predictions", metavar="PREDICTIONS", help=SOURCE_HELP)
+    parser.add_argument("--against", metavar="BASELINE", help="also test the difference from this one, row by row")
     parser.add_argument("--bins", type=int, default=15, help="default: 15")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with fractions")
-    add_file_flags(parser)
+    add_source_flags(parser)
     parser.set_defaults(run=run)
 
 
@@ -23,12 +23,15 @@ def run(arguments: Namespace) -> None:
     from fgr_accel._core.files import stamp
     from fgr_accel.metrics import Table
 
-    predictions = load_predictions(arguments.predictions, arguments, quiet=arguments.json)
+    sources = [source for source in (arguments.predictions, arguments.against) if source is not None]
+    predictions, *others = (scored.served for scored in load_sources(sources, arguments, quiet=arguments.json))
+    if not arguments.processes.is_first:
+        return
     table = Table.of(predictions, arguments.bins)
     table.warn_if_near_chance()
     comparison = None
-    if arguments.against is not None:
-        baseline = load_predictions(arguments.against, arguments, quiet=arguments.json)
+    if others:
+        (baseline,) = others
         baseline_table = Table.of(baseline, arguments.bins)
         baseline_table.warn_if_near_chance()
         comparison = report.compare(table, baseline_table) | {"reading": baseline.reading}

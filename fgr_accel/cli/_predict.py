@@ -1,108 +1,145 @@
 """`fgr-accel predict`."""
 
-import json
+import warnings
 from argparse import Namespace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from PIL import Image
-from torch import Tensor
 
-from fgr_accel._core.image_files import image_files
-from fgr_accel._core.rgb import IMAGE_ERRORS
+from fgr_accel._core.classes import fold_case
+from fgr_accel.calibrators import apply_to, load_calibrator
+from fgr_accel.cli._answers import Answers, print_answers, write_answers
+from fgr_accel.cli._files import Loaded, files_at, load_image, skipped_files
 from fgr_accel.cli._imports import add_import_flag
-from fgr_accel.cli._runner import add_runner_flags, running
-from fgr_accel.hub import Calibrated, Preprocessing, load_calibrated
+from fgr_accel.cli._predictions_file import add_file_flags, load_predictions, refuse_file_flags
+from fgr_accel.cli._runner import Runner, add_runner_flags, running
+from fgr_accel.hub import Calibrated, load_calibrated
 from fgr_accel.predictions import to_model
 
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("predict", help="print each image's label with its calibrated confidence")
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a calibrated folder, or a Hub id")
-    parser.add_argument("images", metavar="IMAGES", nargs="+", help="image files, or folders of them")
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="a calibrated folder, a Hub id, or a calibrator's file"
+    )
+    parser.add_argument(
+        "images", metavar="IMAGES", nargs="+", help="image files or folders; for a calibrator, one predictions file"
+    )
     parser.add_argument("--revision", help="of the Hub repository")
     parser.add_argument("--top", type=int, default=1, metavar="K", help="classes to show for each image (default: 1)")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each image")
+    parser.add_argument("--out", metavar="FILE.csv", help="write a predictions file, with every class's probability")
     add_runner_flags(parser, batch_size=32)
     add_import_flag(parser)
-    parser.set_defaults(run=run, shares_work=lambda _: True)
-
-
-class _Loaded(NamedTuple):
-    """A file with the model's input [C, H, W], or else with the reason why it cannot be read."""
-
-    file: Path
-    image: Tensor | None
-    problem: str = ""
+    add_file_flags(parser)
+    parser.set_defaults(run=run, shares_work=lambda arguments: not _is_calibrator(arguments.checkpoint))
 
 
 def run(arguments: Namespace) -> None:
     if arguments.top < 1:
         raise ValueError("--top must be at least 1.")
-    unreadable = []
+    if arguments.out is not None:
+        out = Path(arguments.out)
+        if out.suffix.lower() != ".csv" or arguments.json:
+            raise ValueError(f"--out writes CSV, so it must end in .csv and cannot go with --json; got {out}.")
+        if out.resolve() in [Path(name).resolve() for name in arguments.images]:
+            raise ValueError(f"--out would replace the uncalibrated scores in {out}. Give another name.")
+    if _is_calibrator(arguments.checkpoint):
+        return _run_on_predictions(arguments)
+    refuse_file_flags(arguments)
+    unreadable: list[str] = []
     with running(arguments) as runner:
-        files = [file for name in arguments.images for file in _files_at(Path(name))]
+        files = [file for name in arguments.images for file in files_at(Path(name))]
         model = load_calibrated(arguments.checkpoint, revision=arguments.revision).to(runner.device)
-        transform = model.transform
-        results = runner.map(
-            lambda batch: (_predict(model, batch, arguments.top), [item.problem for item in batch if item.problem]),
-            lambda row: _load(files[row], transform),
-            range(len(files)),
-        )
-        for rows, problems in results:
-            if runner.processes.is_first:
-                unreadable += problems
-                for row in rows:
-                    print(json.dumps(row) if arguments.json else _as_line(row))
-    if unreadable:
+        batches = _answers(model, files, runner, unreadable, with_labels=arguments.out is not None)
+        if runner.processes.is_first:
+            _emit(batches, model.labels, arguments)
+        else:
+            list(map(len, batches))
+    if unreadable and runner.processes.is_first:
+        raise ValueError(skipped_files(unreadable))
+
+
+def _is_calibrator(name: str) -> bool:
+    return Path(name).suffix == ".safetensors" and Path(name).is_file() and not Path(name).name.startswith("model")
+
+
+def _emit(batches: Iterator[Answers], classes: Sequence[str], arguments: Namespace) -> None:
+    if arguments.out is None:
+        print_answers(batches, classes, arguments.top, as_json=arguments.json)
+    else:
+        print(f"Wrote {write_answers(batches, classes, Path(arguments.out)):,} rows to {arguments.out}")
+
+
+def _run_on_predictions(arguments: Namespace) -> None:
+    if len(arguments.images) != 1 or Path(arguments.images[0]).is_dir():
         raise ValueError(
-            f"{len(unreadable)} file(s) are not readable images and were skipped: {'; '.join(unreadable[:10])}"
+            "A calibrator's file is applied to one predictions file. For images, give the checkpoint's folder."
+        )
+    calibrator = load_calibrator(arguments.checkpoint)
+    predictions = load_predictions(arguments.images[0], arguments, quiet=arguments.out is None, require_labels=False)
+    log_probs: Any = apply_to(calibrator, predictions).logits
+    names = predictions.row_names or [str(row) for row in range(len(predictions))]
+    answers = Answers(names, log_probs, labels=predictions.labels if (predictions.labels >= 0).any() else None)
+    if predictions.domains is not None:
+        answers.domains = predictions.domains.astype(str).tolist()
+    _emit(iter([answers]), predictions.classes or [str(index) for index in range(log_probs.shape[1])], arguments)
+
+
+def _answers(
+    model: Calibrated, files: list[Path], runner: Runner, unreadable: list[str], with_labels: bool
+) -> Iterator[Answers]:
+    """Each batch's answers. Images in folders that are all named after classes get those as their labels."""
+    labels = _labels_from_folders(files, model.labels) if with_labels else None
+    known = {*model.digests.trained.tolist(), *model.digests.calibrated.tolist()} if labels else set()
+    transform, seen = model.transform, 0
+    results = runner.map(
+        lambda batch: (_predict(model, batch, labels), [item._replace(image=None) for item in batch]),
+        lambda row: load_image(files[row], transform, with_digest=bool(known)),
+        range(len(files)),
+    )
+    for answers, batch in results:
+        unreadable += [item.problem for item in batch if item.problem]
+        seen += sum(item.digest in known for item in batch)
+        if answers is not None:
+            yield answers
+    if seen:
+        warnings.warn(
+            f"The model was trained or calibrated on {seen:,} of these images, so metrics from this file will flatter "
+            "it. `fgr-accel measure CHECKPOINT --data FOLDER` leaves them out.",
+            stacklevel=2,
         )
 
 
-def _files_at(path: Path) -> list[Path]:
-    found = [path] if path.is_file() else image_files(path)
-    if not found:
-        raise FileNotFoundError(f"There is no image at {path}.")
-    return found
-
-
-def _load(file: Path, transform: Preprocessing) -> _Loaded:
-    try:
-        with Image.open(file) as image:
-            return _Loaded(file, transform(image))
-    except IMAGE_ERRORS as error:
-        return _Loaded(file, None, f"{file} ({error})")
-
-
-def _as_line(row: dict[str, Any]) -> str:
-    from fgr_accel.report import printable
-
-    cells = [cell for entry in row["top"] for cell in (entry["label"], f"{entry['confidence']:.1%}")]
-    return "\t".join(map(printable, [row["image"], *cells]))
+def _labels_from_folders(files: Sequence[Path], classes: Sequence[str]) -> dict[Path, int] | None:
+    """The class of each folder. Numbers are no evidence, since a model without names numbers its outputs."""
+    index = {fold_case(name): place for place, name in enumerate(classes)}
+    folders = {file.parent for file in files}
+    if len(index) < len(classes) or all(name.isdecimal() for name in classes):
+        return None
+    if not all(fold_case(folder.name) in index for folder in folders):
+        return None
+    return {folder: index[fold_case(folder.name)] for folder in folders}
 
 
 @torch.no_grad()
-def _predict(model: Calibrated, batch: list[_Loaded], top: int) -> list[dict[str, Any]]:
-    """What is printed for each readable image of the batch."""
+def _predict(model: Calibrated, batch: list[Loaded], labels: dict[Path, int] | None) -> Answers | None:
     readable = [(item.file, item.image) for item in batch if item.image is not None]
     if not readable:
-        return []
+        return None
     files, inputs = zip(*readable, strict=True)
-    images, labels = to_model(torch.stack(inputs), model), model.labels
-    extras: dict[str, Tensor] = {}
-    if model.calibrator.gives_unfamiliarity:
-        output, extras["unfamiliarity"] = model.with_unfamiliarity(images)
-    else:
-        output = model(images)
-    output, extras = output.cpu(), {name: values.cpu() for name, values in extras.items()}
-    if (broken := output.isnan().any(1)).any():
+    output = model.calibrator.run(model.model, to_model(torch.stack(inputs), model))
+    log_probs = output.log_probs.cpu()
+    if (broken := log_probs.isnan().any(1)).any():
         file = files[int(broken.int().argmax())]
         raise ValueError(f"The model gives NaN for {file}. Its weights are damaged, or its training diverged.")
-    best = output.exp().topk(min(top, len(labels)))
-    rows = []
-    for row, (file, probs, classes) in enumerate(zip(files, best.values.tolist(), best.indices.tolist(), strict=True)):
-        entries = [{"label": labels[k], "index": k, "confidence": p} for k, p in zip(classes, probs, strict=True)]
-        rows.append({"image": str(file), "top": entries} | {name: float(value[row]) for name, value in extras.items()})
-    return rows
+    return Answers(
+        [str(file) for file in files],
+        log_probs,
+        labels=None if labels is None else torch.tensor([labels[file.parent] for file in files]),
+        unfamiliarity=None if output.unfamiliarity is None else output.unfamiliarity.cpu(),
+        accepted=None if model.accept is None else model.accept(log_probs),
+        sets=None if model.sets is None else model.sets(log_probs),
+    )

@@ -1,4 +1,4 @@
-"""The flags that say how to read a predictions file. `measure`, `report` and `calibrate` share them."""
+"""The flags that say how to read a predictions file. Every command that reads one shares them."""
 
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
@@ -27,7 +27,9 @@ def add_file_flags(parser: ArgumentParser) -> None:
     group.add_argument("--sheet", metavar="NAME", help="of an Excel workbook")
 
 
-def load_predictions(path: str, arguments: Namespace, *, quiet: bool = False) -> "Predictions":
+def load_predictions(
+    path: str, arguments: Namespace, *, quiet: bool = False, require_labels: bool = True
+) -> "Predictions":
     """Read a file as the flags say and, unless `quiet`, print the reading that was taken."""
     from fgr_accel.predictions import Predictions
     from fgr_accel.report import printable
@@ -46,6 +48,7 @@ def load_predictions(path: str, arguments: Namespace, *, quiet: bool = False) ->
         true_labels=arguments.true_labels,
         encoding=arguments.encoding,
         sheet=arguments.sheet,
+        require_labels=require_labels,
     )
     if not quiet:
         print(printable(f"{path}: {predictions.reading}"), end="\n\n")

@@ -5,16 +5,18 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from fgr_accel.cli._predictions_file import FILE_HELP, add_file_flags, load_predictions
+from fgr_accel.cli._scoring import SOURCE_HELP, add_source_flags, load_sources
 
 
 def register(commands: Any) -> None:
-    parser = commands.add_parser("report", help="compare predictions files on one HTML page")
-    parser.add_argument("predictions", metavar="PREDICTIONS", nargs="+", help=f"{FILE_HELP}; the first is the baseline")
+    parser = commands.add_parser("report", help="compare predictions or checkpoints on one HTML page")
+    parser.add_argument(
+        "predictions", metavar="PREDICTIONS", nargs="+", help=f"{SOURCE_HELP}; the first is the baseline"
+    )
     parser.add_argument("--out", default="report.html", help="default: report.html")
     parser.add_argument("--names", nargs="+", metavar="NAME", help="one for each file; default: from their paths")
     parser.add_argument("--bins", type=int, default=15, help="default: 15")
-    add_file_flags(parser)
+    add_source_flags(parser)
     parser.set_defaults(run=run)
 
 
@@ -28,6 +30,11 @@ def run(arguments: Namespace) -> None:
     names = arguments.names or [str(path.relative_to(common)) for path in paths]
     if not len(set(names)) == len(names) == len(paths):
         raise ValueError("Each file needs a name of its own. Give no file twice, or one --names entry for each.")
-    models = {name: load_predictions(path, arguments) for name, path in zip(names, arguments.predictions, strict=True)}
-    write_report(models, arguments.out, bins=arguments.bins)
-    print(f"Wrote {arguments.out}")
+    models = {}
+    for name, scored in zip(names, load_sources(arguments.predictions, arguments), strict=True):
+        if scored.uncalibrated is not None and len(names) == 1:
+            models[f"{name}, uncalibrated"] = scored.uncalibrated
+        models[name] = scored.served
+    if arguments.processes.is_first:
+        write_report(models, arguments.out, bins=arguments.bins)
+        print(f"Wrote {arguments.out}")

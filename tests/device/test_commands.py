@@ -1,12 +1,17 @@
 """The `fgr-accel` commands on the simulated device, which they take for the best one here."""
 
+import json
+
 import pytest
 import torch
 
+from fgr_accel import load_calibrated
 from fgr_accel.cli import main
+from fgr_accel.decisions import AcceptThreshold, PredictionSets
 from fgr_accel.hub import load_checkpoint
 from tests.cli.helpers import checkpoint_and_photos, json_lines
 from tests.device.simulated import DEVICE, record_waits
+from tests.helpers import synthetic
 
 
 @pytest.fixture(scope="module")
@@ -56,3 +61,31 @@ def test_predict_waits_for_each_batch_and_not_for_each_image(devices):
             assert main(f"predict model photos/cat --device sim --batch-size {size}".split()) == 0
         counts.append(len(waits))
     assert counts[1] - counts[0] == 2  # to send the images, and to read the result
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_commands_for_traffic_give_the_cpus_results(devices, tmp_path, capsys):
+    results = []
+    for device in ("cpu", DEVICE):
+        devices.clear()
+        common, out = f"model photos --reference-data photos --device {device}", tmp_path / device[:3]
+        assert main(f"check {common} --json".split()) == 0
+        accuracy = json.loads(capsys.readouterr().out)["accuracy"]
+        assert main(f"adapt {common} --labelled photos --out {out}".split()) == 0
+        assert main(f"threshold model --data photos --coverage 0.9 --device {device} --out {out}-sets".split()) == 0
+        assert devices == {device}
+        capsys.readouterr()
+        sets = load_calibrated(f"{out}-sets").sets
+        results.append([accuracy, load_calibrated(out).calibrator.temperature, sets.measured["mean_size"]])
+    assert results[1] == pytest.approx(results[0], rel=0.01)
+
+
+@pytest.mark.parametrize("rule", [AcceptThreshold(0.5), PredictionSets(per_class=True)], ids=repr)
+def test_a_decision_rule_does_not_wait(rule):
+    logits, labels = synthetic()
+    on_device = logits.float().to(DEVICE)
+    rule.fit(on_device, labels.to(DEVICE))
+    with record_waits() as waits:
+        decided = rule(on_device)
+    assert waits == []
+    assert torch.equal(decided.cpu(), rule(logits))

@@ -1,0 +1,103 @@
+"""`fgr-accel adapt`."""
+
+from argparse import BooleanOptionalAction, Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fgr_accel.cli._opening import base_model_of, check_out, is_in_place, say_written
+from fgr_accel.cli._runner import running
+from fgr_accel.cli._traffic_job import TrafficJob, add_traffic_arguments
+from fgr_accel.deployment import adapt_and_describe
+from fgr_accel.hub import Contents, ImageDigests, pair, write_checkpoint
+
+_FOUND = {
+    "unchanged": "The traffic is unchanged.",
+    "class_shares": "The class shares have moved.",
+    "images": "The images have changed.",
+}
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("adapt", help="write a checkpoint that is fitted to new traffic")
+    add_traffic_arguments(parser)
+    parser.add_argument(
+        "--keep-predictions",
+        action=BooleanOptionalAction,
+        help="change only the confidence, and not the last layer (default: keep them, unless --labelled is given)",
+    )
+    parser.add_argument("--fold", action="store_true", help="merge the temperature into the head")
+    parser.add_argument("--out", default="adapted", help="default: adapted/")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: Namespace) -> None:
+    out, keep = Path(arguments.out), arguments.keep_predictions
+    keep = arguments.labelled is None if keep is None else keep
+    with running(arguments) as runner:
+        job = TrafficJob(arguments, runner)
+        if is_in_place(out, job.checkpoint):
+            raise ValueError(f"{out} is the checkpoint itself, which later traffic will need. Give another --out.")
+        check_out(out, job.checkpoint)
+        adapted, outcome = adapt_and_describe(
+            job.model, job.reference, job.traffic, keep_predictions=keep, labelled=job.labelled_loader()
+        )
+    print(*_describe(outcome, keep), sep="\n")
+
+    digests, adapted_to = job.checkpoint.digests, None
+    if outcome.adaptation is not None:
+        digests, adapted_to = _digests(job, outcome), _adapted_to(arguments, outcome)
+    contents = Contents(
+        adapted.model,
+        adapted.calibrator,
+        pair(adapted.model, adapted.calibrator),
+        labels=job.checkpoint.labels,
+        preprocessing=job.checkpoint.preprocessing,
+        digests=digests,
+        metadata=base_model_of(arguments.checkpoint),
+        source=job.checkpoint.folder,
+        reference=adapted.reference or job.reference,
+        adapted_to=adapted_to,
+    )
+    kept = write_checkpoint(contents, out, fold=arguments.fold, keep_replaced=True)
+    say_written(out, kept, adapted.model, folded=arguments.fold or adapted.calibrator.kind == "folded")
+
+
+def _describe(outcome: Any, keep: bool) -> list[str]:
+    lines, fitted = [_FOUND[outcome.kind]], outcome.adaptation
+    if fitted is None:
+        return [f"{lines[0]} The checkpoint is copied as it is."]
+    lines.append(f"The mean confidence goes from {outcome.confidence_before:.0%} to {outcome.confidence_after:.0%}.")
+    how = f"On the {outcome.labels:,} labelled images" if outcome.labels else "By an estimate that can err high"
+    if fitted.head is not None:
+        checked = ", each scored by a fit without it" if outcome.labels else ""
+        lines.append(
+            f"The last layer was fitted again, which changes {outcome.changed_predictions:.0%} of the predictions."
+        )
+        lines.append(
+            f"{how}{checked}, the accuracy goes from {fitted.accuracy_before:.0%} to {fitted.accuracy_after:.0%}."
+        )
+        return lines
+    lines.append(f"{how}, the accuracy is {fitted.accuracy_before:.0%}.")
+    if not keep:
+        lines.append("The predictions stay, since nothing showed that another last layer would do better.")
+    elif outcome.kind != "unchanged":
+        lines.append("The predictions stay. To raise the accuracy too, give --no-keep-predictions or --labelled.")
+    return lines
+
+
+def _digests(job: TrafficJob, outcome: Any) -> ImageDigests:
+    """The labelled images count as training images if they moved the last layer."""
+    before = job.checkpoint.digests
+    labelled = np.zeros(0, np.int64) if job.labelled is None else job.labelled.digests
+    trained = before.trained if outcome.adaptation.head is None else np.concatenate([before.trained, labelled])
+    return ImageDigests(trained, np.concatenate([before.calibrated, labelled, job.traffic.digests]))
+
+
+def _adapted_to(arguments: Namespace, outcome: Any) -> str:
+    first = Path(arguments.traffic[0]).resolve()
+    name = (first.parent if first.is_file() else first).name
+    labels = f" and {outcome.labels:,} labelled ones" if outcome.labels else ""
+    fitted = "temperature" if outcome.adaptation.head is None else "last layer"
+    return f"its {fitted} was fitted to {outcome.images:,} unlabelled images of {name}{labels}"

@@ -1,0 +1,111 @@
+"""What `fgr-accel predict` gives for each image, as printed lines or as a predictions file."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fgr_accel._core.arrays import IGNORE
+from fgr_accel._core.classes import fold_case
+from fgr_accel._core.files import atomic
+
+_STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+_NO_NAMES = {"true", "false", "na", "nan", "null", "inf", "infinity", "none"}  # a reader takes these for values
+
+
+@dataclass
+class Answers:
+    """One batch, on the CPU. `log_probs` and `sets` are [N, K], and the other fields have one value for each row."""
+
+    names: list[str]
+    log_probs: Tensor
+    labels: Tensor | None = None
+    domains: list[str] | None = None
+    unfamiliarity: Tensor | None = None
+    accepted: Tensor | None = None
+    sets: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def extras(self, row: int, classes: Sequence[str]) -> dict[str, Any]:
+        """What only some checkpoints give."""
+        extras: dict[str, Any] = {}
+        if self.unfamiliarity is not None:
+            extras["unfamiliarity"] = float(self.unfamiliarity[row])
+        if self.accepted is not None:
+            extras["accept"] = bool(self.accepted[row])
+        if self.sets is not None:
+            order = self.log_probs[row].argsort(descending=True, stable=True)
+            extras["set"] = [classes[index] for index in order[self.sets[row][order]].tolist()]
+        return extras
+
+
+def print_answers(batches: Iterable[Answers], classes: Sequence[str], top: int, *, as_json: bool) -> None:
+    from fgr_accel.report import printable
+
+    for answers in batches:
+        best = answers.log_probs.exp().topk(min(top, len(classes)))
+        for row, name in enumerate(answers.names):
+            pairs = list(zip(best.indices[row].tolist(), best.values[row].tolist(), strict=True))
+            extras = answers.extras(row, classes)
+            if as_json:
+                entries = [{"label": classes[k], "index": k, "confidence": p} for k, p in pairs]
+                print(json.dumps({"image": name, "top": entries} | extras))
+                continue
+            cells = [name, *(cell for k, p in pairs for cell in (classes[k], f"{p:.1%}"))]
+            if "accept" in extras:
+                cells.append("accept" if extras["accept"] else "review")
+            if "set" in extras:
+                cells.append(f"{{{', '.join(extras['set'])}}}")
+            print("\t".join(map(printable, cells)))
+
+
+def write_answers(batches: Iterable[Answers], classes: Sequence[str], path: Path) -> int:
+    """Write a CSV file that `Predictions.load` reads, a batch at a time. Returns the number of rows."""
+    classes, count = _names_for_a_file(classes), 0
+    with atomic(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        for answers in batches:
+            for row in range(len(answers)):
+                cells = _cells(answers, row, classes)
+                if not count:
+                    writer.writerow([*cells, *(f"prob_{name}" for name in classes)])
+                writer.writerow(
+                    [*cells.values(), *(f"{p:.9g}" for p in answers.log_probs[row].double().exp().tolist())]
+                )
+                count += 1
+        if not count:
+            raise ValueError("None of the files is a readable image, so nothing was written.")
+    return count
+
+
+def _cells(answers: Answers, row: int, classes: Sequence[str]) -> dict[str, Any]:
+    """No cell starts as a spreadsheet's formula does."""
+    name, best = answers.names[row], answers.log_probs[row].max(0)
+    cells: dict[str, Any] = {"filename": f"./{name}" if name.startswith(_STARTS_A_FORMULA) else name}
+    if answers.labels is not None:
+        label = int(answers.labels[row])
+        cells["label"] = IGNORE if label == IGNORE else classes[label]
+    if answers.domains is not None:
+        domain = answers.domains[row]
+        cells["domain"] = f"'{domain}" if domain.startswith(_STARTS_A_FORMULA) else domain
+    cells |= {"prediction": classes[int(best.indices)], "confidence": f"{float(best.values.exp()):.6g}"}
+    extras = answers.extras(row, classes)
+    if "set" in extras:
+        extras["set"] = "; ".join(extras["set"])
+    return cells | extras
+
+
+def _names_for_a_file(classes: Sequence[str]) -> list[str]:
+    """The classes' names, if each starts with a letter and reads back as itself. Otherwise their numbers."""
+    plain = all(re.fullmatch(r"[^\W\d_]([\w ,.'()/&+-]*[\w.)+])?", name) for name in classes)
+    folded = {fold_case(name) for name in classes}
+    if plain and len(folded) == len(classes) and not folded & _NO_NAMES:
+        return list(classes)
+    return [str(index) for index in range(len(classes))]

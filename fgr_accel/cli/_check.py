@@ -1,0 +1,91 @@
+"""`fgr-accel check`."""
+
+import dataclasses
+import json
+import shlex
+import shutil
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fgr_accel._core.files import atomic, stamp
+from fgr_accel.cli._runner import running
+from fgr_accel.cli._traffic_job import TrafficJob, add_traffic_arguments
+from fgr_accel.deployment import Verdict, check, write_verdict_page
+
+_STATUS = {"unchanged": 0, "class_shares": 3, "images": 4}
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser(
+        "check",
+        help="say whether unlabelled traffic has changed, and what accuracy to expect",
+        epilog="The exit status is 0 if the traffic is unchanged, 3 if only the class shares have moved, 4 if the "
+        "images have changed, and 1 or 2 after an error.",
+    )
+    add_traffic_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with fractions")
+    parser.add_argument("--html", metavar="FILE.html", help="also write a page that shows the most unusual images")
+    parser.add_argument("--to-label", metavar="FOLDER", help="copy 50 random images into this new folder")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: Namespace) -> None:
+    from fgr_accel.report import printable
+
+    if arguments.html is not None and Path(arguments.html).suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--html must end in .html, so that no other file is replaced; got {arguments.html}.")
+    if arguments.to_label is not None and Path(arguments.to_label).exists():
+        raise ValueError(f"{arguments.to_label} exists, and may hold your labels. Give a new folder as --to-label.")
+    with running(arguments) as runner:
+        job = TrafficJob(arguments, runner)
+        verdict = check(job.model, job.reference, job.traffic, labelled=job.labelled_loader())
+    files, advice = job.traffic.files, _advice(verdict, arguments)
+    arguments.status = _STATUS[verdict.kind]
+    if arguments.html is not None:
+        write_verdict_page(verdict, files, advice, arguments.html)
+    if arguments.to_label is not None:
+        _copy([files[row] for row in verdict.to_label], Path(arguments.to_label))
+    if arguments.json:
+        print(json.dumps(_as_json(verdict, files), indent=1))
+        return
+    lines = [*str(verdict).splitlines(), "", f"Checked {verdict.images:,} of {job.traffic.total:,} files.", *advice]
+    if arguments.html is not None:
+        lines.append(f"Wrote {arguments.html}")
+    print(*map(printable, lines), sep="\n")
+
+
+def _advice(verdict: Verdict, arguments: Namespace) -> list[str]:
+    advice, labelled = [], arguments.labelled or arguments.to_label
+    if arguments.to_label is not None:
+        advice.append(
+            f"{arguments.to_label} has {len(verdict.to_label)} random images. Sort them into a folder for each class."
+        )
+    elif verdict.changed and labelled is None:
+        advice.append(
+            "To measure the accuracy, label 50 random images. --to-label FOLDER copies them, and --labelled FOLDER "
+            "reads them once they are sorted."
+        )
+    if verdict.changed:
+        words = ["fgr-accel", "adapt", arguments.checkpoint, *arguments.traffic[:3]]
+        for flag, value in (("--labelled", labelled), ("--reference-data", arguments.reference_data)):
+            words += [] if value is None else [flag, value]
+        advice.append(f"To fit the model to this traffic: {shlex.join([*words, '--out', 'adapted'])}")
+    return advice
+
+
+def _copy(files: Sequence[Path], folder: Path) -> None:
+    """A number goes before each name, since files of several folders may share one."""
+    with atomic(folder) as scratch:
+        scratch.mkdir()
+        for number, file in enumerate(files, 1):
+            shutil.copyfile(file, scratch / f"{number:02}-{file.name}")
+
+
+def _as_json(verdict: Verdict, files: Sequence[Path]) -> dict[str, Any]:
+    content = {**stamp("verdict"), "changed": verdict.changed, **dataclasses.asdict(verdict)}
+    content |= {key: [str(files[row]) for row in content[key]] for key in ("to_label", "unusual")}
+    if verdict.measured_accuracy is not None:
+        content["measured_accuracy"] = verdict.measured_accuracy._asdict()
+    return content

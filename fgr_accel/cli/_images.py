@@ -1,0 +1,169 @@
+"""The images of `--data` that are new to a checkpoint, with their labels numbered as its outputs."""
+
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from fgr_accel._core.arrays import Array
+from fgr_accel._core.image_files import image_files
+from fgr_accel.cli._runner import Loader, Runner
+from fgr_accel.hub import PROCESSOR, Checkpoint, Preprocessing
+
+T = TypeVar("T")
+
+
+def add_data_flags(parser: Any, default_split: str) -> None:
+    """The flags that go with labelled images, but for the columns that a predictions file has too."""
+    parser.add_argument("--split", choices=["train", "validation", "test"], help=f"default: {default_split}")
+    parser.add_argument("--image-column", help="of a table of images")
+    parser.add_argument("--max-images", type=int, help="use a random sample of this many")
+
+
+def preprocessing_for(checkpoint: Checkpoint, source: str) -> Preprocessing:
+    if checkpoint.preprocessing is None:
+        raise ValueError(f"{source} has no {PROCESSOR}. Save the image processor into it.")
+    return checkpoint.preprocessing
+
+
+class HeldOutImages:
+    """A folder, Parquet or Hub id of images, shuffled, without those that the checkpoint has seen.
+
+    Args:
+        arguments: The command's flags. Those that it lacks count as not given.
+        data: Where the images are.
+        checkpoint: Its class names and its digests are used.
+        runner: Every process must make this object, and must call `map`.
+        splits: The splits to take where there are several, the preferred one first.
+        labelled: Whether labels are needed.
+        may_have_calibrated: Keep the images that the calibrator was fitted on.
+
+    Attributes:
+        name: What a card calls them.
+        digests: Each image's digest.
+        class_names: The model's, completed from the data's where the model has none.
+    """
+
+    def __init__(
+        self,
+        arguments: Namespace,
+        data: str,
+        checkpoint: Checkpoint,
+        runner: Runner,
+        *,
+        splits: Sequence[str] = ("test", "validation"),
+        labelled: bool = True,
+        may_have_calibrated: bool = False,
+    ) -> None:
+        self._flags, self._checkpoint, self._runner = vars(arguments), checkpoint, runner
+        self._most = self._flags.get("max_images")
+        if self._most is not None and self._most < 1:
+            raise ValueError("--max-images must be at least 1.")
+        self.preprocessing, self.class_names = preprocessing_for(checkpoint, "The checkpoint"), checkpoint.labels
+        images = self._open(data, splits, labelled)
+        self.images, self.digests = self._new_to_the_model(images, may_have_calibrated)
+        self.progress = sys.stderr.isatty() and runner.processes.is_first
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @property
+    def domains(self) -> Array | None:
+        return None if self.images.domains is None else self.images.domains.astype(str)
+
+    def map(self, run: Callable[[Tensor], T]) -> list[T]:
+        """`run` on each batch of inputs [N, C, H, W], shared out among the processes."""
+        rows, runner = range(len(self)), self._runner
+        results = runner.map(lambda inputs: run(torch.stack(inputs)), self._input, rows)
+        return list(tqdm(results, "Predicting", len(runner.batches(rows)), leave=False, disable=not self.progress))
+
+    def loader(self, rows: range | None = None) -> Loader:
+        """Batches of these rows, or of all, with their labels."""
+        rows = range(len(self)) if rows is None else rows
+        return Loader(self._runner, lambda row: (self._input(row), int(self.images.labels[row])), rows)
+
+    def _input(self, row: int) -> Tensor:
+        return self.preprocessing(self.images.open(row, self.preprocessing.channels))
+
+    def _say(self, text: str) -> None:
+        print(text, file=sys.stderr if self._flags.get("json") else sys.stdout)
+
+    def _open(self, data: str, splits: Sequence[str], labelled: bool) -> Any:
+        from fgr_accel import _datasets  # it imports the datasets library
+
+        self.name, folder, split = _datasets.data_name(data), Path(data).expanduser(), self._flags.get("split")
+        if not labelled and split is None and not _datasets.has_parquet(folder) and (files := image_files(folder)):
+            self._say_if_unrecorded("train")
+            return _datasets.unlabelled_images(files)
+        columns = (self._flags.get(f"{kind}_column") for kind in ("image", "label", "domain"))
+        parts, names = _datasets.load_labelled(data, *columns, labelled=labelled)
+        split = split or next((name for name in (parts if len(parts) == 1 else splits) if name in parts), splits[0])
+        if split not in parts:
+            raise ValueError(
+                f"{data} has no {split} split, only {list(parts)}. Choose one with --split: one that the "
+                "model was not trained on, and that you do not report results on."
+            )
+        self._say_if_unrecorded(split)
+        if len(parts) > 1:
+            self.name += f" ({split})"
+        if labelled:
+            match = _datasets.renumber_labels(
+                data,
+                [parts[split]],
+                names,
+                known=self._checkpoint.labels,
+                outputs=self._checkpoint.num_classes or 0,
+                folder_order=self._checkpoint.folder_order,
+            )
+            self._say(match.describe())
+            self.class_names = match.output_names
+        return parts[split]
+
+    def _say_if_unrecorded(self, split: str) -> None:
+        """Without digests, only a name can show that these are the training images."""
+        if len(self._checkpoint.digests.trained):
+            return
+        self._say("The checkpoint does not record its training images, so these are taken to be new to it.")
+        if split == "train" and self.name in (self._checkpoint.training_data, "train", "training"):
+            warnings.warn(
+                f"By its name, {self.name} holds the model's training images. A calibrator that is fitted on those "
+                "stays overconfident, and results on them overstate the accuracy. Use held-out images.",
+                stacklevel=2,
+            )
+
+    def _new_to_the_model(self, images: Any, may_have_calibrated: bool) -> tuple[Any, Array]:
+        """At most --max-images, and their digests. They are shuffled, because PseudoCal pairs images in a batch."""
+        known = self._checkpoint.digests
+        seen, how = known.trained, "trained"
+        if not may_have_calibrated and len(known.calibrated):
+            seen, how = np.concatenate([seen, known.calibrated]), "trained or calibrated"
+        images = images.subset(np.random.default_rng(0).permutation(len(images)))
+        wanted, processes = self._most or len(images), self._runner.processes
+        digests, new = np.zeros(0, np.int64), np.zeros(0, np.int64)
+        while len(new) < wanted and len(digests) < len(images):
+            parts = np.array_split(np.arange(len(digests), min(len(digests) + wanted, len(images))), processes.count)
+            own = (images.subset(part).digests() for part in processes.own(parts))
+            digests = np.concatenate([digests, *processes.gather(own, len(parts))])
+            new = np.flatnonzero(~np.isin(digests, seen))
+        if not len(new):
+            raise ValueError(f"The model was {how} on all {len(images):,} images of {self.name}. Give new ones.")
+        if len(new) < len(digests):
+            warnings.warn(
+                f"Left out {len(digests) - len(new):,} of {len(digests):,} images, as the model was {how} on them.",
+                stacklevel=2,
+            )
+        new = new[:wanted]
+        if copies := len(new) - len(np.unique(digests[new])):
+            warnings.warn(
+                f"{copies:,} of the {len(new):,} images are copies of others among them, so held-out results may look "
+                "better than they are.",
+                stacklevel=2,
+            )
+        return images.subset(new), digests[new]

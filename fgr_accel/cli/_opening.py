@@ -1,0 +1,69 @@
+"""Opens the checkpoint that a command names, and checks the folder that it will write to."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from fgr_accel._core.classes import read_class_names
+from fgr_accel._core.folders import restore_if_interrupted
+from fgr_accel.calibrators import FILE_NAME
+from fgr_accel.cli._images import preprocessing_for
+from fgr_accel.cli._imports import add_import_flag
+from fgr_accel.cli._runner import Runner, add_runner_flags
+from fgr_accel.hub import CONFIG, WEIGHTS, Checkpoint, library_of, load_checkpoint, served_model
+
+
+def add_checkpoint_flags(parser: Any, batch_size: int = 64) -> None:
+    add_runner_flags(parser, batch_size)
+    parser.add_argument("--revision", help="of the Hub repository")
+    parser.add_argument("--model", help="the timm architecture, for bare weights")
+    parser.add_argument("--no-ema", action="store_true", help="take a timm checkpoint's plain weights, not its EMA")
+    parser.add_argument("--labels", metavar="FILE", help="class names, one a line, in the order of the model's outputs")
+    add_import_flag(parser)
+
+
+def open_checkpoint(source: str, arguments: Namespace) -> Checkpoint:
+    """The checkpoint on the CPU. Its preprocessing is known."""
+    labels = read_class_names(arguments.labels) if arguments.labels else None
+    checkpoint = load_checkpoint(
+        source, model=arguments.model, labels=labels, ema=not arguments.no_ema, revision=arguments.revision
+    )
+    preprocessing_for(checkpoint, source)
+    return checkpoint
+
+
+def open_served(source: str, arguments: Namespace, runner: Runner) -> tuple[Checkpoint, Any]:
+    """The checkpoint, and its `Calibrated` on the runner's device. A plain checkpoint's has no calibrator."""
+    checkpoint = open_checkpoint(source, arguments)
+    return checkpoint, served_model(checkpoint).to(runner.device)
+
+
+def check_out(out: Path, checkpoint: Checkpoint) -> None:
+    """Refuse a folder that holds a model which is neither this one nor a calibrated checkpoint."""
+    if out.is_file() or out.suffix == ".safetensors":
+        raise ValueError(f"For a checkpoint, --out is a folder; got {out}.")
+    restore_if_interrupted(out)
+    taken = any((out / name).exists() for name in (CONFIG, WEIGHTS))
+    if taken and not is_in_place(out, checkpoint) and not (out / FILE_NAME).exists():
+        raise ValueError(f"{out} holds another model or config, which would be replaced. Give another --out.")
+
+
+def is_in_place(out: Path, checkpoint: Checkpoint) -> bool:
+    return checkpoint.folder is not None and out.resolve() == checkpoint.folder.resolve()
+
+
+def base_model_of(source: str) -> dict[str, str]:
+    """The card's metadata for a checkpoint that is made from `source`."""
+    return {} if Path(source).expanduser().exists() else {"base_model": source}
+
+
+def say_written(out: Path, kept: Path | None, model: Any, *, folded: bool) -> None:
+    """Say what became of the folder's old checkpoint, and who will apply the calibrator."""
+    print(f"\nWrote {out}")
+    if kept is not None:
+        print(f"It held other weights. That checkpoint is now in {kept}")
+    if not folded:
+        print(
+            f"Plain {library_of(model)} and transformers.pipeline serve it without its calibrator. Load it "
+            "with fgr_accel.load_calibrated, or give --fold."
+        )

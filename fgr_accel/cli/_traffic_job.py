@@ -1,0 +1,65 @@
+"""What `fgr-accel check` and `fgr-accel adapt` both open: a checkpoint, its reference, traffic and a few labels."""
+
+from argparse import ArgumentParser, Namespace
+
+from fgr_accel._traffic import MOST_IMAGES, Head
+from fgr_accel.cli._files import Traffic
+from fgr_accel.cli._images import HeldOutImages
+from fgr_accel.cli._opening import add_checkpoint_flags, open_served
+from fgr_accel.cli._runner import Loader, Runner
+from fgr_accel.deployment import Reference
+
+
+def add_traffic_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder, a Hub id or a timm .pth.tar")
+    parser.add_argument(
+        "traffic", metavar="TRAFFIC", nargs="+", help="folders of new images, or files; 300 or more is best"
+    )
+    parser.add_argument("--labelled", metavar="FOLDER", help="some random images of the traffic, in class folders")
+    parser.add_argument(
+        "--reference-data",
+        metavar="DATA",
+        help="labelled held-out images of the old kind, in place of a stored reference",
+    )
+    group = parser.add_argument_group("for the images and the checkpoint")
+    group.add_argument(
+        "--max-images",
+        type=int,
+        default=MOST_IMAGES,
+        help=f"take a random sample of the traffic (default: {MOST_IMAGES})",
+    )
+    add_checkpoint_flags(group)
+
+
+class TrafficJob:
+    """Everything is opened and checked here. The model runs only if a reference must be made."""
+
+    def __init__(self, arguments: Namespace, runner: Runner) -> None:
+        self.checkpoint, self.model = open_served(arguments.checkpoint, arguments, runner)
+        Head(self.model.model)  # it refuses a model without a linear last layer
+        if arguments.reference_data is None and self.model.reference is None:
+            raise ValueError(
+                f"{arguments.checkpoint} has no reference to compare traffic with. Give --reference-data with labelled "
+                "images of the kind that it was made for, or store one with `fgr-accel calibrate --data`."
+            )
+        trained = self.checkpoint.digests.trained
+        self.traffic = Traffic(arguments.traffic, arguments.max_images, self.model.transform, trained, runner)
+
+        flags = Namespace(json=getattr(arguments, "json", False), max_images=MOST_IMAGES)
+        self.labelled = None
+        if arguments.labelled is not None:
+            self.labelled = HeldOutImages(flags, arguments.labelled, self.checkpoint, runner, may_have_calibrated=True)
+        self.reference = self.model.reference
+        if arguments.reference_data is not None:
+            data = HeldOutImages(
+                flags,
+                arguments.reference_data,
+                self.checkpoint,
+                runner,
+                splits=("validation", "test"),
+                may_have_calibrated=True,
+            )
+            self.reference = Reference().fit(self.model, data.loader())
+
+    def labelled_loader(self) -> Loader | None:
+        return None if self.labelled is None else self.labelled.loader()

@@ -1,0 +1,246 @@
+"""The commands for a checkpoint in use: measure, report, predict --out, threshold, check and adapt."""
+
+import csv
+import json
+import shutil
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from fgr_accel import load_calibrated, save_calibrated
+from fgr_accel.calibrators import TemperatureScaling, load_calibrator
+from fgr_accel.cli import main
+from fgr_accel.cli._answers import Answers, write_answers
+from fgr_accel.decisions import AcceptThreshold
+from fgr_accel.hub import load_checkpoint
+from fgr_accel.predictions import Predictions
+from tests.cli.helpers import json_lines
+from tests.experiments.common import NAMES, OWN, perfect_model, picture, train, write_photos
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def tinted(label, seed):
+    """So red that the model takes the classes 0 and 2 for 1 and 3."""
+    return Image.fromarray((np.asarray(picture(label, seed)) + np.array([110, 0, 0])).clip(0, 255).astype("u1"))
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    root = tmp_path_factory.mktemp("traffic")
+    torch.manual_seed(0)
+    timm.models.save_for_hf(
+        perfect_model(), root / "plain", {"label_names": NAMES}, safe_serialization=True, data_config=OWN
+    )
+    write_photos(root / "held-out", 25)
+    for seed in range(4):  # some wrong labels, so that a temperature has something to fit
+        (root / "held-out" / NAMES[seed] / "0.png").rename(root / "held-out" / NAMES[seed - 1] / "wrong.png")
+    write_photos(root / "fresh", 25, first=100)
+    for folder in ("skewed", "tinted", *(f"few/{name}" for name in NAMES)):
+        (root / folder).mkdir(parents=True)
+    for row in range(120):
+        picture(row % 4 if row < 20 else 0, 200 + row).save(root / "skewed" / f"{row}.png")
+        tinted(row % 4, 400 + row).save(root / "tinted" / f"{row}.png")
+    for row in range(24):
+        tinted(row % 4, 600 + row).save(root / "few" / NAMES[row % 4] / f"{row}.png")
+    flags = ["--data", root / "held-out", "--method", "temperature", "--out", root / "model"]
+    assert main(["calibrate", *map(str, [root / "plain", *flags])]) == 0
+    return root
+
+
+@pytest.fixture
+def run(prepared, tmp_path, monkeypatch, capsys):
+    """Runs a command in a copy of the prepared folder, and returns all that it printed."""
+    monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "copy"))
+
+    def command(words, status=0):
+        capsys.readouterr()
+        with warnings.catch_warnings(action="always", category=UserWarning):
+            found, printed = main(words.split()), capsys.readouterr()
+        assert found == status, printed.out + printed.err
+        return printed.out if "--json" in words else printed.out + printed.err
+
+    return command
+
+
+def true_accuracy(folder):
+    """On the tinted images."""
+    model = load_calibrated(folder)
+    images = torch.stack([model.transform(tinted(row % 4, 900 + row)) for row in range(80)])
+    return float((model(images).argmax(1) == torch.arange(80) % 4).float().mean())
+
+
+def test_measure_and_the_file_of_predict_agree_with_the_model(run):
+    model = load_calibrated("model")
+    files = sorted(Path("fresh").glob("*/*.png"))
+    log_probs = model(torch.stack([model.transform(Image.open(file)) for file in files])).detach()
+    nll = torch.nn.functional.nll_loss(log_probs, torch.tensor([NAMES.index(file.parent.name) for file in files]))
+    assert "Wrote 100 rows" in run("predict model fresh --out p.csv")
+    for command in ("measure model --data fresh --json", "measure p.csv --json"):
+        assert json.loads(run(command))["nll"] == pytest.approx(float(nll), rel=1e-4)
+    assert Predictions.load("p.csv").classes == NAMES
+    assert "with no calibrator" in run("measure model --data fresh --against plain")
+    run("report model --data fresh")
+    assert "model, uncalibrated" in Path("report.html").read_text(encoding="utf-8")
+
+
+def test_images_that_fitted_the_checkpoint_are_not_scored(run):
+    shutil.copytree("held-out", "fresh", dirs_exist_ok=True)
+    printed = run("measure model --data fresh")
+    assert "Left out 100 of 200 images, as the model was trained or calibrated on them" in printed
+    assert "calibrated on 100 of these images" in run("predict model fresh --out p.csv")
+    assert "calibrated on all 100 images" in run("threshold model --data held-out", 1)
+
+
+def test_a_file_without_labels_is_measured_once_it_has_them(run):
+    run("predict model skewed --out p.csv")
+    assert "--true-labels" in run("measure p.csv", 1)
+    rows = [f"skewed/{row}.png,{NAMES[row % 4 if row < 20 else 0]}" for row in range(120)]
+    Path("truth.csv").write_text("\n".join(["filename,label", *rows]))
+    assert json.loads(run("measure p.csv --true-labels truth.csv --json"))["accuracy"] == 1
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_stored_calibrator_is_applied_to_a_predictions_file(labelled, run):
+    logits = np.random.default_rng(0).normal(size=(30, 4))
+    lines = [["id", *(f"logit_{k}" for k in range(4)), *["label"] * labelled]]
+    lines += [[f"row{row}", *logits[row], *[row % 4] * labelled] for row in range(30)]
+    Path("raw.csv").write_text("\n".join(",".join(map(str, line)) for line in lines))
+    run("predict model/calibrator.safetensors raw.csv --out p.csv")
+    written = Predictions.load("p.csv", require_labels=False)
+    torch.testing.assert_close(written.probs, load_calibrator("model/calibrator.safetensors").predict_proba(logits))
+    assert written.row_names == [f"row{row}" for row in range(30)]
+    assert written.labels.tolist() == [row % 4 if labelled else -100 for row in range(30)]
+    assert "would replace" in run("predict model/calibrator.safetensors raw.csv --out raw.csv", 1)
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ["cat", "great white shark, man-eater"],
+        ["=1+1", "@home"],
+        ["crane", "Crane"],
+        ["2", "1"],
+        ["NA", "EU"],
+        ["a_b", "a b"],
+        ["x_true", "café"],
+        ["yes", "no"],
+        ["dog_1", "dog_0"],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("labels", [[1, 0, 1], [1, -100, 0]], ids=["all labelled", "one unlabelled"])
+def test_any_names_read_back_and_stay_text_in_a_spreadsheet(classes, labels, tmp_path):
+    log_probs = torch.tensor([[0.2, 0.8], [0.9, 0.1], [0.6, 0.4]]).log()
+    answers = Answers(
+        ["=cmd.png", "-a.png", "b.png"], log_probs, torch.tensor(labels), ["+x", "y", "y"], sets=log_probs > -2
+    )
+    write_answers([answers], classes, tmp_path / "p.csv")
+    written = Predictions.load(tmp_path / "p.csv")
+    torch.testing.assert_close(written.probs.float(), log_probs.exp())
+    assert written.labels.tolist() == labels
+    with (tmp_path / "p.csv").open(encoding="utf-8") as file:
+        assert not [cell for row in csv.reader(file) for cell in row if cell[:1] in "=+-@" and cell not in ("", "-100")]
+
+
+def test_decisions_are_stored_shown_folded_and_voided(run):
+    assert "out of reach" in run("threshold model --data fresh --precision 0.999", 1)
+    assert load_calibrated("model").accept is None
+    assert "at least 90%" in run("threshold model --data fresh --precision 0.9")
+    run("threshold model --data fresh --coverage 0.9")
+    model = load_calibrated("model")
+    assert "### Decisions" in Path("model/README.md").read_text(encoding="utf-8")
+    assert "### Results" in Path("model/README.md").read_text(encoding="utf-8")
+    rows = json_lines(run("predict model tinted --json"))
+    log_probs = model(torch.stack([model.transform(Image.open(row["image"])) for row in rows]))
+    assert [row["accept"] for row in rows] == model.accept(log_probs).tolist()
+    assert [len(row["set"]) for row in rows] == model.sets(log_probs).sum(1).tolist()
+    assert "\taccept\t{class0}" in run("predict model fresh/class0")
+
+    save_calibrated(model.model, model.calibrator, "model", fold=True)
+    folded = load_calibrated("model")
+    assert (folded.accept.margin, folded.reference.images) == (model.accept.margin, 100)
+    run("threshold model --data fresh --precision 0.8")
+    other = TemperatureScaling().fit(log_probs.detach(), torch.arange(120) % 4)
+    with pytest.raises(ValueError, match="not fitted for this model and calibrator"):
+        save_calibrated(model.model, other, "other", decisions=[model.accept])
+    with pytest.warns(UserWarning, match="guarantee is void"):
+        save_calibrated(model.model, other, "model")
+    assert not Path("model/accept.safetensors").exists()
+    assert load_calibrated("model").reference is not None
+
+
+def test_a_rule_or_reference_of_another_model_is_not_used(run):
+    AcceptThreshold(0.5).fit(torch.eye(4).repeat(20, 1), torch.arange(80) % 4).save("model/accept.safetensors")
+    Path("model/reference.safetensors").write_bytes(b"cut")
+    with pytest.warns(UserWarning, match="guarantee is void|reference.safetensors is not used") as caught:
+        model = load_calibrated("model")
+    assert (model.accept, model.reference, len(caught)) == (None, None, 2)
+
+
+def test_a_plain_checkpoint_is_never_written_into(run):
+    assert "Give --out" in run("threshold plain --data fresh --precision 0.9", 1)
+    run("threshold plain --data fresh --precision 0.9 --out decided")
+    assert load_calibrated("decided").accept.reachable
+    assert "Give another --out" in run("adapt model tinted --out model", 1)
+    assert "holds another model" in run("adapt model tinted --out plain", 1)
+
+
+def test_check_gives_a_status_for_each_verdict(run):
+    run("threshold model --data fresh --precision 0.9")
+    assert "threshold still applies" in run("check model fresh")
+    assert "class0 from 25% to 8" in run("check model skewed", 3)
+    Path("tinted/<b>.png").write_bytes(Path("tinted/0.png").read_bytes())
+    Path("tinted/cut.png").write_bytes(b"cut")
+    printed = run("check model tinted --html page.html --to-label chosen", 4)
+    assert "fgr-accel adapt model tinted --labelled chosen --out adapted" in printed
+    assert len(list(Path("chosen").iterdir())) == 50
+    assert "exists" in run("check model tinted --to-label chosen", 1)
+    page = Path("page.html").read_text(encoding="utf-8")
+    assert (page.count("<img"), "<b>" in page) == (24, False)
+    verdict = json.loads(run("check model tinted --labelled few --json", 4))
+    assert (verdict["format_version"], verdict["images"], verdict["threshold_holds"]) == (1, 121, False)
+    assert verdict["measured_accuracy"]["value"] == pytest.approx(true_accuracy("model"), abs=0.1)
+    assert all(Path(file).is_file() for file in verdict["to_label"])
+
+
+def test_a_checkpoint_without_a_reference_gets_one_from_data(run):
+    assert "--reference-data" in run("check plain tinted", 1)
+    assert "--reference-data held-out" in run("check plain tinted --reference-data held-out", 4)
+    assert "Give at least 50" in run("check model few", 1)
+
+
+def test_adapt(run):
+    run("threshold model --data fresh --precision 0.9")
+    before = true_accuracy("model")
+    assert before < 0.8
+    assert "The predictions stay" in run("adapt model tinted")
+    assert true_accuracy("adapted") == before
+    assert load_calibrated("adapted").accept is None
+    assert "temperature was fitted to 120 unlabelled images of tinted" in Path("adapted/README.md").read_text("utf-8")
+    assert "traffic is unchanged" in run("check adapted tinted")
+
+    assert "the accuracy goes from" in run("adapt model tinted --labelled few --fold --out folded")
+    assert true_accuracy("folded") > 0.95
+    served, plain = load_calibrated("folded"), timm.create_model("local-dir:folded", pretrained=True).eval()
+    images = served.transform(tinted(0, 0))[None]
+    torch.testing.assert_close(plain(images).log_softmax(1), served(images))
+    assert "trained or calibrated on all 24" in run("threshold folded --data few", 1)
+
+    assert "copied as it is" in run("adapt model fresh --out same")
+    assert load_calibrated("same").accept is not None
+
+
+@pytest.mark.parametrize("settings", [{}, {"cache_features": True}], ids=["trained", "cached features"])
+def test_the_recipe_stores_a_reference_of_its_validation_images(settings, tmp_path):
+    train(tmp_path / "run", data=write_photos(tmp_path / "photos", 40), holdout=0.3, shifts="none", **settings)
+    reference, checkpoint = load_calibrated(tmp_path / "run").reference, load_checkpoint(tmp_path / "run")
+    assert reference.images == len(checkpoint.digests.calibrated)
+    validation = Predictions.load(tmp_path / "run" / "ce-seed0" / "validation.safetensors")
+    counts = torch.bincount(validation.logits.argmax(1), minlength=4)
+    assert reference.statistics.predicted_counts.tolist() == counts.tolist()
