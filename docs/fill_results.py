@@ -3,11 +3,13 @@
 import re
 from pathlib import Path
 
-from views_results import PICTURES, TABLES
+import traffic_results
+import views_results
 
 from fgr_accel._core.files import read_json, write_text
 from fgr_accel._papers import describe, draw
 
+TABLES, PICTURES = views_results.TABLES | traffic_results.TABLES, views_results.PICTURES
 DOCS = Path(__file__).parent
 SWEEP = re.compile(r"(<!-- from results/(\w+)\.json -->\n).*?(<!-- end -->)", re.DOTALL)
 TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
