@@ -30,6 +30,15 @@ class Hook:
         return Hook, ()
 
 
+def _uncompiled_hook(function: Callable[..., Any]) -> Hook:
+    """The compiler must skip the hook's own frame too, or torch 2.11 compiles that again as its arguments change."""
+
+    class UncompiledHook(Hook):  # made here, because `disable` imports the compiler
+        __call__ = torch.compiler.disable(Hook.__call__)
+
+    return UncompiledHook(function)
+
+
 class Hooks(NamedTuple):
     """What a host calls in the rectifier."""
 
@@ -87,7 +96,7 @@ class Host:
         return called.get_trainable_module() if self.is_task else called
 
     def _connect(self) -> None:
-        before, after = (Hook(torch.compiler.disable(hook)) for hook in (self.hooks.before_forward, self._after))
+        before, after = (_uncompiled_hook(hook) for hook in (self.hooks.before_forward, self._after))
         self.changes.enter_context(self.module.register_forward_pre_hook(before, with_kwargs=True))
         self.changes.enter_context(self.module.register_forward_hook(after, with_kwargs=True))
 
