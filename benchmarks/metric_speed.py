@@ -1,16 +1,18 @@
 """The metrics on 50,000 × 1,000 float32 probabilities, input checks included, beside their peers.
 
-python benchmarks/metric_speed.py
+    python benchmarks/metric_speed.py [--top-label]
+
+--top-label times ECE alone, and so leaves out the class-wise peers, which take minutes.
 """
 
 import re
+import sys
 from pathlib import Path
 
 import calibration
 import evaluate
 from common import clock, over_confident
 from netcal.metrics import ECE
-from torch_uncertainty.metrics.classification import ClasswiseCalibrationError
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from fgr_accel import metrics
@@ -41,6 +43,8 @@ ours = {
     "ace from logits": lambda rows: metrics.ace(logits[:rows], labels[:rows], from_logits=True),
     "tpcr": lambda rows: metrics.tpcr(probs[:rows], probs[-rows:]),
 }
+if "--top-label" in sys.argv:
+    ours = {name: function for name, function in ours.items() if name.startswith("ece")}
 seconds, table = {}, []
 for name, function in ours.items():
     memory = peak(lambda f=function: f(50_000))
@@ -53,6 +57,8 @@ print(markdown_table(["Ours", "Value", "Time", "Peak memory / input", "Time / th
 
 
 def uncertainty_classwise():
+    from torch_uncertainty.metrics.classification import ClasswiseCalibrationError
+
     metric = ClasswiseCalibrationError(1000)
     metric.update(probs, labels)
     return metric.compute()
@@ -86,6 +92,8 @@ for name in ("ece", "ace", "tpcr"):
 
 table = []
 for peer, names, function in peers:
+    if names[0] not in ours:
+        continue
     elapsed, value = clock(function)
     for name in names:
         own, _ = clock(lambda name=name: ours[name](50_000))  # again, under the same load

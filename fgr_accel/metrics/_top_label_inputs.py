@@ -44,7 +44,7 @@ def top_label(
     """
     rows = top_label_or_empty(probs, labels, from_logits, confidence, correct, edges=edges)
     if not len(rows.correct):
-        raise ValueError(f"Every label is {IGNORE}, so there is no row to use.")
+        raise ValueError(NO_LABELS)
     return rows
 
 
