@@ -184,19 +184,17 @@ class Scores:
             cure = "If they are logits, pass from_logits=True or, for a file, --scores logits."
             if low >= 0 and abs(total - 1) < 0.2:
                 cure = "If they were rounded, save more digits, or divide each row by its sum."
+            elif low >= 0 and abs(total - 100) < 20:
+                cure = "If they are percentages, divide them by 100."
             raise ValueError(problem.format(row=row, low=low, high=high, sum=total, cure=cure))
-        if (
-            self.doubt_logits
-            and not start
-            and len(block) > 4
-            and block.min() >= 0
-            and np.allclose(block.sum(1), 1, atol=1e-3)
-        ):
-            warnings.warn(
-                "These were given as logits, but every row is positive and sums to 1. If they are probabilities, pass "
-                "from_logits=False or, for a file, --scores probs.",
-                stacklevel=1,
-            )
+        if self.doubt_logits and not start and len(block) > 4 and block.min() >= 0:
+            for total, kind in ((1, "probabilities,"), (100, "percentages, divide them by 100 and")):
+                if np.allclose(block.sum(1), total, atol=total * 1e-3):
+                    warnings.warn(
+                        f"These were given as logits, but every row is positive and sums to {total}. If they are "
+                        f"{kind} pass from_logits=False or, for a file, --scores probs.",
+                        stacklevel=1,
+                    )
 
 
 def pick(block: Array, columns: Array) -> Array:

@@ -1,5 +1,6 @@
 """Turns a command's errors and warnings into one line each."""
 
+import functools
 import io
 import sys
 import warnings
@@ -15,9 +16,10 @@ def run_command(command: Callable[[], object]) -> int:
     """
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a character of a table or a file name
+    print_once = functools.cache(functools.partial(_print_line, "warning"))
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _print_line("warning", message)
+            warnings.showwarning = lambda message, *_, **__: print_once(str(message))
             command()
     except (ValueError, OSError) as error:
         _print_line("error", error)

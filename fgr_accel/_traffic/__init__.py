@@ -1,6 +1,11 @@
 """The statistics behind `check` and `adapt`. They work on the features that enter a model's last layer."""
 
-from fgr_accel._traffic._change import Change as Change, ChangeKind as ChangeKind, find_change as find_change
+from fgr_accel._traffic._change import (
+    Change as Change,
+    ChangeKind as ChangeKind,
+    find_change as find_change,
+    is_other_traffic as is_other_traffic,
+)
 from fgr_accel._traffic._estimate import class_probabilities as class_probabilities
 from fgr_accel._traffic._head import Head as Head, Linear as Linear, UnsupportedHeadError as UnsupportedHeadError
 from fgr_accel._traffic._reference import (

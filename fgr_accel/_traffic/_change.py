@@ -30,6 +30,7 @@ class Change:
         limit: The distance past which the images count as changed.
         shares: The class shares [K] by EM. They mean little if the images have changed.
         unusualness: Each image's mean squared distance [N] from the nearest class mean, in standard deviations.
+        direction: The move that class shares do not explain, as weights [D] for the features.
     """
 
     kind: ChangeKind
@@ -37,6 +38,7 @@ class Change:
     limit: float
     shares: Tensor
     unusualness: Tensor
+    direction: Tensor
 
     @property
     def strength(self) -> float:
@@ -48,12 +50,25 @@ def find_change(summary: Summary, features: Tensor) -> Change:
     logits = summary.head(features)
     shares = _shares_by_em(logits, summary.class_shares)
     standard, means = ((values - summary.mean) / summary.scale for values in (features, summary.class_means))
-    distance, limit = _unexplained_move(summary, standard, means, shares)
+    move, distance, limit = _unexplained_move(summary, standard, means, shares)
     kind: ChangeKind = "images" if distance > limit else "unchanged"
     if kind == "unchanged" and _counts_differ(summary.predicted_counts, logits.argmax(1)):
         kind = "class_shares"
     centres = torch.cat([means, torch.zeros(1, len(summary.mean))]) if not summary.has_mean.all() else means
-    return Change(kind, distance, limit, shares, torch.cdist(standard, centres).amin(1).square() / len(summary.mean))
+    unusualness = torch.cdist(standard, centres).amin(1).square() / len(summary.mean)
+    return Change(kind, distance, limit, shares, unusualness, move / summary.scale)
+
+
+def is_other_traffic(summary: Summary, traffic: Tensor, change: Change, few: Tensor) -> bool:
+    """Whether the features `few` [L, D] are plainly no sample of `traffic`: only one of the two has made a move."""
+    own = find_change(summary, few)
+    for moved, direction, others in ((traffic, change, few), (few, own, traffic)):
+        if direction.kind == "images":
+            far, near = ((features - summary.mean) @ direction.direction for features in (moved, others))
+            standard_error = (far.var() / len(far) + near.var() / len(near)).sqrt()
+            if near.mean() < 0.3 * far.mean() and far.mean() - near.mean() > 6 * standard_error:
+                return True
+    return False
 
 
 def _shares_by_em(logits: Tensor, before: Tensor) -> Tensor:
@@ -65,8 +80,8 @@ def _shares_by_em(logits: Tensor, before: Tensor) -> Tensor:
     return shares
 
 
-def _unexplained_move(summary: Summary, standard: Tensor, means: Tensor, shares: Tensor) -> tuple[float, float]:
-    """The distance and its limit. `standard` [N, D] and the class `means` are centred on the reference and scaled."""
+def _unexplained_move(summary: Summary, standard: Tensor, means: Tensor, shares: Tensor) -> tuple[Tensor, float, float]:
+    """The move [D], its distance and the limit. `standard` [N, D] and the class `means` are centred and scaled."""
     from scipy.stats import chi2
 
     known, (rows, width) = summary.has_mean, standard.shape
@@ -90,7 +105,7 @@ def _unexplained_move(summary: Summary, standard: Tensor, means: Tensor, shares:
     squares = float(products.square().sum()) / (len(few) * (len(few) - 1))
     freedom = min(max(own_variance**2 / max(squares, 1e-30), 1), width)
     limit = max(float(chi2.isf(_LEVEL, freedom)) / freedom, _LOWEST_LIMIT)
-    return float(move.square().sum()) / max(noise, 1e-12), limit
+    return move, float(move.square().sum()) / max(noise, 1e-12), limit
 
 
 def _counts_differ(before: Tensor, predictions: Tensor) -> bool:

@@ -75,7 +75,9 @@ def write_answers(batches: Iterable[Answers], classes: Sequence[str], path: Path
             for row in range(len(answers)):
                 cells = _cells(answers, row, classes)
                 if not count:
-                    writer.writerow([*cells, *(f"prob_{name}" for name in classes)])
+                    header = [*cells, *(f"prob_{name}" for name in classes)]
+                    _refuse_to_lose_columns(path, header)
+                    writer.writerow(header)
                 writer.writerow(
                     [*cells.values(), *(f"{p:.9g}" for p in answers.log_probs[row].double().exp().tolist())]
                 )
@@ -83,6 +85,16 @@ def write_answers(batches: Iterable[Answers], classes: Sequence[str], path: Path
         if not count:
             raise ValueError("None of the files is a readable image, so nothing was written.")
     return count
+
+
+def _refuse_to_lose_columns(path: Path, header: Sequence[str]) -> None:
+    """Only an earlier file of this command is replaced, and not one to which a column such as `label` was added."""
+    if path.is_file():
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            old = next(csv.reader(file), [])
+        lost = [name for name in old if name not in header] if "confidence" in old else old
+        if lost:
+            raise ValueError(f"{path} exists, and has columns that would be lost: {lost[:3]}. Give another --out.")
 
 
 def _cells(answers: Answers, row: int, classes: Sequence[str]) -> dict[str, Any]:

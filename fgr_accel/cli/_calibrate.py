@@ -26,6 +26,7 @@ from fgr_accel.predictions import Predictions
 
 # From this many scores on, the progress bar is shown even where the output is not a terminal.
 _SLOW_SCORES = 1_000_000
+_FEW_ROWS = 50
 
 
 def register(commands: Any) -> None:
@@ -133,6 +134,10 @@ def _fit(
 
     calibrator = comparison.fit()
     print(f"\nFitted {name} on all rows: {calibrator.summary()}.")
+    if len(predictions) < _FEW_ROWS:
+        warnings.warn(
+            f"With {len(predictions)} rows, the fit and these metrics are mostly noise. Give more.", stacklevel=2
+        )
     _warn_if_worse(comparison)
     if overall["tpcr"] > 0:
         warnings.warn(

@@ -42,6 +42,8 @@ def run(arguments: Namespace) -> None:
         print(json.dumps(_finite(summary | stamp("metrics")), indent=1))
         return
     parts = [report.markdown_table(*report.metric_table(summary)), report.verdict(summary)]
+    if summary.get("nll") == math.inf:
+        parts.append("The NLL is infinite because some true class has a probability of 0, perhaps from rounding.")
     if "domains" in summary:
         parts.append(report.markdown_table(*report.domain_table(summary)))
     if comparison is not None:

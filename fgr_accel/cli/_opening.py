@@ -24,6 +24,8 @@ def add_checkpoint_flags(parser: Any, batch_size: int = 64) -> None:
 
 def open_checkpoint(source: str, arguments: Namespace) -> Checkpoint:
     """The checkpoint on the CPU. Its preprocessing is known."""
+    if Path(source).suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".parquet", ".npz", ".npy"):
+        raise ValueError(f"{source} is a file of predictions, and no checkpoint that could run on images.")
     labels = read_class_names(arguments.labels) if arguments.labels else None
     checkpoint = load_checkpoint(
         source, model=arguments.model, labels=labels, ema=not arguments.no_ema, revision=arguments.revision

@@ -87,8 +87,9 @@ def adapt_and_describe(
     keep_predictions: bool,
     labelled: Iterable[Any] | None,
 ) -> tuple[Calibrated, Outcome]:
-    traffic, known = traffic_sample(model, reference, loader)[0], labelled_sample(model, labelled)
+    traffic, _ = traffic_sample(model, reference, loader)
     change = find_change(reference.statistics, traffic.features)
+    known = labelled_sample(model, labelled, reference, traffic, change)
     outcome = Outcome(change.kind, len(traffic), 0 if known is None else len(known))
     network, calibrator = split_calibrated(model)
     if (

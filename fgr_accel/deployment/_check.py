@@ -97,8 +97,9 @@ def check(
         'images'
     """
     sample, total = traffic_sample(model, reference, loader)
-    known, summary = labelled_sample(model, labelled), reference.statistics
+    summary = reference.statistics
     change = find_change(summary, sample.features)
+    known = labelled_sample(model, labelled, reference, sample, change)
     probs = class_probabilities(summary, sample.features, change)
     accept, sets = getattr(model, "accept", None), getattr(model, "sets", None)
     unchanged = change.kind == "unchanged"
@@ -135,24 +136,35 @@ def _sentences(verdict: Verdict) -> Sequence[str]:
     lines = [_HEADLINES[verdict.kind]]
     if verdict.kind == "class_shares":
         lines.append(_largest_moves(verdict))
-    before = "an estimated " if verdict.reference_is_estimated else ""
-    lines.append(
-        f"Expect an accuracy near {verdict.accuracy:.0%}, against {before}{verdict.reference_accuracy:.0%} on the "
-        f"reference images. The model's mean confidence is {verdict.confidence:.0%}."
-    )
-    lines.append("That is an estimate from no labels. It errs high where it is far off, by 15 points or more at times.")
-    if (fewest := min(verdict.images, verdict.reference_images)) < GOOD_COUNT:
-        where = "traffic" if fewest == verdict.images else "reference"
-        lines.append(f"The {where} has {fewest} images, so a small change can be missed. {GOOD_COUNT} would do better.")
-    if (measured := verdict.measured_accuracy) is not None:
+    lines += _about_accuracy(verdict)
+    if verdict.images < GOOD_COUNT:
+        lines.append(f"With only {verdict.images} images, a small change can be missed. {GOOD_COUNT} would do better.")
+    if verdict.reference_images < GOOD_COUNT and not verdict.reference_is_estimated:
         lines.append(
-            f"On the {verdict.labelled_images:,} labelled images the accuracy is {measured.value:.0%}. If they were "
-            f"drawn at random, it lies between {measured.low:.0%} and {measured.high:.0%}, with 95% confidence."
+            f"The reference has only {verdict.reference_images} images, which makes the estimate rough. For a better "
+            f"one, calibrate on {GOOD_COUNT} labelled images or more, or give them as --reference-data."
         )
     for name, holds in (("accept threshold", verdict.threshold_holds), ("rule for sets", verdict.sets_hold)):
         if holds is not None:
             lines.append(f"The stored {name} {'still applies' if holds else 'no longer has its guarantee'}.")
     return lines
+
+
+def _about_accuracy(verdict: Verdict) -> list[str]:
+    """What was measured comes first, and overrules the estimate."""
+    before = f"{'an estimated ' if verdict.reference_is_estimated else ''}{verdict.reference_accuracy:.0%}"
+    against = f"against {before} on the reference images. The model's mean confidence is {verdict.confidence:.0%}."
+    if (measured := verdict.measured_accuracy) is None:
+        caveat = "That is an estimate from no labels."
+        if verdict.kind == "images":
+            caveat += " After such a change it tends to be too high, for a weak model by as much as 30 points."
+        return [f"Expect an accuracy near {verdict.accuracy:.0%}, {against}", caveat]
+    refuted = "" if measured.low <= verdict.accuracy <= measured.high else " The labels refute it."
+    return [
+        f"On the {verdict.labelled_images:,} labelled images the accuracy is {measured.value:.0%}, {against}",
+        f"If they were drawn at random, the accuracy lies between {measured.low:.0%} and {measured.high:.0%}, with 95% "
+        f"confidence. The estimate without labels is {verdict.accuracy:.0%}.{refuted}",
+    ]
 
 
 def _largest_moves(verdict: Verdict) -> str:

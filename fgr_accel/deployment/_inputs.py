@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from fgr_accel._traffic import Reference, Sample, observe
+from fgr_accel._core.classes import warn_if_near_chance
+from fgr_accel._traffic import Change, Reference, Sample, is_other_traffic, observe
 
 FEWEST_IMAGES, FEWEST_LABELS = 50, 10
 GOOD_COUNT = 300  # of images, in the traffic and in the reference, from which estimates are steady
@@ -27,10 +28,19 @@ def traffic_sample(model: nn.Module, reference: Reference, loader: Iterable[Any]
     return sample, total
 
 
-def labelled_sample(model: nn.Module, loader: Iterable[Any] | None) -> Sample | None:
+def labelled_sample(
+    model: nn.Module, loader: Iterable[Any] | None, reference: Reference, traffic: Sample, change: Change
+) -> Sample | None:
+    """The labelled images, which must be like the traffic. `change` is the traffic's from the reference."""
     if loader is None:
         return None
     sample = observe(model, loader, labelled=True)[0].with_labels()
     if len(sample) < FEWEST_LABELS:
         raise ValueError(f"{len(sample)} labelled images are too few. Give at least {FEWEST_LABELS}, and better 50.")
+    if is_other_traffic(reference.statistics, traffic.features, change, sample.features):
+        raise ValueError(
+            "The labelled images do not look like the traffic, so their accuracy says nothing about it. Label random "
+            "images of the traffic itself, such as those that `check` chooses."
+        )
+    warn_if_near_chance(sample.predictions, sample.labels, getattr(model, "labels", None))
     return sample

@@ -39,8 +39,8 @@ def stored_decisions(folder: Path, about: str) -> list[Decision]:
             rules.append(rule)
         else:
             warnings.warn(
-                f"The {kind.__name__} in {folder} was fitted for other weights or another calibrator, so its guarantee "
-                "is void and it is left out. Fit it again with `fgr-accel threshold`.",
+                f"The {kind.__name__} of {folder} belongs to other weights or another calibrator. For these its "
+                "guarantee is void, so it is not taken over. Fit a new one with `fgr-accel threshold`.",
                 stacklevel=3,
             )
     return rules

@@ -8,6 +8,7 @@ import torch
 from fgr_accel._core.arrays import (
     BLOCK_ENTRIES,
     IGNORE,
+    NO_LABELS,
     Array,
     Scores,
     Values,

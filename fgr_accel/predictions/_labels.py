@@ -48,7 +48,10 @@ def indices_among(column: Column, names: Sequence[str]) -> Array:
         try:
             outputs = dict(zip(others, match_classes(others, names, len(names), order="text").outputs, strict=True))
         except ValueError as error:
-            raise ValueError(f"The classes in {column.name} are not those of the scores. {error}") from None
+            known = {*map(fold_case, names)}
+            stranger = next((value for value, folded in inexact.items() if folded not in known), next(iter(inexact)))
+            place = column.place(int((column.classes == stranger).argmax()))
+            raise ValueError(f"{place}: The classes in {column.name} are not those of the scores. {error}") from None
         positions |= {value: outputs[folded] for value, folded in inexact.items()}
     return np.array([positions[value] for value in values.tolist()])[codes]
 

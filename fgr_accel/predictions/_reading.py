@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fgr_accel._core.arrays import IGNORE, Array
+from fgr_accel._core.arrays import IGNORE, Array, are_probabilities
 from fgr_accel._core.classes import fold_case, match_classes
 from fgr_accel._core.files import check_stamp
 from fgr_accel.predictions._cells import Column, stack
@@ -95,7 +95,7 @@ def read_fields(path: Path, options: FileOptions) -> tuple[dict[str, Any], str]:
         if kind == "confidence":
             raise ValueError(f"A confidence is one number a row, but {scores.title} holds several.")
         fields = _matrix_fields(scores, kind, labels, prediction, classes)
-        taken_for = "logits" if kind == "logits" else "probabilities"
+        taken_for = _rescale(fields)
     else:
         fields, taken_for = OneScore(
             score=scores.columns[0],
@@ -127,8 +127,26 @@ def _unlabelled_fields(columns: list[Column], options: FileOptions) -> tuple[dic
     names = None if scores.members is None or class_numbers(scores.members) else scores.members
     classes = names or _class_list(columns, no_labels, options)
     fields = {kind: matrix, "classes": classes, "row_names": _row_names(columns, len(matrix))}
-    taken_for = "logits" if kind == "logits" else "probabilities"
-    return fields, _sentence([f"{scores.title} as {taken_for}{reason}", "no labels"], classes)
+    return fields, _sentence([f"{scores.title} as {_rescale(fields)}{reason}", "no labels"], classes)
+
+
+def _rescale(fields: dict[str, Any]) -> str:
+    """Turn percentages and coarsely rounded rows into probabilities, in place. Returns what they were taken for."""
+    if "probs" not in fields:
+        return "logits"
+    probs, taken_for = fields["probs"], "probabilities"
+    if isinstance(probs, Tensor) or are_probabilities(probs) or not probs.min() >= 0:
+        return taken_for
+    if np.abs(probs.sum(1) - 100).max() < 20:
+        probs, taken_for = probs / 100, "percentages"
+    sums = probs.sum(1, keepdims=True)
+    for step in (0.01, 0.001):  # rounding moves a row's sum by at most half a step for each class
+        within = np.abs(sums - 1).max() <= min(probs.shape[1] * step / 2, 0.2)
+        if within and not are_probabilities(probs) and np.abs(probs / step - np.round(probs / step)).max() < 1e-3:
+            probs, taken_for = probs / sums, f"rounded {taken_for}, each row divided by its sum"
+    if are_probabilities(probs):
+        fields["probs"] = probs
+    return taken_for
 
 
 def _row_names(columns: list[Column], rows: int) -> list[str] | None:

@@ -100,6 +100,9 @@ def test_images_that_fitted_the_checkpoint_are_not_scored(run):
 def test_a_file_without_labels_is_measured_once_it_has_them(run):
     run("predict model skewed --out p.csv")
     assert "--true-labels" in run("measure p.csv", 1)
+    run("predict model fresh --out labelled.csv")
+    assert "would be lost: ['label']" in run("predict model skewed --out labelled.csv", 1)
+    run("predict model skewed --out p.csv")
     rows = [f"skewed/{row}.png,{NAMES[row % 4 if row < 20 else 0]}" for row in range(120)]
     Path("truth.csv").write_text("\n".join(["filename,label", *rows]))
     assert json.loads(run("measure p.csv --true-labels truth.csv --json"))["accuracy"] == 1

@@ -10,7 +10,7 @@ from fgr_accel import Calibrated
 from fgr_accel._traffic import Sample, _sample
 from fgr_accel.calibrators import TemperatureScaling
 from fgr_accel.decisions import AcceptThreshold, PredictionSets
-from fgr_accel.deployment import Reference, check
+from fgr_accel.deployment import Reference, adapt, check
 from tests.deployment import world
 from tests.deployment.world import SKEWED, accuracy, draw, foggy
 
@@ -147,3 +147,29 @@ def test_refusals(reference):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_labels_of_other_traffic_are_refused(reference):
+    for traffic, few in ((foggy(500, 1), draw(50, 2)), (draw(500, 1), foggy(50, 2))):
+        for function in (check, adapt):
+            with pytest.raises(ValueError, match="do not look like the traffic"):
+                function(MODEL, reference, [traffic], labelled=[few])
+
+
+@pytest.mark.filterwarnings("ignore:The accuracy of")
+@pytest.mark.parametrize("labels", [10, 50])
+def test_labels_of_the_same_traffic_are_taken(labels, reference):
+    for seed in range(30):
+        for kind in (draw, foggy):
+            assert (
+                check(MODEL, reference, [kind(200, seed)], labelled=[kind(labels, 100 + seed)]).labelled_images
+                == labels
+            )
+
+
+def test_labels_overrule_the_estimate_and_show_a_wrong_class_order(reference):
+    features, labels = draw(500, 1)
+    with pytest.warns(UserWarning, match="accuracy of"):
+        verdict = check(MODEL, reference, [features], labelled=[(features[:50], 3 - labels[:50])])
+    assert str(verdict).splitlines()[1].startswith("On the 50 labelled images")
+    assert "The labels refute it" in str(verdict)

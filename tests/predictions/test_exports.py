@@ -288,3 +288,21 @@ def test_accuracy_near_chance_draws_a_warning(command, capsys):
     PLAIN.assign(label=(Y + 1) % 3).to_csv("p.csv")
     assert main([command, "p.csv"]) == 0
     assert "near chance" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("scale", "decimals"), [(100, 6), (100, 0), (1, 2)])
+def test_percentages_and_coarsely_rounded_probabilities(scale, decimals, tmp_path):
+    probs = np.random.default_rng(0).dirichlet(np.ones(7), 300)
+    table = pd.DataFrame((scale * probs).round(decimals)).add_prefix("prob_").assign(label=probs.argmax(1))
+    table.to_csv(tmp_path / "p.csv", index=False)
+    read = Predictions.load(tmp_path / "p.csv")
+    np.testing.assert_allclose(read.probs, probs, atol=1e-7 if decimals > 2 else 0.02)
+    assert ("percentages" if scale == 100 else "rounded probabilities") in read.reading
+    table.drop(columns="prob_6").assign(label=0).to_csv(tmp_path / "cut.csv", index=False)
+    with pytest.raises(ValueError, match="not probabilities"):
+        Predictions.load(tmp_path / "cut.csv")
+
+
+def test_percentages_that_are_given_as_logits_draw_a_warning():
+    with pytest.warns(UserWarning, match="sums to 100"):
+        Predictions(logits=100 * np.random.default_rng(0).dirichlet(np.ones(3), 20), labels=[0] * 20)
