@@ -42,8 +42,8 @@ class Change:
 
     @property
     def strength(self) -> float:
-        """The part of the move that is no noise: 0 up to the limit, and nearly 1 far past it."""
-        return 1 - (self.limit / self.distance) ** 2 if self.kind == "images" else 0.0
+        """How far to trust that the move is no noise: 0 up to the limit, and nearly 1 far past it."""
+        return 1 - self.distance**-2 if self.kind == "images" else 0.0
 
 
 def find_change(summary: Summary, features: Tensor) -> Change:

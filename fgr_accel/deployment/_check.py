@@ -141,8 +141,8 @@ def _sentences(verdict: Verdict) -> Sequence[str]:
         lines.append(f"With only {verdict.images} images, a small change can be missed. {GOOD_COUNT} would do better.")
     if verdict.reference_images < GOOD_COUNT and not verdict.reference_is_estimated:
         lines.append(
-            f"The reference has only {verdict.reference_images} images, which makes the estimate rough. For a better "
-            f"one, calibrate on {GOOD_COUNT} labelled images or more, or give them as --reference-data."
+            f"The reference has only {verdict.reference_images} images, so the estimate is rough, and changed images "
+            f"can pass for moved class shares. Calibrate on {GOOD_COUNT} or more, or give them as --reference-data."
         )
     for name, holds in (("accept threshold", verdict.threshold_holds), ("rule for sets", verdict.sets_hold)):
         if holds is not None:
