@@ -20,6 +20,7 @@ from fgr_accel.calibrators import CORD, create_calibrator, list_calibrators
 from fgr_accel.predictions import Predictions
 from fgr_accel.report._markdown import markdown_table
 
+NOT_COMPARED = ("none", "platt", "prior_shift")  # the last two are for two classes, and for other class shares
 PEERS = dict.fromkeys(["temperature", "matrix", "isotonic"], from_scikit_learn)
 PEERS |= dict.fromkeys(["ensemble_temperature", "vector", "structured_vector", "structured_matrix"], from_probmetrics)
 
@@ -59,7 +60,7 @@ def table(path):
     predictions = Predictions.load(path)
     probs = predictions.probs.double() if predictions.logits is None else predictions.logits.double().softmax(1)
     probs, labels = probs.clamp_min(1e-38).numpy(), predictions.labels.numpy()
-    methods = [name for name in list_calibrators(needs_images=False, needs_domains=False) if name != "none"]
+    methods = [name for name in list_calibrators(needs_images=False, needs_domains=False) if name not in NOT_COMPARED]
     for name in ["uncalibrated", *methods, "vector, pointwise"]:
         splits = np.array([one_split(name, probs, labels, seed) for seed in range(5)])
         mean, digits = splits.mean(0), [2, 2, 4, 4, 2]

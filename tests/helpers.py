@@ -28,3 +28,11 @@ def synthetic(rows=600, classes=5, seed=0, temperature=2.0):
     generator = torch.Generator().manual_seed(seed)
     logits = 2 * torch.randn(rows, classes, generator=generator, dtype=torch.float64)
     return logits * temperature, torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0]
+
+
+def risks(rows=2000, labels=4, seed=0):
+    """Logits [N, K] whose risks are too high and too extreme, as after a weighted loss, and their 0/1 labels."""
+    generator = torch.Generator().manual_seed(seed)
+    true = 1.5 * torch.randn(rows, labels, generator=generator, dtype=torch.float64) - torch.linspace(1, 4, labels)
+    present = torch.bernoulli(true.sigmoid(), generator=generator).long()
+    return 1.5 * true + torch.linspace(1, 4, labels), present

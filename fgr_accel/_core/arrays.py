@@ -51,7 +51,8 @@ def vector(values: Values, name: str, rows: int | None = None) -> Array:
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     if array.ndim != 1:
-        raise ValueError(f"{name} must hold one value for each row, got shape {list(array.shape)}.")
+        cure = ' For a 0 or 1 for each of several labels, give task="multilabel".' if name == "labels" else ""
+        raise ValueError(f"{name} must hold one value for each row, got shape {list(array.shape)}.{cure}")
     if rows is not None and len(array) != rows:
         raise ValueError(f"Unequal lengths: {rows} rows of scores but {len(array)} {name}. Give one for each row.")
     if not len(array):
@@ -186,6 +187,8 @@ class Scores:
                 cure = "If they were rounded, save more digits, or divide each row by its sum."
             elif low >= 0 and abs(total - 100) < 20:
                 cure = "If they are percentages, divide them by 100."
+            elif low >= 0 and high <= 1:
+                cure += ' If each is a sigmoid of its own, pass task="multilabel" or --task multilabel.'
             raise ValueError(problem.format(row=row, low=low, high=high, sum=total, cure=cure))
         if self.doubt_logits and not start and len(block) > 4 and block.min() >= 0:
             for total, kind in ((1, "probabilities,"), (100, "percentages, divide them by 100 and")):

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -280,3 +280,29 @@ def _permutation(
     return (
         f"In another class order it would be {renumbered:.1%}: the model mostly predicts {', '.join(moved[:_SHOWN])}."
     )
+
+
+def label_sets(rows: Sequence[Sequence[Any]], names: Sequence[str]) -> Array:
+    """The labels [N, K] of a multi-label task, as 0, 1 or −100.
+
+    Each row lists the names or numbers of the labels that are present; or every row has a 0, 1 or −100 for each label.
+    """
+    texts = [[fold_case(str(int(item) if isinstance(item, bool | np.bool_) else item)) for item in row] for row in rows]
+    texts = [[re.sub(r"^(-?\d+)\.0*$", r"\1", item) for item in row] for row in texts]
+    if all(len(row) == len(names) and set(row) <= {"0", "1", str(IGNORE)} for row in texts):
+        return np.array(texts).astype(np.int64)
+    index = {str(number): number for number in range(len(names))}
+    index |= {fold_case(name): number for number, name in enumerate(names)}
+    matrix = np.zeros((len(rows), len(names)), np.int64)
+    for number, row in enumerate(texts):
+        if unknown := [item for item in row if item not in index]:
+            raise ValueError(
+                f"Row {number} has the label {unknown[0]!r}, which is none of the {len(names)} that are scored: "
+                f"{list(names[:8])}. Give their names in the order of the scores, or correct the row."
+            )
+        if len(set(row)) < len(row):
+            raise ValueError(
+                f"Row {number} lists a label twice. List those that are present, or give {len(names)} values of 0 or 1."
+            )
+        matrix[number, [index[item] for item in row]] = 1
+    return matrix

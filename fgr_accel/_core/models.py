@@ -67,7 +67,7 @@ def on_head_input(model: nn.Module, receive: Callable[[Tensor, Tensor], object])
 def logits_of(output: Any) -> Tensor:
     """The logits in a model's output: a tensor, a transformers output, or a tuple that starts with them."""
     if isinstance(output, Mapping):
-        output = output.get("logits", output)
+        output = output.get("logits", output.get("out", output))  # torchvision's segmentation models say "out"
     elif isinstance(output, tuple | list) and output:
         output = output[0]
     if not isinstance(output, Tensor):

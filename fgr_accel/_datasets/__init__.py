@@ -14,6 +14,7 @@ from fgr_accel._datasets._classes import renumber_labels as renumber_labels
 from fgr_accel._datasets._corrupted import Corrupted as Corrupted
 from fgr_accel._datasets._folders import plain as plain, unlabelled_images as unlabelled_images
 from fgr_accel._datasets._images import IN_DOMAIN as IN_DOMAIN, Images as Images
+from fgr_accel._datasets._multilabel import load_multilabel as load_multilabel
 from fgr_accel._datasets._other_inputs import Inputs as Inputs
 from fgr_accel._datasets._pipeline import (
     AugMixViews as AugMixViews,

@@ -15,7 +15,7 @@ from fgr_accel._datasets._folders import SPLIT_NAMES, read_domain_folders, read_
 from fgr_accel._datasets._images import Images, Parts, draw_share
 
 DIGITS = "digits"
-_LABEL_COLUMNS = ("label", "labels", "fine_label")
+LABEL_COLUMNS = ("label", "labels", "fine_label")
 
 
 def load_labelled(
@@ -55,12 +55,12 @@ def load_labelled(
     classes: list[str] = []
     for role, table in roles.items():  # the training split comes first, and names the classes
         pictures = [name for name, feature in table.features.items() if isinstance(feature, datasets.Image)]
-        image = _column(table, image_column, [*pictures, "image", "img"], "--image-column", source)
+        image = find_column(table, image_column, [*pictures, "image", "img"], "--image-column", source)
         if pictures and image not in pictures:
             raise ValueError(f"Column {image!r} holds no images. Choose one of {pictures} with --image-column.")
         names, values = ["0"], np.zeros(len(table), np.int64)
         if labelled:
-            names, values = _labels(table, _column(table, label_column, _LABEL_COLUMNS, "--label-column", source))
+            names, values = _labels(table, find_column(table, label_column, LABEL_COLUMNS, "--label-column", source))
         rows = np.flatnonzero(values >= 0)
         if not len(rows):  # such as a benchmark's test split with hidden labels
             continue
@@ -85,8 +85,8 @@ def load_labelled(
             images if image in pictures else images.cast_column("image", datasets.Image()), rows, labels
         )
         if domain_column is not None:
-            column = _column(table, domain_column, (), "--domain-column", source)
-            parts[role].domains = _domains(table, column)[rows]
+            column = find_column(table, domain_column, (), "--domain-column", source)
+            parts[role].domains = domains_of(table, column)[rows]
     if benchmark is not None and benchmark.correct_hub_splits is not None:
         parts = benchmark.correct_hub_splits(parts)
     return parts, classes
@@ -154,7 +154,7 @@ def _digits() -> dict[str, Any]:
     return {name: table.select(index) for name, index in rows.items()}
 
 
-def _column(table: Any, chosen: str | None, usual: Any, flag: str, source: str) -> str:
+def find_column(table: Any, chosen: str | None, usual: Any, flag: str, source: str) -> str:
     by_lower = {name.lower(): name for name in table.column_names}
     wanted = usual if chosen is None else [chosen]
     for name in wanted:
@@ -163,7 +163,7 @@ def _column(table: Any, chosen: str | None, usual: Any, flag: str, source: str) 
     raise ValueError(f"{source} has no column {wanted[0]!r}, only {table.column_names}. Choose one with {flag}.")
 
 
-def _domains(table: Any, column: str) -> Array:
+def domains_of(table: Any, column: str) -> Array:
     feature, values = table.features[column], table.with_format("arrow")[:][column].to_pylist()
     if None in values:
         raise ValueError(f"Row {values.index(None)} has no value in the domain column {column!r}. Fill it in.")
@@ -175,7 +175,9 @@ def _labels(table: Any, column: str) -> tuple[list[str], Array]:
     feature, values = table.features[column], table.with_format("arrow")[:][column].to_pylist()
     kinds = {type(value) for value in values} - {type(None)}
     if list in kinds:
-        raise ValueError(f"Column {column!r} holds lists. A multi-label task is not supported: give one label a row.")
+        raise ValueError(
+            f"Column {column!r} holds lists. Only a multi-label checkpoint takes those; give one label a row."
+        )
     if kinds == {str}:
         names = sorted(set(values) - {None})
         index = {name: position for position, name in enumerate(names)}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fgr_accel._traffic._summary import Summary
+from fgr_accel.calibrators import em_round
 
 ChangeKind = Literal["unchanged", "class_shares", "images"]
 
@@ -72,11 +73,10 @@ def is_other_traffic(summary: Summary, traffic: Tensor, change: Change, few: Ten
 
 
 def _shares_by_em(logits: Tensor, before: Tensor) -> Tensor:
-    """Saerens et al.'s estimate. K rows with the old shares are added, so that no class falls to 0."""
+    """A fixed number of rounds keeps `check` quick."""
     likelihoods, shares = logits.softmax(1) / before, before
     for _ in range(_EM_ROUNDS):
-        expected = shares * (likelihoods.T @ (1 / (likelihoods @ shares)))
-        shares = (expected + len(before) * before) / (len(logits) + len(before))
+        shares = em_round(likelihoods, shares, before)
     return shares
 
 

@@ -8,12 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from fgr_accel._core.models import last_layers, unwrap, weights_digest
+from fgr_accel._core.tasks import is_multilabel
 
 
 class UnsupportedHeadError(ValueError):
     """The model's logits are not the output of a linear layer."""
 
     def __init__(self, model: nn.Module) -> None:
+        if is_multilabel(unwrap(model)):
+            super().__init__("Traffic is checked and adapted to for one class an image, but this model is multi-label.")
+            return
         super().__init__(
             f"The logits of this {type(unwrap(model)).__name__} are not the output of a linear layer, whose input is "
             "what traffic is compared by. If it has one, name it fc, classifier or head, and merge any adapters."
@@ -38,6 +42,8 @@ class Head:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.layers = model, last_layers(model)
+        if is_multilabel(unwrap(model)):
+            raise UnsupportedHeadError(model)
         if not self.layers or any(layer.weight.shape[2:].numel() != 1 for layer in self.layers):
             raise UnsupportedHeadError(model)
 

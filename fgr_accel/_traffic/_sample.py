@@ -68,6 +68,8 @@ class Observer:
 
     def __init__(self, model: nn.Module) -> None:
         self.network, self.calibrator = split_calibrated(model)
+        if self.calibrator is not None and self.calibrator.task == "multilabel":
+            raise ValueError("Traffic is checked and adapted to for one class an image, but this model is multi-label.")
         self.head, self._checked = Head(self.network), False
 
     @torch.no_grad()

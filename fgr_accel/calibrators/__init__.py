@@ -13,6 +13,8 @@ from fgr_accel.calibrators._linear import (
     VectorScaling,
 )
 from fgr_accel.calibrators._on_images import ImageCalibrator, NothingToFitError as NothingToFitError
+from fgr_accel.calibrators._platt import PlattScaling
+from fgr_accel.calibrators._prior_shift import PriorShift, em_round as em_round, estimate_shares as estimate_shares
 from fgr_accel.calibrators._pseudocal import PseudoCal
 from fgr_accel.calibrators._registry import (
     CalibratorInfo as CalibratorInfo,
@@ -32,6 +34,7 @@ from fgr_accel.calibrators._validation import (
     fit_on as fit_on,
     full_scores as full_scores,
     was_fitted_on as was_fitted_on,
+    with_logits as with_logits,
 )
 
 __all__ = [
@@ -44,6 +47,8 @@ __all__ = [
     "ImageCalibrator",
     "Isotonic",
     "MatrixScaling",
+    "PlattScaling",
+    "PriorShift",
     "PseudoCal",
     "ShiftAwareTemperature",
     "StructuredMatrixScaling",

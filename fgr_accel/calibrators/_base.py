@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._core.arrays import Array, Scores, Values
+from fgr_accel._core.arrays import IGNORE, NO_LABELS, Array, Scores, Values, as_tensor
 from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel._core.devices import float64_device
 from fgr_accel._core.files import StrPath
 from fgr_accel._core.models import logits_of, weights_digest
+from fgr_accel._core.score_maps import Ignored, as_maps, as_maps_again, mark_ignored, pixel_rows, sample_pixels
+from fgr_accel._core.tasks import Task, label_scores
 from fgr_accel._core.torch_private import KeepsDtypes
 from fgr_accel.calibrators import _rows
 from fgr_accel.calibrators._fitted_rows import row_keys
@@ -23,6 +25,7 @@ from fgr_accel.predictions import domain_array
 
 # A subclass that was written for version 0.1.0 overrides the names on the right. Both spellings work.
 _FORMER_NAMES = {"fit_values": "_fit", "log_proba": "_log_proba", "affine": "_affine"}
+_MOST_PIXELS = 500_000
 
 
 class CalibratedOutput(NamedTuple):
@@ -57,6 +60,7 @@ class Calibrator(KeepsDtypes):
     Attributes:
         num_classes: the number of classes, or None until it is fitted.
         weights_digest: a digest of the weights of the model that it belongs to, or None if that is not known yet.
+        task: "multilabel" if it gives each column a probability of its own, and not one distribution for a row.
         preserves_prediction: whether the top class of its output is always that of its input.
         foldable: whether it implements `affine`, so that it can be merged into a model's head.
         needs_domains: whether `fit` needs each row's domain.
@@ -81,6 +85,7 @@ class Calibrator(KeepsDtypes):
     """
 
     kind: ClassVar[str]
+    task: Task = "multiclass"
     preserves_prediction = False
     foldable = False
     needs_domains = False
@@ -131,6 +136,7 @@ class Calibrator(KeepsDtypes):
         from_logits: bool = True,
         domains: Values | None = None,
         model: nn.Module | None = None,
+        ignore_index: Ignored = IGNORE,
     ) -> Self:
         """Fit on rows that the model was not trained on.
 
@@ -138,16 +144,19 @@ class Calibrator(KeepsDtypes):
         In rounded probabilities, the value that a 0 stands for is fitted too.
 
         Args:
-            logits: the model's logits [N, K]. One column [N] is the logit of class 1 of two.
-            labels: class indices [N]. Rows labelled −100 are left out.
+            logits: the model's logits [N, K]. One column [N] is the logit of class 1 of two. Of score maps
+                [N, K, H, W], a fixed sample of 500,000 pixels is used.
+            labels: class indices [N], or [N, H, W]. Rows labelled −100 are left out.
             from_logits: False takes probabilities in place of logits.
             domains: each row's domain [N], which the robust calibrators need. The others pool the domains.
             model: the model that gave the logits. The calibrator then warns beside any other weights. Without
                 it, the calibrator belongs to the first model that it is joined with.
+            ignore_index: another label to leave out, or several.
 
         Returns:
             The calibrator itself.
         """
+        logits, labels, domains = rows_to_fit(logits, labels, domains, self.task, ignore_index)
         scores = Scores(logits, labels, from_logits).require_rows()
         self.check_size(len(scores), scores.classes)
         _warn_of_doubtful_labels(scores)
@@ -182,13 +191,15 @@ class Calibrator(KeepsDtypes):
         """Calibrate logits. Their values are not checked, so nothing waits for the device.
 
         Args:
-            logits: a tensor [N, K]. One column is the logit of class 1 of two.
+            logits: a tensor [N, K], or score maps [N, K, H, W]. One column is the logit of class 1 of two.
 
         Returns:
-            Calibrated log-probabilities [N, K].
+            Calibrated log-probabilities [N, K] or [N, K, H, W].
         """
         if not isinstance(logits, Tensor):
             raise TypeError(f"A calibrator is called on a tensor, got {type(logits).__name__}. Use predict_proba.")
+        if logits.ndim > 2:
+            return as_maps_again(self.forward(pixel_rows(logits)), logits)
         logits = two_columns(logits)
         self._check_width(logits)
         logits = as_logits(logits, True)
@@ -203,12 +214,17 @@ class Calibrator(KeepsDtypes):
         """Check scores and calibrate them.
 
         Args:
-            logits: a tensor, array or list [N, K]. One column is the score of class 1 of two.
+            logits: a tensor, array or list [N, K], or score maps. One column is the score of class 1 of two.
             from_logits: False takes probabilities in place of logits.
 
         Returns:
-            Calibrated probabilities [N, K].
+            Calibrated probabilities [N, K] or [N, K, H, W].
         """
+        logits = as_tensor(logits, "logits" if from_logits else "probs")
+        if logits.ndim > 2:
+            return as_maps_again(self.predict_proba(pixel_rows(logits), from_logits=from_logits), logits)
+        if self.task == "multilabel":
+            return self(self._as_logits(label_scores(logits, from_logits), from_logits)).exp_()
         scores = Scores(logits, None, from_logits)
         top = torch.from_numpy(np.concatenate([top for *_, top in scores.blocks()]))[:, None].to(scores.matrix.device)
         probs = self(self._as_logits(scores.matrix, from_logits)).exp_()
@@ -351,6 +367,10 @@ class Calibrator(KeepsDtypes):
     def _as_logits(self, scores: Tensor, from_logits: bool) -> Tensor:
         """The logits that the calibrator takes these checked scores for."""
         self._check_form(from_logits)
+        if self.task == "multilabel" and not from_logits:
+            scores = as_logits(scores, True)
+            precision = torch.finfo(scores.dtype)
+            return scores.clamp(precision.tiny, 1 - precision.eps / 2).logit()
         zero_logit = getattr(self, "zero_logit", None)
         if from_logits or zero_logit is None:
             return as_logits(scores, from_logits)
@@ -385,11 +405,27 @@ class Calibrator(KeepsDtypes):
 class Folded(Calibrator, kind="folded"):
     """Stands in for a calibrator of the kind `method` that is already part of the model's head."""
 
-    def __init__(self, method: str) -> None:
+    def __init__(self, method: str, task: Task = "multiclass") -> None:
         super().__init__(method=method)
+        if task == "multilabel":
+            self.task = self.settings["task"] = task
 
     def log_proba(self, logits: Tensor) -> Tensor:
-        return logits.log_softmax(1)
+        return nn.functional.logsigmoid(logits) if self.task == "multilabel" else logits.log_softmax(1)
+
+
+def rows_to_fit(
+    logits: Values, labels: Values, domains: Values | None, task: Task, ignore_index: Ignored
+) -> tuple[Tensor, Tensor, Values | None]:
+    """Rows as they are, and score maps as a sample of their pixels."""
+    scores, targets = as_maps(as_tensor(logits, "logits"), as_tensor(labels, "labels"), task)
+    targets = mark_ignored(targets, ignore_index)
+    if scores.ndim <= 2:
+        return scores, targets, domains
+    pixels, targets, images = sample_pixels(scores, targets, _MOST_PIXELS)
+    if not len(pixels):
+        raise ValueError(NO_LABELS)
+    return pixels, targets, None if domains is None else domain_array(domains, len(scores))[images.numpy()]
 
 
 def describe_values(name: str, values: Tensor) -> str:

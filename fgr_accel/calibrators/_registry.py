@@ -21,6 +21,8 @@ from fgr_accel.calibrators._linear import (
     StructuredVectorScaling,
     VectorScaling,
 )
+from fgr_accel.calibrators._platt import PlattScaling
+from fgr_accel.calibrators._prior_shift import PriorShift
 from fgr_accel.calibrators._pseudocal import PseudoCal
 from fgr_accel.calibrators._shift import PerturbedTemperature, ShiftAwareTemperature
 from fgr_accel.calibrators._temperature import EnsembleTemperature, TemperatureScaling
@@ -115,6 +117,7 @@ _RECORDS = [
     _record("none", "Uncalibrated", Uncalibrated, auto=_sizes()),
     _record("temperature", "Temperature", TemperatureScaling, auto=_sizes()),
     _record("ensemble_temperature", "Ensemble temperature", EnsembleTemperature, auto=_sizes()),
+    _record("platt", "Platt", PlattScaling, auto=_sizes(max_classes=2)),
     _record("pooled_isotonic", "Pooled isotonic", partial(Isotonic, pooled=True), auto=_sizes(1000, max_scores=6e7)),
     _record("structured_vector", "Structured vector", StructuredVectorScaling, auto=_sizes()),
     _record("vector", "Vector", VectorScaling, auto=_sizes(rows_per_class=20, max_scores=1e7)),
@@ -134,6 +137,7 @@ _RECORDS = [
     _record("matrix", "Matrix", MatrixScaling, auto=_ten_rows_per_coefficient),
     _record("isotonic", "Isotonic", Isotonic),
     _record("histogram", "Histogram", HistogramBinning),
+    _record("prior_shift", "Prior shift", PriorShift),
     _record("robust_temperature", "Robust temperature", partial(TemperatureScaling, robust=True)),
     _record("robust_isotonic", "Robust isotonic", partial(Isotonic, robust=True)),
     _record("pseudocal", "PseudoCal, λ = 0.65", PseudoCal),
@@ -215,7 +219,7 @@ def list_calibrators(pattern: str = "*", **required: bool) -> list[str]:
         >>> list_calibrators("robust_*")
         ['robust_temperature', 'robust_isotonic']
         >>> list_calibrators(foldable=True, preserves_prediction=False)
-        ['vector', 'matrix']
+        ['platt', 'vector', 'matrix', 'prior_shift']
     """
     return [
         record.name

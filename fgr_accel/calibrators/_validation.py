@@ -1,6 +1,7 @@
 """Fits and applies calibrators on `Predictions`, and gives their output on rows that they were not fitted on."""
 
 import copy
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,11 +21,13 @@ def fit_on(calibrator: Calibrator, predictions: Predictions) -> Calibrator:
     matrix, from_logits = full_scores(predictions)
     if calibrator.needs_images:
         raise logits_are_not_enough(calibrator)
+    _require_same_task(calibrator, predictions)
     return calibrator.fit(matrix, predictions.labels, from_logits=from_logits, domains=predictions.domains)
 
 
 def apply_to(calibrator: Calibrator, predictions: Predictions) -> Predictions:
     """The predictions, with the calibrated log-probabilities as their logits."""
+    _require_same_task(calibrator, predictions)
     return with_logits(predictions, log_probabilities(calibrator, *full_scores(predictions)))
 
 
@@ -45,7 +48,7 @@ def cross_validate(calibrator: Calibrator, predictions: Predictions, folds: int 
         seed: seeds the division into folds.
 
     Returns:
-        The same rows, with the calibrated log-probabilities [N, K] as their logits.
+        The same rows, with the calibrated log-probabilities [N, K] as their logits; for several labels, log-odds.
 
     Example:
         >>> from fgr_accel.calibrators import TemperatureScaling
@@ -63,6 +66,10 @@ def cross_validate(calibrator: Calibrator, predictions: Predictions, folds: int 
 
 def fold_masks(labels: Tensor, folds: int, seed: int = 0) -> list[Tensor]:
     """For each fold, a mask [N] of the rows that it holds out."""
+    if labels.ndim == 2:  # several labels: the rows with the rarest one, and so on, are spread evenly
+        present = labels == 1
+        rarest = torch.where(present, present.sum(0), len(labels) + 1).argmin(1)
+        labels = rarest.masked_fill((labels == IGNORE).all(1), IGNORE)
     rows = int((labels != IGNORE).sum())
     if not 2 <= folds <= rows:
         raise ValueError(
@@ -85,7 +92,19 @@ def full_scores(predictions: Predictions) -> tuple[Tensor, bool]:
     return scores_of(predictions)
 
 
-def with_logits(predictions: Predictions, logits: Tensor) -> Predictions:
-    return Predictions(
-        logits=logits, labels=predictions.labels, domains=predictions.domains, classes=predictions.classes
-    )
+def with_logits(predictions: Predictions, log_probs: Tensor) -> Predictions:
+    """The same rows with a calibrator's output as their scores."""
+    if predictions.task == "multilabel":
+        log_probs = log_probs - (-log_probs.expm1()).log()
+    rows: dict[str, Any] = {name: getattr(predictions, name) for name in ("labels", "domains", "classes", "task")}
+    return Predictions(logits=log_probs, **rows)
+
+
+def _require_same_task(calibrator: Calibrator, predictions: Predictions) -> None:
+    if predictions.task == "multilabel" and calibrator.task != "multilabel":
+        raise ValueError(
+            f"These predictions are multi-label, but {type(calibrator).__name__} gives each row one distribution. Use "
+            'PlattScaling(task="multilabel").'
+        )
+    if calibrator.task == "multilabel" and predictions.task != "multilabel":
+        raise ValueError('This calibrator is multi-label. Give the predictions task="multilabel" too.')

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fgr_accel.cli._opening import base_model_of, check_out, is_in_place, say_written
+from fgr_accel.cli._prior_shift import describe_shares
 from fgr_accel.cli._runner import running
 from fgr_accel.cli._traffic_job import TrafficJob, add_traffic_arguments
 from fgr_accel.deployment import adapt_and_describe
@@ -27,6 +28,11 @@ def register(commands: Any) -> None:
         action=BooleanOptionalAction,
         help="change only the confidence, and not the last layer (default: keep them, unless --labelled is given)",
     )
+    parser.add_argument(
+        "--prior-shift",
+        action="store_true",
+        help="if only the class shares have moved: estimate and apply the new ones",
+    )
     parser.add_argument("--fold", action="store_true", help="merge the temperature into the head")
     parser.add_argument("--out", default="adapted", help="default: adapted/")
     parser.set_defaults(run=run)
@@ -34,6 +40,8 @@ def register(commands: Any) -> None:
 
 def run(arguments: Namespace) -> None:
     out, keep = Path(arguments.out), arguments.keep_predictions
+    if keep and arguments.prior_shift:
+        raise ValueError("Other class shares can change a prediction. Leave out --keep-predictions or --prior-shift.")
     keep = arguments.labelled is None if keep is None else keep
     with running(arguments) as runner:
         job = TrafficJob(arguments, runner)
@@ -41,9 +49,16 @@ def run(arguments: Namespace) -> None:
             raise ValueError(f"{out} is the checkpoint itself, which later traffic will need. Give another --out.")
         check_out(out, job.checkpoint)
         adapted, outcome = adapt_and_describe(
-            job.model, job.reference, job.traffic, keep_predictions=keep, labelled=job.labelled_loader()
+            job.model,
+            job.reference,
+            job.traffic,
+            keep_predictions=keep,
+            labelled=job.labelled_loader(),
+            prior_shift=arguments.prior_shift,
         )
     print(*_describe(outcome, keep), sep="\n")
+    if adapted.calibrator.kind == "prior_shift":
+        print(f"It is now for these class shares: {describe_shares(adapted.calibrator.prevalence, adapted.labels)}.")
 
     digests, adapted_to = job.checkpoint.digests, None
     if outcome.adaptation is not None:
@@ -100,4 +115,6 @@ def _adapted_to(arguments: Namespace, outcome: Any) -> str:
     name = (first.parent if first.is_file() else first).name
     labels = f" and {outcome.labels:,} labelled ones" if outcome.labels else ""
     fitted = "temperature" if outcome.adaptation.head is None else "last layer"
+    if arguments.prior_shift:
+        return f"its class shares were estimated from {outcome.images:,} unlabelled images of {name}"
     return f"its {fitted} was fitted to {outcome.images:,} unlabelled images of {name}{labels}"

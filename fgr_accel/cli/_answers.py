@@ -20,7 +20,10 @@ _NO_NAMES = {"true", "false", "na", "nan", "null", "inf", "infinity", "none"}  #
 
 @dataclass
 class Answers:
-    """One batch, on the CPU. `log_probs` and `sets` are [N, K], and the other fields have one value for each row."""
+    """One batch, on the CPU. `log_probs` and `sets` are [N, K], and the other fields have one value for each row.
+
+    If `multilabel`, each probability stands alone, and `labels` is [N, K] too.
+    """
 
     names: list[str]
     log_probs: Tensor
@@ -29,6 +32,7 @@ class Answers:
     unfamiliarity: Tensor | None = None
     accepted: Tensor | None = None
     sets: Tensor | None = None
+    multilabel: bool = False
 
     def __len__(self) -> int:
         return len(self.names)
@@ -50,9 +54,11 @@ def print_answers(batches: Iterable[Answers], classes: Sequence[str], top: int, 
     from fgr_accel.report import printable
 
     for answers in batches:
-        best = answers.log_probs.exp().topk(min(top, len(classes)))
+        probs = answers.log_probs.exp()
         for row, name in enumerate(answers.names):
-            pairs = list(zip(best.indices[row].tolist(), best.values[row].tolist(), strict=True))
+            present = int((probs[row] > 0.5).sum()) if answers.multilabel else 0
+            best = probs[row].topk(min(max(top, present), len(classes)))
+            pairs = list(zip(best.indices.tolist(), best.values.tolist(), strict=True))
             extras = answers.extras(row, classes)
             if as_json:
                 entries = [{"label": classes[k], "index": k, "confidence": p} for k, p in pairs]
@@ -92,7 +98,7 @@ def _refuse_to_lose_columns(path: Path, header: Sequence[str]) -> None:
     if path.is_file():
         with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
             old = next(csv.reader(file), [])
-        lost = [name for name in old if name not in header] if "confidence" in old else old
+        lost = [name for name in old if name not in header] if {"confidence", "task"} & set(old) else old
         if lost:
             raise ValueError(f"{path} exists, and has columns that would be lost: {lost[:3]}. Give another --out.")
 
@@ -101,12 +107,16 @@ def _cells(answers: Answers, row: int, classes: Sequence[str]) -> dict[str, Any]
     """No cell starts as a spreadsheet's formula does."""
     name, best = answers.names[row], answers.log_probs[row].max(0)
     cells: dict[str, Any] = {"filename": f"./{name}" if name.startswith(_STARTS_A_FORMULA) else name}
-    if answers.labels is not None:
+    if answers.labels is not None and answers.multilabel:
+        cells |= {f"label_{name}": value for name, value in zip(classes, answers.labels[row].tolist(), strict=True)}
+    elif answers.labels is not None:
         label = int(answers.labels[row])
         cells["label"] = IGNORE if label == IGNORE else classes[label]
     if answers.domains is not None:
         domain = answers.domains[row]
         cells["domain"] = f"'{domain}" if domain.startswith(_STARTS_A_FORMULA) else domain
+    if answers.multilabel:
+        return cells | {"task": "multilabel"}
     cells |= {"prediction": classes[int(best.indices)], "confidence": f"{float(best.values.exp()):.6g}"}
     extras = answers.extras(row, classes)
     if "set" in extras:

@@ -6,6 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from fgr_accel.calibrators import (
     FILE_NAME,
     Calibrator,
@@ -15,11 +17,13 @@ from fgr_accel.calibrators import (
     compare_calibrators,
     list_calibrators,
 )
+from fgr_accel.cli._calibrate_labels import fit_labels
 from fgr_accel.cli._calibrate_on_images import fit_on_images
 from fgr_accel.cli._checkpoint import Job
 from fgr_accel.cli._images import add_data_flags
 from fgr_accel.cli._opening import add_checkpoint_flags
 from fgr_accel.cli._predictions_file import add_file_flags, load_predictions, refuse_file_flags
+from fgr_accel.cli._prior_shift import add_prior_flags, check_prior_flags, fit_prior_shift, unlabelled_scores
 from fgr_accel.cli._runner import running
 from fgr_accel.hub import Evaluation, results_table
 from fgr_accel.predictions import Predictions
@@ -44,6 +48,7 @@ def register(commands: Any) -> None:
         f"or {', '.join(list_calibrators())}; or your own, as my_package:MyCalibrator",
     )
     parser.add_argument("--cord", action="store_true", help="wrap the method in CORD, so that no prediction changes")
+    add_prior_flags(parser)
     parser.add_argument("--folds", type=int, default=5, help="the number of cross-validation folds (default: 5)")
     parser.add_argument("--out", help=f"default: {FILE_NAME}, or the folder calibrated/ for a checkpoint")
     group = parser.add_argument_group("for a checkpoint")
@@ -56,6 +61,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    check_prior_flags(arguments)
     method = None if arguments.method == "auto" else calibrator_info(arguments.method)
     if arguments.cord and method is not None and method.needs_images and not method.preserves_prediction:
         raise ValueError(f"CORD cannot wrap {method.name}, which is fitted on images. Leave out --cord.")
@@ -77,7 +83,10 @@ def run(arguments: Namespace) -> None:
         raise ValueError("--device is where a checkpoint's model runs. Leave it out for a predictions file.")
     if out.suffix != ".safetensors" or out.is_dir() or (out.exists() and not _is_calibrator(out)):
         raise ValueError(f"--out must be a .safetensors file that is new or holds a calibrator; {out} is not.")
-    calibrator, _ = _fit(load_predictions(arguments.source, arguments), method, arguments, source.name)
+    predictions, unlabelled = load_predictions(arguments.source, arguments), None
+    if arguments.unlabelled is not None:
+        unlabelled = unlabelled_scores(arguments, predictions)
+    calibrator, _ = _fit(predictions, method, arguments, source.name, unlabelled)
     calibrator.save(out)
     print(f"\nWrote {out}")
 
@@ -100,16 +109,21 @@ def _run_on_checkpoint(arguments: Namespace, method: CalibratorInfo | None) -> N
                 job.save(*fit_on_images(job, method))
             return
         predictions = job.predict()
+        unlabelled = None if arguments.unlabelled is None else job.unlabelled_logits(arguments.unlabelled)
     if runner.processes.is_first:
-        job.save(*_fit(predictions, method, arguments, job.data_name))
+        job.save(*_fit(predictions, method, arguments, job.data_name, unlabelled))
 
 
 def _fit(
-    predictions: Predictions, method: CalibratorInfo | None, arguments: Namespace, data: str
-) -> tuple[Calibrator, Evaluation]:
+    predictions: Predictions, method: CalibratorInfo | None, arguments: Namespace, data: str, unlabelled: Tensor | None
+) -> tuple[Calibrator, Evaluation | None]:
     """The calibrator, fitted on all rows, and how it does on rows that it did not see."""
-    from fgr_accel.report import describe_changes
+    from fgr_accel.report import describe_changes, printable
 
+    if predictions.task == "multilabel":
+        return fit_labels(predictions, arguments, data)
+    if arguments.prevalence is not None or unlabelled is not None:
+        return fit_prior_shift(predictions, arguments.prevalence, unlabelled), None
     scores = predictions.probs if predictions.logits is None else predictions.logits
     slow = scores is not None and scores.numel() >= _SLOW_SCORES
     comparison = compare_calibrators(
@@ -121,16 +135,17 @@ def _fit(
         progress=slow or sys.stderr.isatty(),
     )
     name = comparison.chosen.info.name
-    if method is None:
-        print(_candidates_table(comparison), f"auto chose {name}. {comparison.reason}", sep="\n\n", end="\n\n")
-
     evaluation = Evaluation(*comparison.before_and_after(), data, cross_validated=True)
     results = evaluation.figures()
     overall = next(iter(results["groups"].values()))
     folds = f"{arguments.folds} folds"
     if len(comparison.held_out) < arguments.folds:
         folds = f"{len(comparison.held_out)} of {folds} ({len(evaluation.before):,} rows)"
-    print(f"{name}, on the held-out rows of {folds}:", results_table(results), describe_changes(overall), sep="\n\n")
+    parts = [f"{name}, on the held-out rows of {folds}:", results_table(results, printable), describe_changes(overall)]
+    if method is None:  # the findings about a risk come first
+        choice = [_candidates_table(comparison), f"auto chose {name}. {comparison.reason}"]
+        parts = parts + choice if "mean_risk" in overall["before"] else choice + parts
+    print(*parts, sep="\n\n")
 
     calibrator = comparison.fit()
     print(f"\nFitted {name} on all rows: {calibrator.summary()}.")
@@ -139,7 +154,9 @@ def _fit(
             f"With {len(predictions)} rows, the fit and these metrics are mostly noise. Give more.", stacklevel=2
         )
     _warn_if_worse(comparison)
-    if overall["tpcr"] > 0:
+    if overall["tpcr"] > 0 and "mean_risk" in overall["before"]:
+        print(f"{overall['tpcr']:.2%} of the held-out rows cross 50%. If you act on a threshold, choose it again.")
+    elif overall["tpcr"] > 0:
         warnings.warn(
             f"This calibrator changes the predicted class of {overall['tpcr']:.2%} of the held-out rows. To keep every "
             "prediction, add --cord or use --method temperature.",

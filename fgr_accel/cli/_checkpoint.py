@@ -20,6 +20,7 @@ from fgr_accel._traffic import (
     reference_of,
 )
 from fgr_accel.calibrators import Calibrator, CalibratorInfo
+from fgr_accel.cli._calibrate_labels import require_multilabel_method
 from fgr_accel.cli._images import HeldOutImages
 from fgr_accel.cli._opening import base_model_of, check_out, open_checkpoint, say_written
 from fgr_accel.cli._runner import Loader, Runner
@@ -33,8 +34,10 @@ class Job:
     def __init__(self, arguments: Namespace, runner: Runner, out: Path, method: CalibratorInfo | None) -> None:
         if method is not None and method.needs_domains and arguments.domain_column is None:
             raise ValueError(f"{arguments.method} needs each image's domain. Give --domain-column.")
-        self.arguments, self.out = arguments, out
+        self.arguments, self.out, self._runner = arguments, out, runner
         self.checkpoint = open_checkpoint(arguments.source, arguments)
+        if self.checkpoint.task == "multilabel":
+            require_multilabel_method(arguments)
         refuse_folded(self.checkpoint.model, weights_digest(self.checkpoint.model))
         self.model = self.checkpoint.model.to(runner.device)
         if runner.processes.is_first:
@@ -53,13 +56,23 @@ class Job:
         """The model's logits for all the images. Every process must call this."""
         logits, features = zip(*self.data.map(self._logits_and_features), strict=True)
         predictions: Any = Predictions(
-            logits=torch.cat(logits), labels=self.data.images.labels, domains=self.data.domains
+            logits=torch.cat(logits),
+            labels=self.data.images.labels,
+            domains=self.data.domains,
+            task=self.checkpoint.task,
+            classes=self.data.class_names,
         )
         if features[0] is not None:
             kept = torch.cat([part for part in features if part is not None])[:MOST_IMAGES]
             rows = slice(len(kept))
             self._sample = Sample.of(kept, predictions.logits[rows].log_softmax(1), predictions.labels[rows])
         return predictions
+
+    def unlabelled_logits(self, source: str) -> Tensor:
+        """The model's logits for other images, which need no labels. Every process must call this."""
+        flags = Namespace(max_images=self.arguments.max_images, image_column=self.arguments.image_column)
+        data = HeldOutImages(flags, source, self.checkpoint, self._runner, labelled=False, may_have_calibrated=True)
+        return torch.cat([logits for logits, _ in data.map(self._logits_and_features)])
 
     def loader(self, rows: range) -> Loader:
         """Batches of these images with their labels."""
@@ -100,7 +113,7 @@ class Job:
 
     def _reference(self) -> Reference | None:
         """Without a new one, the checkpoint keeps any that it had."""
-        if not self._labelled:
+        if not self._labelled or self.checkpoint.task == "multilabel":
             return None
         problem = f"it needs {FEWEST_FOR_REFERENCE} images"
         if self.rows >= FEWEST_FOR_REFERENCE:

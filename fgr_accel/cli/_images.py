@@ -28,6 +28,11 @@ def add_data_flags(parser: Any, default_split: str) -> None:
 
 
 def preprocessing_for(checkpoint: Checkpoint, source: str) -> Preprocessing:
+    if checkpoint.tokenizer is not None:
+        raise ValueError(
+            f"{source} classifies text, and the commands run models on images. In Python, use collect() and "
+            "load_calibrated(); the commands take the predictions file that you save."
+        )
     if checkpoint.preprocessing is None:
         raise ValueError(f"{source} has no {PROCESSOR}. Save the image processor into it.")
     return checkpoint.preprocessing
@@ -102,8 +107,13 @@ class HeldOutImages:
         if not labelled and split is None and not _datasets.has_parquet(folder) and (files := image_files(folder)):
             self._say_if_unrecorded("train")
             return _datasets.unlabelled_images(files)
-        columns = (self._flags.get(f"{kind}_column") for kind in ("image", "label", "domain"))
-        parts, names = _datasets.load_labelled(data, *columns, labelled=labelled)
+        image, label, domain = (self._flags.get(f"{kind}_column") for kind in ("image", "label", "domain"))
+        multilabel = labelled and self._checkpoint.task == "multilabel"
+        if multilabel:
+            names = self.class_names or [str(index) for index in range(self._checkpoint.num_classes or 0)]
+            parts = _datasets.load_multilabel(data, image, label, domain, names)
+        else:
+            parts, names = _datasets.load_labelled(data, image, label, domain, labelled=labelled)
         split = split or next((name for name in (parts if len(parts) == 1 else splits) if name in parts), splits[0])
         if split not in parts:
             raise ValueError(
@@ -113,7 +123,7 @@ class HeldOutImages:
         self._say_if_unrecorded(split)
         if len(parts) > 1:
             self.name += f" ({split})"
-        if labelled:
+        if labelled and not multilabel:
             match = _datasets.renumber_labels(
                 data,
                 [parts[split]],

@@ -22,11 +22,13 @@ def run(arguments: Namespace) -> None:
     from fgr_accel import report
     from fgr_accel._core.files import stamp
     from fgr_accel.metrics import Table
+    from fgr_accel.predictions import binary_if_two_classes
 
     sources = [source for source in (arguments.predictions, arguments.against) if source is not None]
     predictions, *others = (scored.served for scored in load_sources(sources, arguments, quiet=arguments.json))
     if not arguments.processes.is_first:
         return
+    predictions, *others = map(binary_if_two_classes, [predictions, *others])
     table = Table.of(predictions, arguments.bins)
     table.warn_if_near_chance()
     comparison = None
@@ -41,7 +43,15 @@ def run(arguments: Namespace) -> None:
             summary["against"] = comparison
         print(json.dumps(_finite(summary | stamp("metrics")), indent=1))
         return
-    parts = [report.markdown_table(*report.metric_table(summary)), report.verdict(summary)]
+    parts = []
+    if table.task != "multiclass":
+        details = report.label_table(summary) if table.task == "multilabel" else report.curve_table(summary)
+        parts += ["\n".join(map(report.printable, report.findings(table, summary))), report.markdown_table(*details)]
+        parts.append(report.markdown_table(*report.metric_table(summary, of_risks=True)))
+    if table.task == "binary":
+        parts.append("The rest is about the top class alone, whose errors can be small while the risk is far off.")
+    if table.task != "multilabel":
+        parts += [report.markdown_table(*report.metric_table(summary)), report.verdict(summary)]
     if summary.get("nll") == math.inf:
         parts.append("The NLL is infinite because some true class has a probability of 0, perhaps from rounding.")
     if "domains" in summary:

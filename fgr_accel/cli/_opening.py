@@ -6,6 +6,7 @@ from typing import Any
 
 from fgr_accel._core.classes import read_class_names
 from fgr_accel._core.folders import restore_if_interrupted
+from fgr_accel._core.tasks import mark_multilabel
 from fgr_accel.calibrators import FILE_NAME
 from fgr_accel.cli._images import preprocessing_for
 from fgr_accel.cli._imports import add_import_flag
@@ -31,6 +32,8 @@ def open_checkpoint(source: str, arguments: Namespace) -> Checkpoint:
         source, model=arguments.model, labels=labels, ema=not arguments.no_ema, revision=arguments.revision
     )
     preprocessing_for(checkpoint, source)
+    if getattr(arguments, "task", None) == "multilabel":
+        mark_multilabel(checkpoint.model)
     return checkpoint
 
 

@@ -15,7 +15,7 @@ from fgr_accel.cli._files import Loaded, files_at, load_image, skipped_files
 from fgr_accel.cli._imports import add_import_flag
 from fgr_accel.cli._predictions_file import add_file_flags, load_predictions, refuse_file_flags
 from fgr_accel.cli._runner import Runner, add_runner_flags, running
-from fgr_accel.hub import Calibrated, load_calibrated
+from fgr_accel.hub import Calibrated, load_calibrated, takes_text
 from fgr_accel.predictions import to_model
 
 
@@ -28,7 +28,9 @@ def register(commands: Any) -> None:
         "images", metavar="IMAGES", nargs="+", help="image files or folders; for a calibrator, one predictions file"
     )
     parser.add_argument("--revision", help="of the Hub repository")
-    parser.add_argument("--top", type=int, default=1, metavar="K", help="classes to show for each image (default: 1)")
+    parser.add_argument(
+        "--top", type=int, default=1, metavar="K", help="classes to show (default: 1), besides any label above 50%%"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object for each image")
     parser.add_argument("--out", metavar="FILE.csv", help="write a predictions file, with every class's probability")
     add_runner_flags(parser, batch_size=32)
@@ -53,6 +55,8 @@ def run(arguments: Namespace) -> None:
     with running(arguments) as runner:
         files = [file for name in arguments.images for file in files_at(Path(name))]
         model = load_calibrated(arguments.checkpoint, revision=arguments.revision).to(runner.device)
+        if takes_text(model.model):
+            raise ValueError(f"{arguments.checkpoint} classifies text. Load it in Python, with load_calibrated().")
         batches = _answers(model, files, runner, unreadable, with_labels=arguments.out is not None)
         if runner.processes.is_first:
             _emit(batches, model.labels, arguments)
@@ -79,10 +83,17 @@ def _run_on_predictions(arguments: Namespace) -> None:
             "A calibrator's file is applied to one predictions file. For images, give the checkpoint's folder."
         )
     calibrator = load_calibrator(arguments.checkpoint)
+    multilabel = calibrator.task == "multilabel"
+    if multilabel:
+        arguments.task = "multilabel"
     predictions = load_predictions(arguments.images[0], arguments, quiet=arguments.out is None, require_labels=False)
     log_probs: Any = apply_to(calibrator, predictions).logits
+    if multilabel:
+        log_probs = torch.nn.functional.logsigmoid(log_probs)
     names = predictions.row_names or [str(row) for row in range(len(predictions))]
-    answers = Answers(names, log_probs, labels=predictions.labels if (predictions.labels >= 0).any() else None)
+    answers = Answers(
+        names, log_probs, labels=predictions.labels if (predictions.labels >= 0).any() else None, multilabel=multilabel
+    )
     if predictions.domains is not None:
         answers.domains = predictions.domains.astype(str).tolist()
     _emit(iter([answers]), predictions.classes or [str(index) for index in range(log_probs.shape[1])], arguments)
@@ -92,7 +103,9 @@ def _answers(
     model: Calibrated, files: list[Path], runner: Runner, unreadable: list[str], with_labels: bool
 ) -> Iterator[Answers]:
     """Each batch's answers. Images in folders that are all named after classes get those as their labels."""
-    labels = _labels_from_folders(files, model.labels) if with_labels else None
+    labels = (
+        _labels_from_folders(files, model.labels) if with_labels and model.calibrator.task != "multilabel" else None
+    )
     known = {*model.digests.trained.tolist(), *model.digests.calibrated.tolist()} if labels else set()
     transform, seen = model.transform, 0
     results = runner.map(
@@ -142,4 +155,5 @@ def _predict(model: Calibrated, batch: list[Loaded], labels: dict[Path, int] | N
         unfamiliarity=None if output.unfamiliarity is None else output.unfamiliarity.cpu(),
         accepted=None if model.accept is None else model.accept(log_probs),
         sets=None if model.sets is None else model.sets(log_probs),
+        multilabel=model.calibrator.task == "multilabel",
     )

@@ -17,6 +17,11 @@ def add_file_flags(parser: ArgumentParser) -> None:
         choices=["logits", "probs", "confidence"],
         help="the kind of score; a confidence is the probability of the predicted class",
     )
+    group.add_argument(
+        "--task",
+        choices=["binary", "multilabel"],
+        help="multilabel: each score is a sigmoid of its own; also for a checkpoint whose config does not say so",
+    )
     group.add_argument("--score-columns", nargs="+", metavar="NAME", help="in order, or a pattern such as 'out_*'")
     group.add_argument("--label-column", metavar="NAME", help="the true class; also in a table of images")
     group.add_argument("--prediction-column", metavar="NAME", help="the predicted class, beside one score a row")
@@ -49,6 +54,7 @@ def load_predictions(
         encoding=arguments.encoding,
         sheet=arguments.sheet,
         require_labels=require_labels,
+        task=arguments.task,
     )
     if not quiet:
         print(printable(f"{path}: {predictions.reading}"), end="\n\n")

@@ -15,7 +15,7 @@ def register(commands: Any) -> None:
     )
     parser.add_argument("--out", default="report.html", help="default: report.html")
     parser.add_argument("--names", nargs="+", metavar="NAME", help="one for each file; default: from their paths")
-    parser.add_argument("--bins", type=int, default=15, help="default: 15")
+    parser.add_argument("--bins", type=int, help="default: 15 for the metrics, and fewer in a diagram of few rows")
     add_source_flags(parser)
     parser.set_defaults(run=run)
 

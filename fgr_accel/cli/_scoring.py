@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fgr_accel.calibrators import with_logits
 from fgr_accel.cli._images import HeldOutImages, add_data_flags
 from fgr_accel.cli._opening import add_checkpoint_flags, open_served
 from fgr_accel.cli._predictions_file import FILE_HELP, add_file_flags, load_predictions, refuse_file_flags
@@ -70,5 +71,8 @@ def score(model: Any, data: HeldOutImages) -> tuple[Predictions, Predictions]:
         return output.log_probs.float().cpu(), output.logits.float().cpu()
 
     rows: dict[str, Any] = {"labels": data.images.labels, "domains": data.domains, "classes": data.class_names}
-    served, own = (Predictions(logits=torch.cat(parts), **rows) for parts in zip(*data.map(run), strict=True))
-    return served, own
+    log_probs, logits = map(torch.cat, zip(*data.map(run), strict=True))
+    own = Predictions(
+        logits=logits, **rows, task="multilabel" if model.calibrator.task == "multilabel" else "multiclass"
+    )
+    return with_logits(own, log_probs), own

@@ -35,6 +35,8 @@ def run(arguments: Namespace) -> None:
     rules = _rules(arguments)
     with running(arguments) as runner:
         checkpoint, model = open_served(arguments.checkpoint, arguments, runner)
+        if checkpoint.task == "multilabel":
+            raise ValueError("Decision rules are for one class an image, but this model is multi-label.")
         out = _out(arguments, checkpoint)
         if runner.processes.is_first:
             check_out(out, checkpoint)

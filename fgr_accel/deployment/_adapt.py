@@ -12,6 +12,7 @@ from torch import nn
 from fgr_accel._core.models import unwrap
 from fgr_accel._traffic import (
     Adaptation,
+    Change,
     ChangeKind,
     Head,
     Linear,
@@ -22,7 +23,7 @@ from fgr_accel._traffic import (
     reference_of,
     split_calibrated,
 )
-from fgr_accel.calibrators import Calibrator, TemperatureScaling
+from fgr_accel.calibrators import Calibrator, PriorShift, TemperatureScaling, estimate_shares
 from fgr_accel.deployment._inputs import labelled_sample, traffic_sample
 from fgr_accel.hub import Calibrated, folded_weights, mark_folded
 
@@ -34,6 +35,7 @@ def adapt(
     *,
     keep_predictions: bool = True,
     labelled: Iterable[Any] | None = None,
+    prior_shift: bool = False,
 ) -> Calibrated:
     """Fit a copy of the model to new traffic. By default only its confidence changes, by a temperature.
 
@@ -48,6 +50,8 @@ def adapt(
         keep_predictions: False lets the last layer be fitted again, which can raise the accuracy.
         labelled: Batches of at least 10 random images of the traffic with their labels. Cross-validation decides how
             far they move the last layer.
+        prior_shift: In place of all that, give the model a `PriorShift` for the traffic's class shares, which EM
+            estimates. It can change predictions. It takes no labels, and is refused if the images have changed.
 
     Returns:
         A `Calibrated` that can be saved, and folded.
@@ -63,7 +67,9 @@ def adapt(
         >>> float((adapted(shifted).argmax(1) == labels[300:]).float().mean()) > 0.9
         True
     """
-    return adapt_and_describe(model, reference, loader, keep_predictions=keep_predictions, labelled=labelled)[0]
+    return adapt_and_describe(
+        model, reference, loader, keep_predictions=keep_predictions, labelled=labelled, prior_shift=prior_shift
+    )[0]
 
 
 @dataclasses.dataclass
@@ -86,7 +92,10 @@ def adapt_and_describe(
     *,
     keep_predictions: bool,
     labelled: Iterable[Any] | None,
+    prior_shift: bool = False,
 ) -> tuple[Calibrated, Outcome]:
+    if prior_shift and labelled is not None:
+        raise ValueError("A prior shift is estimated without labels. Leave out one of the two.")
     traffic, _ = traffic_sample(model, reference, loader)
     change = find_change(reference.statistics, traffic.features)
     known = labelled_sample(model, labelled, reference, traffic, change)
@@ -105,18 +114,26 @@ def adapt_and_describe(
     network = copy.deepcopy(unwrap(network)).eval()
     head = Head(network)
     served = _with_calibrator(head.read(), calibrator)
-    outcome.adaptation = fitted = adapt_head(
-        reference.statistics, served or head.read(), traffic.features, change, known, keep_predictions
-    )
-    if (layer := fitted.head or served) is not None:
-        head.write(layer)
-    adapted = _with_temperature(model, network, fitted.scale, len(reference.statistics.bias))
+    new: Calibrator
+    if prior_shift:
+        outcome.adaptation, new = _for_new_shares(reference, traffic, change)
+        head.write(reference.statistics.head)
+    else:
+        outcome.adaptation = fitted = adapt_head(
+            reference.statistics, served or head.read(), traffic.features, change, known, keep_predictions
+        )
+        if (layer := fitted.head or served) is not None:
+            head.write(layer)
+        new = TemperatureScaling()
+        new.set_fitted({"inverse_temperature": fitted.scale}, len(reference.statistics.bias))
+    probs = new(head.read()(traffic.features)).exp()
+    adapted = _joined(model, network, new)
 
-    probs = head.read().scaled(fitted.scale)(traffic.features).softmax(1)
     adapted.reference = _reference_for(network, traffic, probs)
     outcome.confidence_before, outcome.confidence_after = float(traffic.confidences.mean()), float(probs.amax(1).mean())
     outcome.changed_predictions = float((probs.argmax(1) != traffic.predictions).float().mean())
-    if keep_predictions and calibrator is not None and served is None and not _keeps_predictions(calibrator):
+    loses_map = calibrator is not None and served is None and not _keeps_predictions(calibrator)
+    if calibrator is not None and loses_map and keep_predictions and not prior_shift:
         warnings.warn(
             f"A temperature replaces the {calibrator.kind} calibrator, which is not linear and changed "
             f"{outcome.changed_predictions:.1%} of these predictions. They are the model's own again.",
@@ -141,11 +158,28 @@ def _with_calibrator(head: Linear, calibrator: Calibrator | None) -> Linear | No
     return Linear(matrix @ head.weight, matrix @ head.bias + bias)
 
 
-def _with_temperature(original: nn.Module, network: nn.Module, scale: float, classes: int) -> Calibrated:
+def _for_new_shares(reference: Reference, traffic: Sample, change: Change) -> tuple[Adaptation, PriorShift]:
+    """The calibrator goes after the reference's layer, which has the temperature of the old images in it."""
+    if change.kind == "images":
+        raise ValueError(
+            "The images have changed, and not only the class shares, so an estimate of the shares would be wrong. "
+            "Adapt without the prior shift."
+        )
+    layer, before = reference.statistics.head, reference.statistics.class_shares
+    logits = layer(traffic.features)
+    shares = estimate_shares(logits, before)
+    calibrator = PriorShift()
+    calibrator.set_fitted(
+        {"inverse_temperature": 1.0, "bias": (shares / before).log(), "prevalence": shares}, len(shares)
+    )
+    probs = calibrator(logits).exp()
+    accuracy_before = float(probs.gather(1, traffic.predictions[:, None]).mean())
+    return Adaptation(layer, 1.0, accuracy_before, float(probs.amax(1).mean())), calibrator
+
+
+def _joined(original: nn.Module, network: nn.Module, calibrator: Calibrator) -> Calibrated:
     if folded_weights(network) is not None:  # that calibration was for other traffic
         mark_folded(network, None)
-    calibrator = TemperatureScaling()
-    calibrator.set_fitted({"inverse_temperature": scale}, classes)
     if isinstance(original, Calibrated):
         return original.with_parts(network, calibrator)
     return Calibrated(network, calibrator)

@@ -19,6 +19,7 @@ from fgr_accel.hub._model_libraries import (
 from fgr_accel.hub._pairing import pair as pair, refuse_folded as refuse_folded
 from fgr_accel.hub._remote import check_push as check_push, locate as locate, push_to_hub
 from fgr_accel.hub._save import Contents as Contents, save_calibrated, write_checkpoint as write_checkpoint
+from fgr_accel.hub._text import takes_text as takes_text
 from fgr_accel.hub._weights_file import UnnamedArchitectureError as UnnamedArchitectureError
 
 __all__ = [

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fgr_accel._core.digests import ImageDigests, read_digests
@@ -22,18 +23,21 @@ from fgr_accel.hub._model_libraries import base_model, checked_labels, class_nam
 from fgr_accel.hub._pairing import pair
 from fgr_accel.hub._remote import locate, push_to_hub
 from fgr_accel.hub._save import Contents, write_checkpoint
+from fgr_accel.hub._text import tokenizer_of
 
 
 class Calibrated(nn.Module):
     """Any classifier followed by a fitted calibrator: images [N, C, H, W] in, log-probabilities [N, K] out.
 
-    It warns if the calibrator was fitted to other weights.
+    Score maps [N, K, H, W] keep their shape. With a multi-label calibrator, each output is the logarithm of that
+    label's own probability. It warns if the calibrator was fitted to other weights.
 
     Args:
         model: A module that returns logits [N, K], or an output with `logits`.
         calibrator: A calibrator that was fitted on this model.
         labels: The class names in the order of the outputs. Default: the model's own.
         preprocessing: timm's data config, a transformers image processor, or a `Preprocessing`. Default: the model's.
+        tokenizer: For a transformers sequence classifier. Default: that of the place that it was loaded from.
 
     Attributes:
         reference: The checkpoint's `Reference`, for `check` and `adapt`; or None.
@@ -55,6 +59,7 @@ class Calibrated(nn.Module):
         *,
         labels: Sequence[str] | None = None,
         preprocessing: Any = None,
+        tokenizer: Any = None,
     ) -> None:
         super().__init__()
         self._weights = pair(model, calibrator)
@@ -62,7 +67,7 @@ class Calibrated(nn.Module):
         if (weight := next(model.parameters(), None)) is not None:
             calibrator.to(weight.device)
         self._labels = None if labels is None else checked_labels(labels, calibrator.num_classes)
-        self._preprocessing = preprocessing
+        self._preprocessing, self._tokenizer = preprocessing, tokenizer
         self._source: Path | None = None
         self.reference: Reference | None = None
         self.accept: AcceptThreshold | None = None
@@ -111,6 +116,14 @@ class Calibrated(nn.Module):
         return self._preprocessing
 
     @property
+    def tokenizer(self) -> Any:
+        """A text classifier's tokenizer: `model(**model.tokenizer(texts, padding=True, return_tensors="pt"))`."""
+        self._tokenizer = tokenizer_of(base_model(self.model), self._tokenizer)
+        if self._tokenizer is None:
+            raise ValueError("This model has no tokenizer. For a text classifier, give it as tokenizer=.")
+        return self._tokenizer
+
+    @property
     def digests(self) -> ImageDigests:
         """The images that its checkpoint was trained and calibrated on. Empty where that is not on record."""
         return ImageDigests() if self._source is None else read_digests(self._source / DIGESTS)
@@ -125,7 +138,9 @@ class Calibrated(nn.Module):
         Returns:
             A new `Calibrated`, without a reference or decision rules.
         """
-        return Calibrated(model, calibrator, labels=self._labels, preprocessing=self._preprocessing)
+        return Calibrated(
+            model, calibrator, labels=self._labels, preprocessing=self._preprocessing, tokenizer=self._tokenizer
+        )
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, fold: bool = False, token: str | None = None) -> str:
         """Send the model, the calibrator and the card to the Hub in one commit.
@@ -146,6 +161,7 @@ class Calibrated(nn.Module):
             weights,
             labels=self._labels,
             preprocessing=self._preprocessing,
+            tokenizer=self._tokenizer,
             source=self._source,
             reference=self.reference,
             decisions=[rule for rule in (self.accept, self.sets) if rule is not None],
@@ -189,17 +205,28 @@ def served_model(checkpoint: Checkpoint) -> Calibrated:
     """A checkpoint with its calibrator, or with one that changes nothing."""
     calibrator = checkpoint.calibrator
     if calibrator is None:
-        calibrator = create_calibrator("none")
-        calibrator.set_fitted({"inverse_temperature": 1.0}, checkpoint.num_classes or 0)
+        classes = checkpoint.num_classes or 0
+        if checkpoint.task == "multilabel":
+            calibrator = create_calibrator("platt", task="multilabel")
+            calibrator.set_fitted({"scale": torch.ones(classes), "bias": torch.zeros(classes)}, classes)
+        else:
+            calibrator = create_calibrator("none")
+            calibrator.set_fitted({"inverse_temperature": 1.0}, classes)
         if folded_weights(checkpoint.model) is not None:  # its calibrator's file was not copied along
-            calibrator = Folded("unknown")
+            calibrator = Folded("unknown", checkpoint.task)
             calibrator.num_classes = checkpoint.num_classes
     return _joined(checkpoint, calibrator)
 
 
 def _joined(checkpoint: Checkpoint, calibrator: Calibrator) -> Calibrated:
     model, folder = checkpoint.model, checkpoint.folder
-    calibrated = Calibrated(model, calibrator, labels=checkpoint.labels, preprocessing=checkpoint.preprocessing)
+    calibrated = Calibrated(
+        model,
+        calibrator,
+        labels=checkpoint.labels,
+        preprocessing=checkpoint.preprocessing,
+        tokenizer=checkpoint.tokenizer,
+    )
     if folder is not None:
         calibrated._source, calibrated.reference = folder, stored_reference(folder, model)
         rules: Any = {rule.kind: rule for rule in stored_decisions(folder, subject(calibrator, calibrated._weights))}

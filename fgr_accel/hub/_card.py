@@ -12,7 +12,7 @@ from huggingface_hub import EvalResult
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from huggingface_hub.repocard_data import eval_results_to_model_index
 
-from fgr_accel.hub._card_metrics import SHOWN, results_table
+from fgr_accel.hub._card_metrics import results_table
 
 _START, _END = "<!-- fgr-accel: this section is rewritten at every save -->", "<!-- fgr-accel: end -->"
 _SECTION = re.compile(f"{re.escape(_START)}.*?{re.escape(_END)}", re.DOTALL)
@@ -23,17 +23,19 @@ PLACEHOLDER = "FOLDER_OR_HUB_ID"
 def new_card(results: dict[str, Any]) -> str:
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True)
     environment.filters["text"] = _as_text
-    evaluation = results["evaluation"]
+    evaluation, pipeline = results["evaluation"], f"{'text' if results.get('text') else 'image'}-classification"
     section = environment.from_string(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8")).render(
-        **results, table=evaluation and results_table(evaluation), source=PLACEHOLDER
+        **results, table=evaluation and results_table(evaluation, _as_text), source=PLACEHOLDER, pipeline=pipeline
     )
     metadata = {
         "library_name": results["library"],
-        "pipeline_tag": "image-classification",
-        "tags": ["image-classification", "calibration", "fgr-accel"],
+        "pipeline_tag": pipeline,
+        "tags": [pipeline, "calibration", "fgr-accel"],
     }
     if evaluation is not None:
-        metadata["model-index"] = eval_results_to_model_index(results["architecture"], _eval_results(evaluation))
+        metadata["model-index"] = eval_results_to_model_index(
+            results["architecture"], _eval_results(evaluation, pipeline)
+        )
     return _join(metadata, f"{_START}\n\n{section.strip()}\n\n{_END}\n")
 
 
@@ -83,10 +85,10 @@ def for_repository(card: str, repo_id: str) -> str:
     return _join({key: value for key, value in metadata.items() if key != "base_model"}, text)
 
 
-def _eval_results(evaluation: dict[str, Any]) -> list[EvalResult]:
+def _eval_results(evaluation: dict[str, Any], pipeline: str) -> list[EvalResult]:
     return [
         EvalResult(
-            task_type="image-classification",
+            task_type=pipeline,
             dataset_type=_dataset_type(evaluation["data"]),
             dataset_name=evaluation["data"] if name == "all" else f"{evaluation['data']}, {name}",
             dataset_config=name.replace(" ", "_"),
@@ -95,7 +97,7 @@ def _eval_results(evaluation: dict[str, Any]) -> list[EvalResult]:
             dataset_args=dict(_OURS),
         )
         for name, group in evaluation["groups"].items()
-        for metric in SHOWN
+        for metric in group["after"]
         if group["after"][metric] is not None
     ]
 

@@ -3,16 +3,26 @@
 import hashlib
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fgr_accel._core.files import read_json
 from fgr_accel.calibrators import Calibrator
 from fgr_accel.hub._layout import RESULTS
-from fgr_accel.metrics import METRICS, Table, count_changes, measure, measure_domains, metrics_shown_in
-from fgr_accel.predictions import Predictions
+from fgr_accel.metrics import (
+    METRICS,
+    MetricInfo,
+    Table,
+    count_changes,
+    measure_domains,
+    measure_table,
+    metrics_shown_in,
+    table_interval,
+)
+from fgr_accel.predictions import Predictions, binary_if_two_classes
 
-SHOWN = tuple(info.name for info in metrics_shown_in("card"))
+_SHOWN = metrics_shown_in("card")
 
 
 class Evaluation(NamedTuple):
@@ -25,28 +35,34 @@ class Evaluation(NamedTuple):
 
     def groups(self) -> dict[str, tuple[Predictions, Predictions, bool]]:
         """Each group's rows, and whether its metrics are means over domains. Clean and shifted are never pooled."""
-        domains = self.before.domains
+        before, after = binary_if_two_classes(self.before), binary_if_two_classes(self.after)
+        domains = before.domains
         if domains is None or len(set(domains.tolist())) == 1:
-            return {"all": (self.before, self.after, False)}
+            return {"all": (before, after, False)}
         clean = domains.astype(str) == "clean"
         if not clean.any():
-            return {"pooled": (self.before, self.after, False), "mean of domains": (self.before, self.after, True)}
+            return {"pooled": (before, after, False), "mean of domains": (before, after, True)}
         return {
-            "clean": (self.before[clean], self.after[clean], False),
-            "mean of shifts": (self.before[~clean], self.after[~clean], True),
+            "clean": (before[clean], after[clean], False),
+            "mean of shifts": (before[~clean], after[~clean], True),
         }
 
     def figures(self) -> dict[str, Any]:
+        from fgr_accel.report import risk_findings
+
         groups = {}
         for name, (*sides, averaged) in self.groups().items():
             old, new = (Table.of(side) for side in sides)
-            before, after = (measure_domains(side)["mean"] if averaged else measure(side) for side in sides)
-            groups[name] = {
-                "rows": len(old.label),
-                "before": {key: before[key] if math.isfinite(before[key]) else None for key in SHOWN},
-                "after": {key: after[key] if math.isfinite(after[key]) else None for key in SHOWN},
-                **count_changes(old.prediction, new.prediction, old.label),
-            }
+            shown = [info.name for info in _SHOWN if info.applies_to(old)]
+            group: dict[str, Any] = {"rows": len(old.label)}
+            for key, side, table in zip(("before", "after"), sides, (old, new), strict=True):
+                values = measure_domains(side, names=shown)["mean"] if averaged else measure_table(table, shown)
+                group[key] = {metric: _or_none(values[metric]) for metric in shown}
+                if table.task != "multiclass" and not averaged:
+                    ends = {m: table_interval(table, m)[1:] for m in shown if METRICS[m].of_risks}
+                    group[f"intervals_{key}"] = {m: list(map(_or_none, pair)) for m, pair in ends.items()}
+                    group[f"finding_{key}"] = risk_findings(table)[0]
+            groups[name] = group | count_changes(old.prediction, new.prediction, old.label)
         return {"data": self.data, "cross_validated": self.cross_validated, "groups": groups}
 
     def draw(self, path: Path) -> None:
@@ -65,21 +81,50 @@ class Evaluation(NamedTuple):
         figure.savefig(path, dpi=110)
 
 
-def results_table(figures: dict[str, Any]) -> str:
-    from fgr_accel.report import markdown_table, show
+def _or_none(value: float) -> float | None:
+    return value if math.isfinite(value) else None
 
+
+def results_table(figures: dict[str, Any], as_text: Callable[[str], str] = str) -> str:
+    """Markdown, which leads with the risk where there is one. `as_text` escapes the sentences that name a class."""
+    from fgr_accel.report import markdown_table
+
+    groups, parts = figures["groups"], []
+    for name, group in groups.items():
+        if "mean_risk" in group["before"]:
+            parts += _risk_results(group, "Metric" if len(groups) == 1 else f"Metric ({name})", as_text)
+    shown = [info for info in _SHOWN if not info.of_risks and info.name in next(iter(groups.values()))["before"]]
     rows = [
-        [
-            name,
-            title,
-            # JSON has no infinity, so an infinite NLL is stored as None.
-            *(show(key, math.inf if group[side][key] is None else group[side][key]) for key in SHOWN),
-            f"{group['tpcr']:.2%}" if side == "after" else "",
-        ]
-        for name, group in figures["groups"].items()
+        [name, title, *(_show(info, group[side]) for info in shown), f"{group['tpcr']:.2%}" if side == "after" else ""]
+        for name, group in groups.items()
         for side, title in (("before", "uncalibrated"), ("after", "calibrated"))
     ]
-    return markdown_table(["Rows", "Output", *(METRICS[key].title for key in SHOWN), "TPCR"], rows, text_columns=2)
+    if shown:
+        parts += ["For the top class:"] if parts else []
+        parts.append(markdown_table(["Rows", "Output", *(info.title for info in shown), "TPCR"], rows, text_columns=2))
+    return "\n\n".join(parts)
+
+
+def _show(info: MetricInfo, values: dict[str, Any]) -> str:
+    """JSON has no infinity, so an infinite NLL is stored as None."""
+    return info.format(math.inf if values[info.name] is None and info.name.endswith("nll") else values[info.name])
+
+
+def _risk_results(group: dict[str, Any], title: str, as_text: Callable[[str], str]) -> list[str]:
+    from fgr_accel.report import markdown_table, show_range
+
+    rows = []
+    for info in (info for info in _SHOWN if info.of_risks):
+        rows.append([info.title])
+        for side in ("before", "after"):
+            ends = group.get(f"intervals_{side}", {}).get(info.name, [None])
+            rows[-1] += [_show(info, group[side]), "" if None in ends else show_range(info.name, ends)]
+    findings = [
+        f"{word} the calibrator: {as_text(group[key])}"
+        for word, key in (("Without", "finding_before"), ("With", "finding_after"))
+        if key in group
+    ]
+    return [*findings, markdown_table([title, "Uncalibrated", "95% interval", "Calibrated", "95% interval"], rows)]
 
 
 def subject(calibrator: Calibrator, weights: str) -> str:

@@ -4,12 +4,14 @@ import functools
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from fgr_accel._core.classes import Order
 from fgr_accel._core.digests import ImageDigests, read_digests
 from fgr_accel._core.preprocessing import Preprocessing
+from fgr_accel._core.tasks import Task, is_multilabel
 from fgr_accel.calibrators import Calibrator, load_calibrator
 from fgr_accel.hub._layout import CALIBRATOR, DIGESTS
 from fgr_accel.hub._model_libraries import output_count
@@ -31,6 +33,7 @@ class Checkpoint:
         folder_order: How its library numbers class folders, which counts only if there are no `labels`: "natural"
             puts class2 before class10, as timm does, and "text" puts it after.
         training_data: The name of the data that the checkpoint says it was trained on, if it says so.
+        tokenizer: That of a text classifier, or None.
     """
 
     model: nn.Module
@@ -39,6 +42,12 @@ class Checkpoint:
     folder: Path | None = None
     folder_order: Order = "text"
     training_data: str | None = None
+    tokenizer: Any = None
+
+    @property
+    def task(self) -> Task:
+        """Either "multilabel", for a sigmoid on each output, or "multiclass"."""
+        return "multilabel" if is_multilabel(self.model) else "multiclass"
 
     @property
     def num_classes(self) -> int | None:

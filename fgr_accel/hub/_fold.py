@@ -11,12 +11,12 @@ from fgr_accel.hub._model_libraries import mark_folded
 
 
 def fold_into(model: Any, calibrator: Calibrator, probe: Tensor) -> Folded:
-    """Change `model` so that its softmax is the calibrated one. The images `probe` check that it is."""
+    """Change `model` so that its softmax is the calibrated one. The inputs `probe` check that it is."""
     affine = calibrator.affine() if calibrator.foldable else None
     if affine is None:
         raise ValueError(
             f"This {type(calibrator).__name__} is not linear in the logits and cannot be folded. Only temperature "
-            "scaling, and vector or matrix scaling fitted on logits, can. Save it without folding."
+            "and Platt scaling, a prior shift, and vector or matrix scaling fitted on logits can. Save it unfolded."
         )
     weight, bias = (part.cpu() for part in affine)
     weight = torch.diag(weight) if weight.ndim == 1 else weight
@@ -27,7 +27,7 @@ def fold_into(model: Any, calibrator: Calibrator, probe: Tensor) -> Folded:
             raise _refusal("it is no linear layer in float32")
         for layer in layers:
             _fold_layer(layer, weight, bias)
-        folded = Folded(calibrator.kind)
+        folded = Folded(calibrator.kind, calibrator.task)
         folded.num_classes, folded.weights_digest = calibrator.num_classes, weights_digest(model)
         error = (folded(logits_of(model(probe)).float()) - expected).abs() / (1 + expected.abs())
     if not error.max() < 1e-3:

@@ -13,6 +13,7 @@ from torch import nn
 from fgr_accel._core.digests import ImageDigests
 from fgr_accel._core.files import StrPath, check_stamp, read_json_object, read_tensors, stamp
 from fgr_accel._core.preprocessing import Preprocessing
+from fgr_accel._core.tasks import MULTILABEL_PROBLEM, mark_multilabel
 from fgr_accel.hub._checkpoint import TRAINED_ON, Checkpoint
 from fgr_accel.hub._layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, RESULTS, WEIGHTS
 from fgr_accel.hub._model_libraries import (
@@ -20,10 +21,10 @@ from fgr_accel.hub._model_libraries import (
     class_names,
     mark_folded,
     preprocessing_of,
-    refuse_multi_label,
     stored_processor,
 )
 from fgr_accel.hub._remote import locate
+from fgr_accel.hub._text import tokenizer_of
 from fgr_accel.hub._weights_file import load_weights, load_weights_file
 
 
@@ -38,7 +39,9 @@ def load_checkpoint(
     revision: str | None = None,
     token: str | None = None,
 ) -> Checkpoint:
-    """Load any image classifier with its own preprocessing and class names. No code from it is run.
+    """Load any image classifier, or a transformers text classifier, with its own preprocessing and class names.
+
+    No code from it is run.
 
     Args:
         source: A timm, transformers or PEFT adapter folder, a calibrated checkpoint, a run's folder, a Hub id, a file
@@ -76,7 +79,6 @@ def load_checkpoint(
         checkpoint = load_folder(folder, module, model_args=model_args, image_size=image_size, token=token)
         checkpoint.training_data = _training_data(folder)
         TRAINED_ON[checkpoint.model] = ImageDigests(trained=checkpoint.digests.trained)
-    refuse_multi_label(checkpoint.model)
     if labels is not None:
         checkpoint.labels = checked_labels(labels, checkpoint.num_classes)
     if checkpoint.preprocessing is not None:
@@ -105,7 +107,7 @@ def load_folder(
         raise ValueError(f"{folder} builds its own model from its {CONFIG}. Leave out model=.")
     if "model_type" in config:
         model = _load_transformers(folder)
-        return Checkpoint(model, preprocessing_of(model), class_names(model), folder)
+        return Checkpoint(model, preprocessing_of(model), class_names(model), folder, tokenizer=tokenizer_of(model))
     import timm
 
     import fgr_accel.networks  # noqa: F401
@@ -114,6 +116,8 @@ def load_folder(
         options = {"pretrained": True, **(model_args or {})}
         arguments = timm.models.resolve_model_input_args(f"local-dir:{folder}", {"img_size": image_size}, **options)
         model = timm.create_model(**arguments).eval()
+        if config.get("problem_type") == MULTILABEL_PROBLEM:
+            mark_multilabel(model)
         return Checkpoint(model, preprocessing_of(model), class_names(model), folder, folder_order="natural")
 
 
@@ -127,14 +131,18 @@ def _building(folder: Path) -> Iterator[None]:
 
 def _load_transformers(folder: Path, supplied: Sequence[str] = (), **options: Any) -> Any:
     """`supplied` names the weights that an adapter brings, which the folder may lack."""
-    from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, AutoConfig, AutoModelForImageClassification
+    import transformers
 
     with _building(folder):
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if type(config) not in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-        raise ValueError(f"{folder} holds a {config.model_type} model. Checkpoints are for image classifiers only.")
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        builder: Any = transformers.AutoModelForImageClassification
+    elif any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+        builder = transformers.AutoModelForSequenceClassification
+    else:
+        raise ValueError(f"{folder} holds a {config.model_type} model that classifies neither images nor text.")
     with _building(folder):
-        model, found = AutoModelForImageClassification.from_pretrained(
+        model, found = builder.from_pretrained(
             folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
         )
         if missing := sorted(set(found["missing_keys"]) - set(supplied)):
@@ -182,6 +190,8 @@ def _load_module(folder: Path, config: Mapping[str, Any], module: nn.Module | No
             "again and pass it: load_calibrated(folder, model=module)."
         )
     load_weights(module, read_tensors(folder / WEIGHTS)[0], folder / WEIGHTS)
+    if config.get("problem_type") == MULTILABEL_PROBLEM:
+        mark_multilabel(module)
     if config.get("folded_weights"):
         mark_folded(module, config["folded_weights"])
     preprocessing = None

@@ -17,9 +17,11 @@ from torch import Tensor, nn
 from fgr_accel._core.files import read_json_object, write_json
 from fgr_accel._core.models import logits_of, unwrap
 from fgr_accel._core.preprocessing import Preprocessing
+from fgr_accel._core.tasks import MULTILABEL_PROBLEM, is_multilabel
 from fgr_accel.hub._layout import CONFIG, WEIGHTS
 from fgr_accel.hub._load import load_folder
 from fgr_accel.hub._model_libraries import folded_weights, has_adapters, library_of
+from fgr_accel.hub._text import takes_text
 
 
 def copy_to_save(model: nn.Module) -> Any:
@@ -30,9 +32,9 @@ def copy_to_save(model: nn.Module) -> Any:
         if not hasattr(twin, "merge_and_unload"):
             raise ValueError("This kind of PEFT adapter cannot be merged. Save the calibrator alone, with its save().")
         twin = twin.merge_and_unload()
-    if getattr(twin, "main_input_name", "pixel_values") != "pixel_values":
+    if getattr(twin, "main_input_name", "pixel_values") != "pixel_values" and not takes_text(twin):
         raise ValueError(
-            f"Checkpoints are for image classifiers only, and {type(twin).__name__} takes {twin.main_input_name}. "
+            f"Checkpoints are for classifiers only, and {type(twin).__name__} takes {twin.main_input_name}. "
             "Save the calibrator alone, with its save()."
         )
     return twin
@@ -53,7 +55,8 @@ def _write_transformers(model: Any, folder: Path, labels: Any, preprocessing: Pr
         model.config.id2label = dict(enumerate(labels))
         model.config.label2id = {name: index for index, name in enumerate(labels)}
     if preprocessing is None:
-        warnings.warn("No image processor is known, so none is saved. Give it as preprocessing=.", stacklevel=5)
+        if not takes_text(model):
+            warnings.warn("No image processor is known, so none is saved. Give it as preprocessing=.", stacklevel=5)
     elif hasattr(model, "timm_model"):  # its preprocessing is part of its config
         model.config.pretrained_cfg = getattr(model.config, "pretrained_cfg", {}) | preprocessing.data_config
     else:
@@ -69,6 +72,8 @@ def _write_timm(model: Any, folder: Path, labels: Any, preprocessing: Preprocess
     save_for_hf(model, str(folder), extra, safe_serialization=True, data_config=preprocessing and preprocessing.stored)
     config = read_json_object(folder / CONFIG)
     config.get("model_args", {}).pop("num_classes", None)  # transformers would pass it twice
+    if is_multilabel(model):  # transformers reads this key of a timm config too
+        config["problem_type"] = MULTILABEL_PROBLEM
     (folder / CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
@@ -81,6 +86,8 @@ def _write_module(model: Any, folder: Path, labels: Any, preprocessing: Preproce
     elif preprocessing is not None:
         config["processor_channels"] = preprocessing.channels
         preprocessing.stored.save_pretrained(folder)
+    if is_multilabel(model):
+        config["problem_type"] = MULTILABEL_PROBLEM
     write_json(folder / CONFIG, "module", config)
 
 
@@ -106,7 +113,8 @@ def check_reload(model: Any, folder: Path, probe: Tensor | None) -> None:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         try:
             sides = (model, load_folder(folder).model)
-            own, reloaded = (logits_of(side.float().eval()(probe.float())) for side in sides)
+            probe = probe.float() if probe.is_floating_point() else probe
+            own, reloaded = (logits_of(side.float().eval()(probe)) for side in sides)
             same = bool((own - reloaded).abs().max() <= 1e-3 * own.abs().max())
         except (ValueError, FileNotFoundError):
             same = False

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from fgr_accel._core.models import unwrap
 from fgr_accel._core.preprocessing import Preprocessing
 from fgr_accel.hub._layout import CONFIG
+from fgr_accel.hub._text import takes_text
 
 _FOLDED = "A calibrator is folded into this head by fgr-accel; do not calibrate it again. Weights: "
 
@@ -43,15 +44,6 @@ def output_count(model: Any) -> int | None:
     if not hasattr(model, "pretrained_cfg"):
         return None
     return getattr(model.get_classifier(), "out_features", model.num_classes)  # a head set by hand leaves that stale
-
-
-def refuse_multi_label(model: Any) -> None:
-    config = model.config if is_transformers(model) else None
-    if config is not None and config.problem_type == "multi_label_classification" and config.num_labels > 1:
-        raise ValueError(
-            "This is a multi-label model, with a sigmoid for each class, but calibrators here apply a softmax. "
-            'If each image does have one class, set config.problem_type to "single_label_classification".'
-        )
 
 
 def checked_labels(labels: Sequence[str], classes: int | None) -> list[str]:
@@ -96,7 +88,7 @@ def preprocessing_of(model: Any, given: Any = None) -> Preprocessing | None:
         if isinstance(given.get("input_size"), int):
             raise ValueError("input_size must be (channels, height, width).")
         return Preprocessing(given | resolve_input_data_config(model, given))
-    if given is None and is_transformers(model) and model.name_or_path:
+    if given is None and is_transformers(model) and model.name_or_path and not takes_text(model):
         given = stored_processor(model.name_or_path)
     if given is None:
         return None

@@ -17,6 +17,8 @@ from fgr_accel.hub._layout import (
     CONFIG,
     PICKLED_WEIGHTS,
     PUBLISHED,
+    TOKENIZER,
+    TOKENIZER_FILES,
     WEIGHTS,
 )
 
@@ -56,6 +58,8 @@ def _download(repo_id: str, needed: Sequence[str], revision: str | None, token: 
 
     folder, lacking = None, None
     for name in dict.fromkeys([*needed, *PUBLISHED]):
+        if name in TOKENIZER_FILES[1:] and not (folder and (folder / TOKENIZER).is_file()):
+            continue
         try:
             folder = Path(hf_hub_download(repo_id, name, revision=revision, token=token)).parent
             revision = folder.name

@@ -17,6 +17,7 @@ from fgr_accel._core.files import StrPath, write_json
 from fgr_accel._core.folders import atomic_files, restore_if_interrupted
 from fgr_accel._core.models import unwrap, weights_digest
 from fgr_accel._core.preprocessing import Preprocessing
+from fgr_accel._core.tasks import mark_multilabel
 from fgr_accel._traffic import Reference
 from fgr_accel.calibrators import Calibrator, Folded, apply_to, was_fitted_on
 from fgr_accel.decisions import Decision
@@ -48,6 +49,7 @@ from fgr_accel.hub._model_libraries import (
     preprocessing_of,
 )
 from fgr_accel.hub._pairing import pair
+from fgr_accel.hub._text import takes_text, text_probe, tokenizer_of, write_tokenizer
 from fgr_accel.predictions import Predictions
 
 
@@ -66,6 +68,7 @@ def save_calibrated(
     metadata: Mapping[str, Any] | None = None,
     reference: Reference | None = None,
     decisions: Sequence[Decision] = (),
+    tokenizer: Any = None,
 ) -> None:
     """Write a model, its calibrator and a model card. Plain timm or transformers still loads the folder.
 
@@ -73,7 +76,7 @@ def save_calibrated(
     are kept. If the save fails or is interrupted, the folder stays as it was.
 
     Args:
-        model: A timm or transformers image classifier, with or without PEFT adapters, which are saved merged. Any
+        model: A timm or transformers classifier, with or without PEFT adapters, which are saved merged. Any
             other module is saved too, and loads with `load_calibrated(folder, model=...)`.
         calibrator: A calibrator that was fitted on this model.
         folder: Where to write.
@@ -92,6 +95,7 @@ def save_calibrated(
         reference: What `check` and `adapt` compare traffic with. Default: any that the folder has for this model.
         decisions: An `AcceptThreshold`, `PredictionSets`, or both, fitted on the calibrated output. Those that the
             folder has stay, if the weights and the calibrator do.
+        tokenizer: For a transformers sequence classifier. Default: that of the place that it was loaded from.
 
     Example:
         >>> import timm
@@ -121,6 +125,7 @@ def save_calibrated(
         metadata=metadata,
         reference=reference,
         decisions=decisions,
+        tokenizer=tokenizer,
     )
     write_checkpoint(contents, Path(folder), fold=fold)
 
@@ -148,6 +153,7 @@ class Contents:
     reference: Reference | None = None
     decisions: Sequence[Decision] = ()
     adapted_to: str | None = None
+    tokenizer: Any = None
 
 
 def write_checkpoint(contents: Contents, folder: Path, *, fold: bool, keep_replaced: bool = False) -> Path | None:
@@ -156,6 +162,11 @@ def write_checkpoint(contents: Contents, folder: Path, *, fold: bool, keep_repla
         raise ValueError(f"{folder} is a file. A checkpoint is a folder.")
     restore_if_interrupted(folder)
     model, calibrator, weights = copy_to_save(contents.model), contents.calibrator, contents.weights
+    if calibrator.task == "multilabel":
+        if contents.decisions:
+            raise ValueError("Decision rules are for one class a row, but this calibrator is multi-label.")
+        mark_multilabel(model)
+    tokenizer = tokenizer_of(model, contents.tokenizer)
     labels = class_names(model) if contents.labels is None else checked_labels(contents.labels, calibrator.num_classes)
     preprocessing = _checked_preprocessing(model, contents.preprocessing)
     probe = _probe(model, preprocessing)
@@ -182,6 +193,7 @@ def write_checkpoint(contents: Contents, folder: Path, *, fold: bool, keep_repla
         about = subject(calibrator, str(calibrator.weights_digest))
     results |= {"subject": about, "folded": isinstance(calibrator, Folded)}
     results["gives_unfamiliarity"] = calibrator.gives_unfamiliarity
+    results |= {"multilabel": calibrator.task == "multilabel", "text": takes_text(model)}
     results["fitted_on"] = contents.fitted_on or results["fitted_on"]
     results["adapted_to"] = contents.adapted_to or results.get("adapted_to")
     results |= {"has_reference": reference is not None, "decisions": [rule.summary() for rule in decisions]}
@@ -198,6 +210,8 @@ def write_checkpoint(contents: Contents, folder: Path, *, fold: bool, keep_repla
 
     with atomic_files(folder, remove=outdated) as scratch:
         write_model(model, scratch, labels, preprocessing)
+        if takes_text(model):
+            write_tokenizer(tokenizer, scratch)
         check_reload(model, scratch, probe)
         if kept is not None:
             _copy_checkpoint(folder, scratch / kept.name)
@@ -241,6 +255,8 @@ def _without_fitted_rows(
 
 
 def _checked_preprocessing(model: Any, given: Any) -> Preprocessing | None:
+    if given is not None and takes_text(model):
+        raise ValueError("preprocessing= is for images. Give a text model's tokenizer as tokenizer=.")
     stored = given.stored if isinstance(given, Preprocessing) else given
     is_config, is_processor = isinstance(stored, Mapping), hasattr(stored, "save_pretrained")
     suits = {"timm": is_config, "transformers": is_processor, "pytorch": is_config or is_processor}
@@ -254,6 +270,8 @@ def _checked_preprocessing(model: Any, given: Any) -> Preprocessing | None:
 
 def _probe(model: Any, preprocessing: Preprocessing | None) -> Tensor | None:
     """A few random images of the model's size and precision, if that size is known."""
+    if takes_text(model):
+        return text_probe(model)
     if preprocessing is not None:
         shape = preprocessing.input_size
     elif library_of(model) == "transformers":

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fgr_accel._core.files import read_tensors
 from fgr_accel._core.preprocessing import Preprocessing
+from fgr_accel._core.tasks import mark_multilabel
 from fgr_accel.hub._checkpoint import Checkpoint
 from fgr_accel.hub._model_libraries import class_names, preprocessing_of
 
@@ -51,13 +52,13 @@ def load_weights_file(
     architecture = model or arguments.get("model") or stored.get("arch")
     if not isinstance(architecture, str):
         raise UnnamedArchitectureError(f"{path} does not name its architecture. Give it with --model.")
-    if arguments.get("task") == "multilabel":  # train.py's --task, from timm 1.0.32 on
-        raise ValueError(f"{path} is a multi-label model, with a sigmoid for each class. Calibrators apply a softmax.")
     if arguments.get("class_map") and not named:
         raise ValueError(f"The model was trained with the class map {arguments['class_map']}. Give that as --labels.")
     if image_size is not None:
         arguments |= {"img_size": image_size, "input_size": None}
     built = _build(architecture, arguments, model_args, _without_prefixes(weights), path)
+    if arguments.get("task") == "multilabel":  # train.py's --task, from timm 1.0.32 on
+        mark_multilabel(built)
     preprocessing = Preprocessing(timm.data.resolve_input_data_config(built, arguments))
     data = arguments.get("data_dir") or arguments.get("data")
     return Checkpoint(

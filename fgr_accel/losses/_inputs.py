@@ -65,9 +65,29 @@ def _check_values(target: Tensor, classes: int, ignore_index: int) -> None:
         check_labels(target[(target < 0) | (target >= classes)], classes, ignore_index)
     elif (target < 0).any() or ((target.sum(1) - 1).abs() > 0.02).any():
         raise ValueError(
-            "Each row of the target must be a distribution over the classes. A multi-label task has no top-label "
-            "confidence to calibrate and is not supported."
+            "Each row of the target must be a distribution over the classes. For a multi-label task, GradientRectifier "
+            'and SoftECE take task="multilabel"; the other losses do not support one.'
         )
+
+
+def label_targets(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For a multi-label task: logits in float32 or better, targets and weights, each [N, K]. It does not wait."""
+    if logits.ndim != 2 or target.shape != logits.shape:
+        raise ValueError(
+            f"A multi-label task needs logits and a target of one shape [N, K], got {list(logits.shape)} and "
+            f"{list(target.shape)}."
+        )
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    target = target.to(logits.dtype)
+    weight = (target != ignore_index).to(logits.dtype)
+    return logits, target * weight, weight
+
+
+def check_label_targets(logits: Tensor, target: Tensor, ignore_index: int) -> None:
+    """Refuse a multi-label target outside [0, 1]. Reads from the device."""
+    _, target, _ = label_targets(logits.detach(), target, ignore_index)
+    if not ((target >= 0) & (target <= 1)).all():
+        raise ValueError(f"A multi-label target must lie in [0, 1], or be {ignore_index} where a label is unknown.")
 
 
 def top_label(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

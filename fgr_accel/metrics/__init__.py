@@ -3,6 +3,10 @@
 Scores are probabilities [N, K], or logits with `from_logits=True`; nothing is guessed. A single column is the
 score of class 1. Tensors, arrays and lists are accepted, in any float precision; sums run in float64. Rows labelled
 −100 are left out, and ties for the top class go to the lowest index. Results are fractions, not percentages.
+
+With `task="binary"`, a metric is about the probability of class 1, and not about the top class. With
+`task="multilabel"`, scores and labels are both [N, K], and it is the mean of that over the labels. Score maps
+[N, K, H, W] with labels [N, H, W] count each pixel as a row.
 """
 
 from fgr_accel.metrics._bins import Bins as Bins, check_bins as check_bins, width_edges as width_edges
@@ -16,6 +20,7 @@ from fgr_accel.metrics._intervals import (
     paired_interval,
     require_pairing as require_pairing,
     table_difference as table_difference,
+    table_floor as table_floor,
     table_interval as table_interval,
 )
 from fgr_accel.metrics._kernel import mmce, smooth_ece
@@ -23,7 +28,9 @@ from fgr_accel.metrics._measure import (
     by_domain as by_domain,
     measure,
     measure_domains,
+    measure_labels,
     measure_table as measure_table,
+    measure_table_labels as measure_table_labels,
     over_domains as over_domains,
 )
 from fgr_accel.metrics._proper import brier, nll
@@ -34,6 +41,7 @@ from fgr_accel.metrics._registry import (
     metrics_shown_in as metrics_shown_in,
     recorded_metrics as recorded_metrics,
 )
+from fgr_accel.metrics._risk import risk_curve as risk_curve
 from fgr_accel.metrics._selective import aurc, error_auroc
 from fgr_accel.metrics._statistics import proportion_interval as proportion_interval
 from fgr_accel.metrics._streaming import Accumulator
@@ -59,6 +67,7 @@ __all__ = [
     "list_metrics",
     "measure",
     "measure_domains",
+    "measure_labels",
     "mmce",
     "module_path",
     "nll",

@@ -5,11 +5,22 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from fgr_accel._core.arrays import Array, Scores, Values, as_array, pick
+from fgr_accel._core.arrays import IGNORE, Array, Scores, Values, as_array, pick
+from fgr_accel._core.score_maps import Ignored, as_rows
+from fgr_accel._core.tasks import Task
 from fgr_accel.metrics._bins import mass_ranks, width_edges
+from fgr_accel.metrics._top_label import adaptive_ece, ece
 
 
-def classwise_ece(probs: Values, labels: Values, bins: int = 15, from_logits: bool = False) -> float:
+def classwise_ece(
+    probs: Values,
+    labels: Values,
+    bins: int = 15,
+    from_logits: bool = False,
+    *,
+    task: Task = "multiclass",
+    ignore_index: Ignored = IGNORE,
+) -> float:
     """Class-wise ECE, the FGR paper's CECE: the mean over the classes k of the ECE of p_k against "the label is k".
 
     Bins have equal width. Every row counts for every class, with no threshold, and so does a class that never
@@ -21,6 +32,8 @@ def classwise_ece(probs: Values, labels: Values, bins: int = 15, from_logits: bo
         labels: class indices [N]. Rows labelled −100 are left out.
         bins: the number of bins.
         from_logits: whether `probs` holds logits.
+        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
@@ -30,6 +43,9 @@ def classwise_ece(probs: Values, labels: Values, bins: int = 15, from_logits: bo
         >>> classwise_ece([[0.5, 0.25, 0.25]] * 4, [0, 0, 1, 2])  # each class occurs as often as predicted
         0.0
     """
+    probs, labels = as_rows(probs, labels, task, ignore_index)
+    if task != "multiclass":
+        return ece(probs, labels, bins, from_logits, task=task)
     scores = Scores(probs, labels, from_logits).require_rows()
     edges, gaps = width_edges(bins), np.zeros((scores.classes, bins))
     for rows, block, _ in scores.probabilities():
@@ -55,7 +71,15 @@ def add_class_gaps(gaps: Array, probs: Array, labels: Array, edges: Array) -> No
         np.add.at(gaps.reshape(-1), classes * gaps.shape[1] + np.searchsorted(edges, values), values)
 
 
-def ace(probs: Values, labels: Values, bins: int = 15, from_logits: bool = False) -> float:
+def ace(
+    probs: Values,
+    labels: Values,
+    bins: int = 15,
+    from_logits: bool = False,
+    *,
+    task: Task = "multiclass",
+    ignore_index: Ignored = IGNORE,
+) -> float:
     """Adaptive calibration error (Nixon et al., arXiv 1904.01685): `classwise_ece` over bins of equal mass.
 
     Each class has its own edges, its sorted probabilities at ranks ⌈m N / M⌉. Tied probabilities share a bin, and
@@ -69,10 +93,15 @@ def ace(probs: Values, labels: Values, bins: int = 15, from_logits: bool = False
         labels: class indices [N]. Rows labelled −100 are left out.
         bins: the number of bins.
         from_logits: whether `probs` holds logits.
+        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
     """
+    probs, labels = as_rows(probs, labels, task, ignore_index)
+    if task != "multiclass":
+        return adaptive_ece(probs, labels, bins, from_logits, task=task)
     return ace_of(Scores(probs, labels, from_logits).require_rows(), bins)
 
 

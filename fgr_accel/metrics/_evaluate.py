@@ -12,23 +12,48 @@ import datasets
 import evaluate
 import numpy as np
 
-from fgr_accel._core.arrays import Array
+from fgr_accel._core.arrays import IGNORE, Array
+from fgr_accel._core.score_maps import Ignored, as_rows
+from fgr_accel._core.tasks import Risks, Task, check_task
 
 SCORES = datasets.List(datasets.Value("float64"))
 LABEL = datasets.Value("int64")
 
 
 class ReducingMetric(evaluate.Metric):
-    """A subclass gives `_reduce`, which returns two arrays that fit its two features, and `_score`."""
+    """A subclass gives `_reduce`, which returns two arrays that fit its two features, and `_score`.
 
-    def __init__(self, *args: Any, bins: int = 15, from_logits: bool = False, **kwargs: Any) -> None:
+    One that sets `takes_tasks` also takes `task` and `ignore_index`. For a binary or multi-label task, the scores and
+    labels are kept as they are, and `_score_risks` measures them.
+    """
+
+    takes_tasks = False
+
+    def __init__(
+        self,
+        *args: Any,
+        bins: int = 15,
+        from_logits: bool = False,
+        task: Task = "multiclass",
+        ignore_index: Ignored = IGNORE,
+        **kwargs: Any,
+    ) -> None:
         unknown = kwargs.keys() - inspect.signature(evaluate.Metric.__init__).parameters.keys()
         if unknown:  # `evaluate` would ignore them
-            raise ValueError(f"Unknown options {sorted(unknown)}. This metric's own are bins and from_logits.")
+            raise ValueError(
+                f"Unknown options {sorted(unknown)}. This metric's own are bins, from_logits, task and ignore_index."
+            )
+        if not self.takes_tasks and (task, ignore_index) != ("multiclass", IGNORE):
+            raise ValueError("This metric takes no task and no ignore_index.")
+        self.task, self.ignore_index = check_task(task), ignore_index
         super().__init__(*args, **kwargs)
         self.bins, self.from_logits = bins, from_logits
         self._parts: list[tuple[Array, Array]] = []
         self._held_logits = from_logits
+
+    def _features(self) -> datasets.Features:
+        labels = datasets.List(LABEL) if self.task == "multilabel" else LABEL
+        return datasets.Features({"predictions": SCORES, "references": labels})
 
     def __len__(self) -> int:
         return sum(len(first) for first, _ in self._parts)
@@ -73,7 +98,14 @@ class ReducingMetric(evaluate.Metric):
                 f"{self.name} takes {list(self.features)}, bins, norm and from_logits; got {list(inputs)}."
             )
         logits = self.from_logits if from_logits is None else from_logits
-        part = self._reduce(inputs[names[0]], inputs[names[1]], logits)
+        first, second = inputs[names[0]], inputs[names[1]]
+        if self.takes_tasks:
+            first, second = as_rows(first, second, self.task, self.ignore_index)
+        if self.task == "multiclass":
+            part = self._reduce(first, second, logits)
+        else:
+            risks = Risks.of(first, second, logits, self.task)
+            part = risks.risk, risks.outcome if self.task == "multilabel" else risks.outcome[:, 0]
         if self._parts and (logits != self._held_logits or part[0].shape[1:] != self._parts[0][0].shape[1:]):
             raise ValueError("This batch has another class count, or another from_logits, than the earlier ones.")
         self._held_logits = logits
@@ -81,7 +113,11 @@ class ReducingMetric(evaluate.Metric):
 
     def _compute(self, *, bins: int, norm: str, **columns: Any) -> dict[str, float]:
         first, second = (np.asarray(columns[name]) for name in self.features)
-        return {self.name: self._score(first, second, bins, norm)}
+        score = self._score if self.task == "multiclass" else self._score_risks
+        return {self.name: score(first, second, bins, norm)}
+
+    def _score_risks(self, probs: Array, labels: Array, bins: int, norm: Any) -> float:
+        raise NotImplementedError
 
     def _reduce(self, first: Any, second: Any, from_logits: bool) -> tuple[Array, Array]:
         raise NotImplementedError

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from fgr_accel._core.arrays import Array
+from fgr_accel._core.tasks import Task
 from fgr_accel.metrics._statistics import Statistic
 from fgr_accel.metrics._table import Table
 
@@ -40,11 +41,12 @@ class MetricInfo:
         title: its name in tables and plots.
         meaning: one sentence for a reader who does not know it.
         compute: its value on a table of rows.
-        better: which values are good: "lower", "higher", or those near "zero".
+        better: which values are good: "lower", "higher", those near "zero" or "one", or "neither".
         percent: whether it is shown as a percentage. It is always stored as a fraction.
         digits: the decimals that it gets in tables of training runs, in the unit in which it is shown.
         bounds: the least and the most that it can be.
         needs_all_scores: whether it needs every class's score, and not only the top label and its confidence.
+        of_risks: whether it is a metric of a binary or multi-label task, and not of the top class.
         interval: how it is resampled, or None if it has no interval.
         streaming: how an `Accumulator` adds it up, or None if it needs all rows at once.
         recorded: when the recipe records it: after "every_epoch" and at the end, only "at_end", or "never".
@@ -56,11 +58,12 @@ class MetricInfo:
     title: str
     meaning: str
     compute: Callable[[Table], float]
-    better: Literal["lower", "higher", "zero"] = "lower"
+    better: Literal["lower", "higher", "zero", "one", "neither"] = "lower"
     percent: bool = True
     digits: int = 1
     bounds: tuple[float, float] = (0, 1)
     needs_all_scores: bool = False
+    of_risks: bool = False
     interval: Callable[[Table], Statistic] | None = None
     streaming: Streaming | None = None
     recorded: Literal["every_epoch", "at_end", "never"] = "never"
@@ -74,15 +77,21 @@ class MetricInfo:
     @property
     def direction(self) -> str:
         """Which values are better, in words."""
-        return "nearer 0" if self.better == "zero" else self.better
+        return {"zero": "nearer 0", "one": "nearer 1", "neither": ""}.get(self.better, self.better)
 
     def applies_to(self, table: Table) -> bool:
         """Whether the table holds what this metric needs."""
-        return table.full_scores is not None or not self.needs_all_scores
+        return self.suits(table.task) and (table.full_scores is not None or not self.needs_all_scores)
+
+    def suits(self, task: Task) -> bool:
+        """A binary task has the metrics of both kinds."""
+        return task != ("multiclass" if self.of_risks else "multilabel")
 
     def worst(self, values: Iterable[float]) -> float:
         """The worst of the values."""
-        return min(values) if self.better == "higher" else max(values, key=abs if self.better == "zero" else float)
+        if self.better in ("zero", "one"):
+            return max(values, key=lambda value: abs(value - (self.better == "one")))
+        return min(values) if self.better == "higher" else max(values)
 
     def format(self, value: float | None, *, signed: bool = False) -> str:
         """A value as the commands, the report and the cards print it."""

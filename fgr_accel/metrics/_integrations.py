@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from fgr_accel.metrics._measure import measure
 from fgr_accel.predictions import Predictions
 
@@ -12,12 +14,15 @@ def compute_metrics(prediction: Any) -> dict[str, float]:
 
     Args:
         prediction: the Trainer's `EvalPrediction`: logits [N, K], or a tuple that starts with them, and labels [N].
+            Labels [N, K] mean a multi-label task, as they do to transformers.
 
     Returns:
         The result of `measure`. The Trainer puts `eval_` before each key.
     """
     outputs, labels = prediction[0], prediction[1]
-    return measure(Predictions(logits=outputs[0] if isinstance(outputs, tuple) else outputs, labels=labels))
+    logits = outputs[0] if isinstance(outputs, tuple) else outputs
+    several = np.ndim(labels) == 2 and np.shape(labels)[1] > 1
+    return measure(Predictions(logits=logits, labels=labels, task="multilabel" if several else "multiclass"))
 
 
 def module_path(name: Literal["ece", "ace", "tpcr"]) -> str:

@@ -1,6 +1,6 @@
 """How much of a metric is sampling noise."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class Bootstrap(NamedTuple):
         lower, upper = tails(self.level)
         if self.resamples < 1:
             raise ValueError(f"resamples must be at least 1, got {self.resamples!r}.")
-        generator, size = np.random.default_rng(self.seed), min(rows, _MOST_ROWS)
+        generator, size = np.random.default_rng(self.seed), min(rows, _MOST_ROWS // min(statistic.width, 10))
         draws = np.array([statistic.excess(generator.integers(rows, size=size)) for _ in range(self.resamples)])
         draws = draws[np.isfinite(draws).all(1)] * np.sqrt(size / rows)
         if not len(draws):  # an infinite NLL, or an AUROC without errors
@@ -73,7 +73,8 @@ def interval(
 
     Args:
         predictions: the scores and labels.
-        metric: "accuracy", "ece", "adaptive_ece", "overconfidence", "nll", "brier", "aurc" or "error_auroc".
+        metric: "accuracy", "ece", "adaptive_ece", "overconfidence", "nll", "brier", "aurc" or "error_auroc"; or, for a
+            binary or multi-label task, any metric of the risk but "high_risk_ece".
         bins: the number of bins of an ECE.
         level: the share of such intervals that should hold the true value.
         resamples: the number of bootstrap resamples.
@@ -156,6 +157,13 @@ def ece_floor(
     return Interval(float(errors.mean()), *np.quantile(errors, tails(level)).tolist())
 
 
+def table_floor(table: Table, metric: str) -> Interval:
+    """`ece_floor` for "ece" or "risk_ece"."""
+    simulate: Any = _statistic(table, metric).if_calibrated
+    errors = simulate(0)
+    return Interval(float(errors.mean()), *np.quantile(errors, tails(0.95)).tolist())
+
+
 def table_interval(table: Table, metric: str, bootstrap: Bootstrap = _USUAL) -> Interval:
     """`interval`, for a table that is already built."""
     statistic = _statistic(table, metric)
@@ -178,7 +186,7 @@ def table_difference(first: Table, second: Table, metric: str, bootstrap: Bootst
         (least_a, most_a), (least_b, most_b) = a.excess(rows), b.excess(rows)
         return least_a - most_b, most_a - least_b
 
-    difference = Statistic(a.value - b.value, excess)
+    difference = Statistic(a.value - b.value, excess, width=a.width)
     low, high = bootstrap.ends(difference, len(first))
     if (gaps_a := a.gaps) is not None and (gaps_b := b.gaps) is not None:
         # Two ECEs differ by no more than their bins do. For models that are nearly the same, that bound is tighter.
@@ -198,8 +206,8 @@ def require_pairing(table: Table, other: Table) -> Table:
 
 
 def _statistic(table: Table, metric: str) -> Statistic:
-    info = metric_info(metric)
+    info = metric_info(metric, table.task)
     if info.interval is None:
-        choices = [name for name, other in METRICS.items() if other.interval is not None]
+        choices = [name for name, other in METRICS.items() if other.interval is not None and other.suits(table.task)]
         raise ValueError(f"There is no interval for {metric!r}. Choose one of {choices}.")
     return info.interval(table)

@@ -1,9 +1,13 @@
 """Calibration errors that use a kernel in place of bins."""
 
+from statistics import fmean
+
 import numpy as np
 
-from fgr_accel._core.arrays import Values
-from fgr_accel.metrics._top_label_inputs import top_label
+from fgr_accel._core.arrays import IGNORE, Values
+from fgr_accel._core.score_maps import Ignored
+from fgr_accel._core.tasks import Task
+from fgr_accel.metrics._top_label_inputs import TopLabel, forecasts
 
 _CELLS = 1 << 14
 _NARROWEST = 1e-3
@@ -16,6 +20,8 @@ def smooth_ece(
     from_logits: bool = False,
     confidence: Values | None = None,
     correct: Values | None = None,
+    task: Task = "multiclass",
+    ignore_index: Ignored = IGNORE,
 ) -> float:
     """Smooth ECE (Błasiok and Nakkiran, arXiv 2309.12236), which has no bin count to choose.
 
@@ -29,13 +35,18 @@ def smooth_ece(
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
+        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
     """
+    return fmean(map(_smooth_error, forecasts(probs, labels, from_logits, confidence, correct, task, ignore_index)))
+
+
+def _smooth_error(rows: TopLabel) -> float:
     from scipy import fft, optimize
 
-    rows = top_label(probs, labels, from_logits, confidence, correct)
     residual = (rows.correct - rows.confidence) / len(rows.correct)
     fraction, cell = np.modf(rows.confidence * _CELLS)
     cell = cell.astype(np.int64)
@@ -61,6 +72,8 @@ def mmce(
     from_logits: bool = False,
     confidence: Values | None = None,
     correct: Values | None = None,
+    task: Task = "multiclass",
+    ignore_index: Ignored = IGNORE,
 ) -> float:
     """Maximum mean calibration error (Kumar et al., ICML 2018), unweighted.
 
@@ -73,11 +86,16 @@ def mmce(
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
+        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
     """
-    rows = top_label(probs, labels, from_logits, confidence, correct)
+    return fmean(map(_kernel_error, forecasts(probs, labels, from_logits, confidence, correct, task, ignore_index)))
+
+
+def _kernel_error(rows: TopLabel) -> float:
     order = np.argsort(rows.confidence)
     residual, growth = (rows.correct - rows.confidence)[order], np.exp(rows.confidence[order] / 0.4)
     total = 2 * (residual / growth) @ np.cumsum(residual * growth) - residual @ residual

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fgr_accel._core.arrays import IGNORE
-from fgr_accel.metrics._registry import METRICS, metric_info
+from fgr_accel.metrics._registry import METRICS, list_metrics, metric_info
 from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
 
@@ -26,7 +25,8 @@ def measure(predictions: Predictions, bins: int = 15, *, names: Sequence[str] | 
     Returns:
         The count of `rows`, and each metric under its function's name. `ece_l2` and `mce` are `ece` with the L2 and
         the max norm. `classwise_ece`, `ace`, `nll` and `brier` are absent if the predictions hold the top class's
-        score alone.
+        score alone. A binary task adds the metrics of the risk, and a multi-label task has only their means over the
+        labels.
 
     Example:
         >>> from fgr_accel.metrics import measure
@@ -44,7 +44,7 @@ def measure_table(table: Table, names: Sequence[str] | None = None) -> dict[str,
         names = [name for name, info in METRICS.items() if info.applies_to(table)]
     elif isinstance(names, str):
         names = [names]
-    return {"rows": len(table)} | {name: metric_info(name).compute(table) for name in names}
+    return {"rows": len(table)} | {name: metric_info(name, table.task).compute(table) for name in names}
 
 
 def measure_domains(predictions: Predictions, bins: int = 15, *, names: Sequence[str] | None = None) -> dict[str, Any]:
@@ -73,6 +73,34 @@ def measure_domains(predictions: Predictions, bins: int = 15, *, names: Sequence
     return over_domains({name: measure(part, bins, names=names) for name, part in by_domain(predictions)})
 
 
+def measure_labels(predictions: Predictions, bins: int = 15) -> dict[str, dict[str, float]]:
+    """Compute the metrics of the risk for each label. `measure` gives their means.
+
+    Args:
+        predictions: scores and labels of a multi-label or binary task.
+        bins: the number of bins of the binned metrics.
+
+    Returns:
+        The metrics under each label's name, with the `rows` in which it is known. A metric that needs both outcomes
+        is NaN for a label that has one. A label that is known in no row is left out.
+
+    Example:
+        >>> from fgr_accel.metrics import measure_labels
+        >>> from fgr_accel.predictions import Predictions
+        >>> probs, labels = [[0.5, 0.75], [0.5, 0.25]], [[0, 1], [0, 0]]
+        >>> result = measure_labels(Predictions(probs=probs, labels=labels, classes=["cat", "dog"], task="multilabel"))
+        >>> result["cat"]["risk_gap"], result["dog"]["auroc"]
+        (0.5, 1.0)
+    """
+    return measure_table_labels(Table.of(predictions, bins))
+
+
+def measure_table_labels(table: Table) -> dict[str, dict[str, float]]:
+    """`measure_labels`, for a table that is already built."""
+    parts = {name: table.of_label(column) for column, name in enumerate(table.label_names)}
+    return {name: measure_table(part, list_metrics(task="multilabel")) for name, part in parts.items() if len(part)}
+
+
 def over_domains(domains: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     """The result of `measure_domains`, from each domain's metrics."""
     mean, worst = {}, {}
@@ -86,7 +114,7 @@ def by_domain(predictions: Predictions) -> Iterator[tuple[str, Predictions]]:
     """Each domain's rows, in natural order of the names: "camera 2" before "camera 10"."""
     if predictions.domains is None:
         raise ValueError("These predictions have no domains. Give domains=, or a `domain` column in the file.")
-    kept = np.flatnonzero(predictions.labels.numpy() != IGNORE)
+    kept = np.flatnonzero(predictions.labelled.numpy())
     names, codes, counts = np.unique(predictions.domains[kept], return_inverse=True, return_counts=True)
     if not 0 < len(names) <= MAX_DOMAINS:
         raise ValueError(f"There are {len(names)} domains with labels; the limit is 1 to {MAX_DOMAINS}. Group them.")

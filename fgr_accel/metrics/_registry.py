@@ -6,11 +6,13 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
+from fgr_accel._core.tasks import Task, check_task
 from fgr_accel.metrics import _statistics
 from fgr_accel.metrics._bins import Bins, mass_edges, width_edges
 from fgr_accel.metrics._classwise import ace_of, classwise_error
 from fgr_accel.metrics._info import MetricInfo, Place, Streaming
 from fgr_accel.metrics._kernel import mmce, smooth_ece
+from fgr_accel.metrics._risk_records import RISK_RECORDS
 from fgr_accel.metrics._selective import aurc, error_auroc
 from fgr_accel.metrics._top_label import accuracy, adaptive_ece, debiased_ece, overconfidence
 
@@ -157,14 +159,15 @@ _RECORDS = (
     ),
 )
 
-METRICS = {info.name: info for info in _RECORDS}
+METRICS = {info.name: info for info in (*RISK_RECORDS, *_RECORDS)}
 
 
-def list_metrics(pattern: str = "*") -> list[str]:
+def list_metrics(pattern: str = "*", *, task: Task = "multiclass") -> list[str]:
     """The names of the metrics that `measure` computes.
 
     Args:
         pattern: a wildcard pattern that the names must match.
+        task: "binary" and "multilabel" have metrics of the risk.
 
     Returns:
         The names, in the order in which reports show them.
@@ -174,15 +177,20 @@ def list_metrics(pattern: str = "*") -> list[str]:
         >>> list_metrics("*_ece")
         ['adaptive_ece', 'classwise_ece', 'debiased_ece', 'smooth_ece']
     """
-    return [name for name in METRICS if fnmatchcase(name, pattern)]
+    return [name for name, info in METRICS.items() if fnmatchcase(name, pattern) and info.suits(check_task(task))]
 
 
-def metric_info(name: str) -> MetricInfo:
-    """The record of a metric. An unknown name is refused with the nearest known one."""
+def metric_info(name: str, task: Task | None = None) -> MetricInfo:
+    """The record of a metric. An unknown name is refused with the nearest known one, as is one of another task."""
     if name not in METRICS:
         nearest = difflib.get_close_matches(str(name).lower(), METRICS, n=1)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose one of {list(METRICS)}."
         raise ValueError(f"There is no metric {name!r}. {hint}")
+    if task is not None and not METRICS[name].suits(task):
+        raise ValueError(
+            f"The task of these predictions is {task!r}, which has no metric {name!r}. Give them their task=, or "
+            f"choose one of {list_metrics(task=task)}."
+        )
     return METRICS[name]
 
 

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from fgr_accel._core.arrays import Array, Values
-from fgr_accel.metrics._top_label_inputs import TopLabel, top_label
+from fgr_accel._core.arrays import IGNORE, Array, Values
+from fgr_accel._core.score_maps import Ignored
+from fgr_accel.metrics._top_label_inputs import TopLabel, forecasts
 
 
 def aurc(
@@ -15,6 +16,7 @@ def aurc(
     from_logits: bool = False,
     confidence: Values | None = None,
     correct: Values | None = None,
+    ignore_index: Ignored = IGNORE,
 ) -> float:
     """Area under the risk-coverage curve: the mean over k = 1..N of the error rate of the k most confident rows.
 
@@ -27,11 +29,12 @@ def aurc(
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
 
     Returns:
         A fraction from 0 to 1.
     """
-    count, errors = _ties(top_label(probs, labels, from_logits, confidence, correct))
+    count, errors = _ties(*forecasts(probs, labels, from_logits, confidence, correct, "multiclass", ignore_index))
     expected = np.repeat(errors / count, count).cumsum()
     return float((expected / np.arange(1, len(expected) + 1)).mean())
 
@@ -43,6 +46,7 @@ def error_auroc(
     from_logits: bool = False,
     confidence: Values | None = None,
     correct: Values | None = None,
+    ignore_index: Ignored = IGNORE,
 ) -> float:
     """The chance that a right answer is more confident than a wrong one, a tie counting half. Higher is better.
 
@@ -54,11 +58,12 @@ def error_auroc(
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
 
     Returns:
         A fraction from 0 to 1, where 0.5 means that confidence tells nothing about errors.
     """
-    count, errors = _ties(top_label(probs, labels, from_logits, confidence, correct))
+    count, errors = _ties(*forecasts(probs, labels, from_logits, confidence, correct, "multiclass", ignore_index))
     right = count - errors
     pairs = right.sum() * errors.sum()
     return float(errors @ (right.cumsum() - right / 2) / pairs) if pairs else math.nan

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fgr_accel._core.arrays import Array
+from fgr_accel._core.arrays import IGNORE, Array
+from fgr_accel.metrics._bins import width_edges
 from fgr_accel.metrics._table import Table
 
 Rows = Array | slice
@@ -21,6 +22,7 @@ class Statistic:
         exact: the interval at a given level, where a formula makes the bootstrap unnecessary.
         gaps: for an ECE, each bin's weighted gap on the given rows.
         if_calibrated: for an ECE, the values that a calibrated model would show, simulated from a given seed.
+        width: how many values of each row a resample reads.
     """
 
     value: float
@@ -28,6 +30,7 @@ class Statistic:
     exact: Callable[[float], tuple[Array, Array]] | None = None
     gaps: Callable[[Rows], Array] | None = None
     if_calibrated: Callable[[int], Array] | None = None
+    width: int = 1
 
 
 def percentile(function: Callable[[Rows], float]) -> Statistic:
@@ -46,6 +49,11 @@ def mean(values: Array) -> Statistic:
     return percentile(lambda rows: float(values[rows].mean()))
 
 
+def linearised(value: float, influence: Array) -> Statistic:
+    """An estimate that a resample moves by the mean of its rows' `influence`."""
+    return percentile(lambda rows: value if isinstance(rows, slice) else value + float(influence[rows].mean()))
+
+
 def proportion(hits: Array) -> Statistic:
     """The share of true values, which has an exact interval."""
     return replace(mean(hits), exact=lambda level: proportion_interval(hits.sum(), len(hits), level))
@@ -57,27 +65,44 @@ def resampled(metric: Callable[..., float], table: Table) -> Statistic:
 
 
 def binned_error(table: Table, edges: Array) -> Statistic:
-    """An ECE, which is Σ|gap|. Noise in a gap of known sign adds with that sign; near 0 it may add either way."""
-    residual, index = table.correct - table.confidence, np.searchsorted(edges, table.confidence)
+    """The ECE of the top class."""
+    statistic = _sum_of_gaps(table.correct - table.confidence, np.searchsorted(edges, table.confidence), table.bins)
+    return replace(statistic, if_calibrated=lambda seed: calibrated_errors(table.confidence, edges, seed))
+
+
+def risk_error(table: Table) -> Statistic:
+    """The mean over the labels of the ECE of the risk."""
+    risks, edges = table.risks, width_edges(table.bins)
+    known, width = risks.outcome != IGNORE, risks.risk.shape[1]
+    weight = len(table) / np.maximum(known.sum(0), 1) / known.any(0).sum()
+    index = np.searchsorted(edges, risks.risk) + table.bins * np.arange(width)
+
+    def if_calibrated(seed: int) -> Array:
+        return np.mean([calibrated_errors(label.risk, edges, seed + at) for at, label in enumerate(risks.labels())], 0)
+
+    statistic = _sum_of_gaps((risks.outcome - risks.risk) * known * weight, index, table.bins * width)
+    return replace(statistic, if_calibrated=if_calibrated, width=width)
+
+
+def _sum_of_gaps(residual: Array, index: Array, bins: int) -> Statistic:
+    """An ECE, which is Σ|gap|, from the residuals [N, ...] and their bins."""
 
     def gaps_of(rows: Rows) -> Array:
         chosen = index[rows]
-        return np.bincount(chosen, residual[rows], table.bins) / len(chosen)
+        return np.bincount(chosen.ravel(), residual[rows].ravel(), bins) / len(chosen)
 
     gaps = gaps_of(slice(None))
-    unsure = np.abs(gaps) < 2 * np.sqrt(np.bincount(index, residual**2, table.bins)) / len(index)
-
-    def excess(rows: Array) -> tuple[float, float]:
-        noise = gaps_of(rows) - gaps
-        signed = np.sign(gaps) * noise
-        return signed.sum(), np.where(unsure, np.abs(noise), signed).sum()
-
+    standard_errors = np.sqrt(np.bincount(index.ravel(), residual.ravel() ** 2, bins)) / len(index)
     return Statistic(
-        float(np.abs(gaps).sum()),
-        excess,
-        gaps=gaps_of,
-        if_calibrated=lambda seed: calibrated_errors(table.confidence, edges, seed),
+        float(np.abs(gaps).sum()), lambda rows: gap_excess(gaps, gaps_of(rows), standard_errors), gaps=gaps_of
     )
+
+
+def gap_excess(gaps: Array, resampled: Array, standard_errors: Array) -> tuple[float, float]:
+    """`Statistic.excess` of an ECE. Noise in a gap of known sign adds with that sign; near 0 it may add either way."""
+    noise = resampled - gaps
+    signed = np.sign(gaps) * noise
+    return signed.sum(), np.where(np.abs(gaps) < 2 * standard_errors, np.abs(noise), signed).sum()
 
 
 def calibrated_errors(confidence: Array, edges: Array, seed: int) -> Array:

@@ -5,10 +5,16 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from fgr_accel._core.arrays import IGNORE, Array, Scores, Values, as_tensor
+from fgr_accel._core.arrays import IGNORE, Array, Values, as_tensor
+from fgr_accel._core.score_maps import Ignored, as_maps, as_rows, mark_ignored
+from fgr_accel._core.tasks import Task, check_task
 from fgr_accel.metrics._bins import check_bins
+from fgr_accel.metrics._image_resamples import ImageResamples
+from fgr_accel.metrics._intervals import Interval
+from fgr_accel.metrics._map_table import map_table
 from fgr_accel.metrics._measure import measure
-from fgr_accel.metrics._registry import METRICS
+from fgr_accel.metrics._registry import METRICS, metric_info
+from fgr_accel.metrics._risk import mean_binned_error
 from fgr_accel.metrics._table import Table
 from fgr_accel.metrics._top_label_inputs import top_label_or_empty
 from fgr_accel.predictions import Predictions
@@ -18,7 +24,8 @@ class Accumulator:
     """Collects batches into the sums of equal-width bins, so that its memory does not grow with the rows.
 
     `compute` gives `rows`, `accuracy`, `ece`, `ece_l2`, `mce`, `overconfidence` and, from full scores,
-    `classwise_ece`, `nll` and `brier`: exactly as the functions would on all rows at once.
+    `classwise_ece`, `nll` and `brier`: exactly as the functions would on all rows at once. For risks it gives the
+    metrics that are means or binned. Score maps are read an image at a time, in their own precision.
 
     Args:
         bins: the number of bins.
@@ -26,6 +33,8 @@ class Accumulator:
         keep_scores: keep every row as well, so that `compute` gives all of `measure`, equal-mass metrics included.
         accelerator: the `Accelerator` that prepared the loader. Call `update` within the loop, on each process's own
             batch: rows that pad the last batch are dropped. Every process must then call `compute`.
+        task: "binary" or "multilabel", for the metrics of the risk.
+        ignore_index: a label to leave out besides −100, or several. Add the background to measure the foreground.
 
     Example:
         >>> from fgr_accel.metrics import Accumulator
@@ -38,17 +47,25 @@ class Accumulator:
     """
 
     def __init__(
-        self, bins: int = 15, *, from_logits: bool = False, keep_scores: bool = False, accelerator: Any = None
+        self,
+        bins: int = 15,
+        *,
+        from_logits: bool = False,
+        keep_scores: bool = False,
+        accelerator: Any = None,
+        task: Task = "multiclass",
+        ignore_index: Ignored = IGNORE,
     ) -> None:
         check_bins(bins)
         self._bins, self._from_logits, self._keep_scores = bins, from_logits, keep_scores
-        self._accelerator = accelerator
+        self._accelerator, self._task, self._ignore_index = accelerator, check_task(task), ignore_index
         self.reset()
 
     def reset(self) -> None:
         """Forget all rows."""
         self._sums: dict[str, Array] = {}
         self._kept: list[dict[str, torch.Tensor]] = []
+        self._resamples = ImageResamples()
 
     def update(
         self,
@@ -61,8 +78,9 @@ class Accumulator:
         """Add a batch. Tensors on a GPU are copied to the CPU, which waits for the device.
 
         Args:
-            probs: probabilities [N, K], or logits if the accumulator was made with `from_logits=True`.
-            labels: class indices [N]. Rows labelled −100 are left out.
+            probs: probabilities [N, K], or logits if the accumulator was made with `from_logits=True`; or
+                score maps [N, K, H, W].
+            labels: class indices [N] or [N, H, W]; for a multi-label task, 0 or 1 for each score.
             confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
             correct: whether each prediction was right, [N].
         """
@@ -74,21 +92,19 @@ class Accumulator:
             batch = {name: values[: self._real_rows(len(values))] for name, values in batch.items()}
             if not len(next(iter(batch.values()))):
                 return
-        if batch.keys() == {"probs", "labels"}:
-            scores = Scores(batch["probs"], batch["labels"], self._from_logits)
-            table = Table.of_scores(scores, self._bins)
-            kept = {"logits" if self._from_logits else "probs": scores.matrix, "labels": batch["labels"].reshape(-1)}
-        else:
-            rows = top_label_or_empty(from_logits=self._from_logits, **{name: batch.get(name) for name in given})
-            # The classes are unknown, so every label is 1, and the prediction is 1 where it is right.
-            table = Table(rows.confidence, rows.correct, np.ones_like(rows.correct), self._bins)
-            columns = {"confidences": table.confidence, "predictions": table.prediction, "labels": table.label}
-            kept = {name: torch.from_numpy(column) for name, column in columns.items()}
-        sums = {"rows": np.array(len(table))}
-        for name, info in METRICS.items():
-            if info.streaming is not None and info.applies_to(table):
-                sums[name] = info.streaming.sums(table)
-        self._add(sums, [{k: v.to("cpu", copy=True) for k, v in kept.items()}] if self._keep_scores else [])
+        if batch.keys() != {"probs", "labels"}:
+            return self._add_top_label({name: batch.get(name) for name in given})
+        scores, targets = as_maps(batch["probs"], batch["labels"], self._task)
+        if scores.ndim <= 2:
+            self._add_rows(*as_rows(scores, targets, self._task, self._ignore_index))
+            return
+        for image, mask in zip(scores, targets, strict=True):
+            if self._task == "multiclass" and len(image) > 1 and not self._keep_scores:
+                mask = mark_ignored(mask, self._ignore_index)
+                sums = self._add_table(map_table(image, mask, self._from_logits, self._bins), {})
+            else:
+                sums = self._add_rows(*as_rows(image[None], mask[None], self._task, self._ignore_index))
+            self._resamples.add_image(sums)
 
     def merge(self, other: "Accumulator") -> Self:
         """Add the rows of another accumulator.
@@ -99,9 +115,10 @@ class Accumulator:
         Returns:
             This accumulator.
         """
-        if (self._bins, self._from_logits, self._keep_scores) != (other._bins, other._from_logits, other._keep_scores):
-            raise ValueError("Only accumulators with the same bins, from_logits and keep_scores can be merged.")
+        if any(vars(self)[name] != vars(other)[name] for name in ("_bins", "_from_logits", "_keep_scores", "_task")):
+            raise ValueError("Only accumulators with the same bins, from_logits, keep_scores and task can be merged.")
         self._add(other._sums, other._kept)
+        self._resamples.merge(other._resamples)
         return self
 
     def compute(self) -> dict[str, float]:
@@ -110,24 +127,81 @@ class Accumulator:
         Returns:
             The count of `rows`, and each metric under its name in `measure`.
         """
-        whole = self
-        if self._accelerator is not None:
-            from accelerate.utils import gather_object
-
-            whole = Accumulator(self._bins)
-            for state in gather_object([(self._sums, self._kept)]):
-                whole._add(*state)
-        rows = int(whole._sums.get("rows", 0))
-        if not rows:
-            raise ValueError(f"There is no row to measure. Call update() first, with labels other than {IGNORE}.")
+        whole = self._gathered()
+        rows = int(whole._sums["rows"])
         if self._keep_scores:
             fields: Any = {name: torch.cat([batch[name] for batch in whole._kept]) for name in whole._kept[0]}
-            return measure(Predictions(**fields), self._bins)
+            return measure(Predictions(**fields, task=self._task), self._bins)
         result: dict[str, float] = {"rows": rows}
         for name, info in METRICS.items():
             if info.streaming is not None and name in whole._sums:
                 result[name] = info.streaming.value(whole._sums[name], rows)
         return result
+
+    def classwise(self) -> list[float]:
+        """The ECE of each class's probability, or of each label's risk. Every process must call this.
+
+        Returns:
+            A fraction for each class, whose mean is `classwise_ece`; or for each label, NaN if it was never known.
+        """
+        sums = self._gathered()._sums
+        if self._task == "multilabel":
+            return [mean_binned_error(label[None]) for label in sums["risk_ece"]]
+        if "classwise_ece" not in sums:
+            raise ValueError("This needs every class's score, but only the top class's was given.")
+        return (np.abs(sums["classwise_ece"]).sum(1) / sums["rows"]).tolist()
+
+    def interval(self, metric: str = "ece", *, level: float = 0.95) -> Interval:
+        """A bootstrap interval over whole score maps, since the pixels of one image are far from independent.
+
+        Every process must call this. For rows, use the function `interval`.
+
+        Args:
+            metric: "accuracy", "ece", "overconfidence", "nll" or "brier"; or a metric of the risk that is streamed
+                and has an interval.
+            level: the share of such intervals that should hold the true value.
+
+        Returns:
+            The metric on all pixels, and the ends of the interval.
+        """
+        whole = self._gathered()
+        return whole._resamples.interval(metric_info(metric, self._task), whole._sums, level)
+
+    def _gathered(self) -> "Accumulator":
+        whole = self
+        if self._accelerator is not None:
+            from accelerate.utils import gather_object
+
+            whole = Accumulator(self._bins)
+            for sums, kept, resamples in gather_object([(self._sums, self._kept, self._resamples)]):
+                whole._add(sums, kept)
+                whole._resamples.merge(resamples)
+        if not whole._sums.get("rows", 0):
+            raise ValueError(f"There is no row to measure. Call update() first, with labels other than {IGNORE}.")
+        return whole
+
+    def _add_rows(self, scores: torch.Tensor, labels: torch.Tensor) -> dict[str, Array]:
+        table = Table.of_task(scores, labels, self._from_logits, self._task, self._bins)
+        if self._task != "multilabel":
+            scores, labels = table.full.scores.matrix, labels.reshape(-1)
+        return self._add_table(table, {"logits" if self._from_logits else "probs": scores, "labels": labels})
+
+    def _add_top_label(self, batch: dict[str, Any]) -> None:
+        rows = top_label_or_empty(from_logits=self._from_logits, **batch)
+        if self._task != "multiclass":
+            raise ValueError(f"The task {self._task!r} needs probs and labels, and not confidence and correct.")
+        # The classes are unknown, so every label is 1, and the prediction is 1 where it is right.
+        table = Table(rows.confidence, rows.correct, np.ones_like(rows.correct), self._bins)
+        columns = {"confidences": table.confidence, "predictions": table.prediction, "labels": table.label}
+        self._add_table(table, {name: torch.from_numpy(column) for name, column in columns.items()})
+
+    def _add_table(self, table: Table, kept: dict[str, torch.Tensor]) -> dict[str, Array]:
+        sums = {"rows": np.array(len(table))}
+        for name, info in METRICS.items():
+            if info.streaming is not None and info.applies_to(table):
+                sums[name] = info.streaming.sums(table)
+        self._add(sums, [{k: v.to("cpu", copy=True) for k, v in kept.items()}] if self._keep_scores else [])
+        return sums
 
     def _add(self, sums: dict[str, Array], kept: list[dict[str, torch.Tensor]]) -> None:
         shapes = [{name: values.shape for name, values in side.items()} for side in (self._sums, sums)]

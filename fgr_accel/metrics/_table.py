@@ -9,6 +9,7 @@ import numpy as np
 
 from fgr_accel._core.arrays import IGNORE, NO_LABELS, Array, Scores, pick, softmax
 from fgr_accel._core.classes import warn_if_near_chance
+from fgr_accel._core.tasks import Risks, Task
 from fgr_accel.metrics._bins import Bins, width_edges
 from fgr_accel.metrics._classwise import add_class_gaps
 from fgr_accel.metrics._proper import row_brier, row_nll
@@ -27,7 +28,10 @@ class FullScores:
 
 @dataclass(frozen=True)
 class Table:
-    """The rows that are not ignored. Every metric of the registry is computed from one of these."""
+    """The rows that are not ignored. Every metric of the registry is computed from one of these.
+
+    For a multi-label task, `confidence`, `prediction` and `label` are [N, K]: each label's own answer of 0 or 1.
+    """
 
     confidence: Array
     prediction: Array
@@ -35,6 +39,7 @@ class Table:
     bins: int
     full_scores: FullScores | None = None
     classes: Sequence[str] | None = None
+    stored_risks: Risks | None = None
 
     def __len__(self) -> int:
         return len(self.label)
@@ -61,9 +66,37 @@ class Table:
             raise ValueError("This metric needs every class's score, but the predictions hold the top class's alone.")
         return self.full_scores
 
+    @property
+    def task(self) -> Task:
+        if self.stored_risks is None:
+            return "multiclass"
+        return "multilabel" if self.label.ndim == 2 else "binary"
+
+    @property
+    def risks(self) -> Risks:
+        """The `stored_risks`, for a metric whose record says `of_risks`."""
+        if self.stored_risks is None:
+            raise ValueError('This is a metric of risks. Give the predictions task="binary" or task="multilabel".')
+        return self.stored_risks
+
+    @property
+    def label_names(self) -> list[str]:
+        """The name of each label of `risks`. For a binary task that is class 1."""
+        columns = range(self.label.shape[1]) if self.task == "multilabel" else [1]
+        word = "label" if self.task == "multilabel" else "class"
+        return [f"{word} {column}" if self.classes is None else self.classes[column] for column in columns]
+
+    def of_label(self, column: int) -> "Table":
+        """One label of `risks` as a binary task. It may have no rows."""
+        label = self.risks.label(column)
+        risks = Risks(label.risk[:, None], label.logit[:, None], label.present[:, None].astype(np.int64))
+        confidence, prediction = np.maximum(label.risk, 1 - label.risk), (label.risk > 0.5).astype(np.int64)
+        return Table(confidence, prediction, risks.outcome[:, 0], self.bins, stored_risks=risks)
+
     def warn_if_near_chance(self) -> None:
         """Warn if the predictions agree so poorly with the labels that the classes are probably mismatched."""
-        warn_if_near_chance(self.prediction, self.label, self.classes)
+        if self.task != "multilabel":
+            warn_if_near_chance(self.prediction, self.label, self.classes)
 
     def paired_with(self, other: "Table") -> "Table | None":
         """This table with its classes numbered as in `other`, or None if the two hold different rows.
@@ -72,13 +105,13 @@ class Table:
         """
         if np.array_equal(self.label, other.label):
             return self
-        if self.classes is None or other.classes is None:
+        if self.classes is None or other.classes is None or "multilabel" in (self.task, other.task):
             return None
         numbers = {name: number for number, name in enumerate(other.classes)}
         new = np.array([numbers.get(name, len(other.classes) + own) for own, name in enumerate(self.classes)])
         if not np.array_equal(new[self.label], other.label):
             return None
-        return replace(self, prediction=new[self.prediction], label=other.label, classes=None)
+        return replace(self, prediction=new[self.prediction], label=other.label, classes=None, stored_risks=None)
 
     @classmethod
     def of_scores(cls, scores: Scores, bins: int, classes: Sequence[str] | None = None) -> "Table":
@@ -93,6 +126,20 @@ class Table:
             brier[rows] = row_brier(probs, labels)
             add_class_gaps(gaps, probs, labels, edges)
         return cls(confidence, prediction, scores.labels, bins, FullScores(scores, nll, brier, gaps), classes)
+
+    @classmethod
+    def of_task(
+        cls, matrix: Any, labels: Any, from_logits: bool, task: Task, bins: int, classes: Sequence[str] | None = None
+    ) -> "Table":
+        """The table of scores [N, K] of any task. It may have no rows."""
+        if task == "multilabel":
+            risks = Risks.of(matrix, labels, from_logits, task)
+            prediction = np.where(risks.outcome == IGNORE, IGNORE, risks.risk > 0.5)
+            confidence = np.maximum(risks.risk, 1 - risks.risk)
+            return cls(confidence, prediction, risks.outcome, bins, None, classes, risks)
+        scores = Scores(matrix, labels, from_logits)
+        table = cls.of_scores(scores, bins, classes)
+        return replace(table, stored_risks=Risks.of_two_classes(scores)) if task == "binary" else table
 
     @classmethod
     def of(cls, record: Predictions, bins: int = 15) -> "Table":
@@ -111,7 +158,7 @@ class Table:
                 classes=record.classes,
             )
         matrix, from_logits = scores_of(record)
-        return cls.of_scores(Scores(matrix, record.labels, from_logits), bins, record.classes)
+        return cls.of_task(matrix, record.labels, from_logits, record.task, bins, record.classes)
 
 
 def scores_of(record: Predictions) -> tuple[Any, bool]:

@@ -1,12 +1,15 @@
 """Metrics of the top class's confidence and whether it was right."""
 
+from statistics import fmean
 from typing import Literal
 
 import numpy as np
 
-from fgr_accel._core.arrays import Values
+from fgr_accel._core.arrays import IGNORE, Values
+from fgr_accel._core.score_maps import Ignored
+from fgr_accel._core.tasks import Task
 from fgr_accel.metrics._bins import Bins, mass_edges, width_edges
-from fgr_accel.metrics._top_label_inputs import top_label
+from fgr_accel.metrics._top_label_inputs import TopLabel, forecasts
 
 Norm = Literal["l1", "l2", "max"]
 
@@ -18,6 +21,8 @@ def accuracy(
     from_logits: bool = False,
     confidence: Values | None = None,
     correct: Values | None = None,
+    task: Task = "multiclass",
+    ignore_index: Ignored = IGNORE,
 ) -> float:
     """The share of rows whose top class is the label.
 
@@ -27,6 +32,8 @@ def accuracy(
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
+        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
 
     Returns:
         A fraction from 0 to 1. A tie for the top class goes to the lowest index.
@@ -36,7 +43,10 @@ def accuracy(
         >>> accuracy([[0.9, 0.1], [0.4, 0.6]], [0, 0])
         0.5
     """
-    return float(top_label(probs, labels, from_logits, confidence, correct).correct.mean())
+    parts = forecasts(probs, labels, from_logits, confidence, correct, task, ignore_index)
+    if task == "multiclass":
+        return float(parts[0].correct.mean())
+    return fmean(((rows.confidence > 0.5) == rows.correct).mean() for rows in parts)
 
 
 def overconfidence(
@@ -46,6 +56,8 @@ def overconfidence(
     from_logits: bool = False,
     confidence: Values | None = None,
     correct: Values | None = None,
+    task: Task = "multiclass",
+    ignore_index: Ignored = IGNORE,
 ) -> float:
     """Mean confidence minus accuracy.
 
@@ -55,12 +67,14 @@ def overconfidence(
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
+        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
 
     Returns:
         A number from −1 to 1: positive for an over-confident model, and negative for an under-confident one.
     """
-    rows = top_label(probs, labels, from_logits, confidence, correct)
-    return float(rows.confidence.mean() - rows.correct.mean())
+    parts = forecasts(probs, labels, from_logits, confidence, correct, task, ignore_index)
+    return fmean(rows.confidence.mean() - rows.correct.mean() for rows in parts)
 
 
 def ece(
@@ -72,6 +86,8 @@ def ece(
     norm: Norm = "l1",
     confidence: Values | None = None,
     correct: Values | None = None,
+    task: Task = "multiclass",
+    ignore_index: Ignored = IGNORE,
 ) -> float:
     """Expected calibration error: the mean of |accuracy − confidence| over equal-width bins, weighted by their rows.
 
@@ -80,7 +96,7 @@ def ece(
 
     torchmetrics and netcal close their bins on the left. torchmetrics also gives a confidence of exactly 1 a bin of
     its own and sums in float32, and netcal defaults to 10 bins. For two classes both bin the probability of
-    class 1 and not the confidence; that quantity is `classwise_ece` here.
+    class 1 and not the confidence; that is `task="binary"` here.
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
@@ -90,6 +106,8 @@ def ece(
         norm: how the gaps of the bins are combined: "l1", "l2" or "max".
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
+        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
@@ -105,7 +123,8 @@ def ece(
         0.35
     """
     edges = width_edges(bins)
-    return Bins.of(*top_label(probs, labels, from_logits, confidence, correct, edges=edges), edges).error(norm)
+    parts = forecasts(probs, labels, from_logits, confidence, correct, task, ignore_index, edges=edges)
+    return fmean(Bins.of(*rows, edges).error(norm) for rows in parts)
 
 
 def adaptive_ece(
@@ -117,6 +136,8 @@ def adaptive_ece(
     norm: Norm = "l1",
     confidence: Values | None = None,
     correct: Values | None = None,
+    task: Task = "multiclass",
+    ignore_index: Ignored = IGNORE,
 ) -> float:
     """`ece` over bins of equal mass: the inner edges are the sorted confidences at ranks ⌈m N / M⌉.
 
@@ -131,12 +152,14 @@ def adaptive_ece(
         norm: how the gaps of the bins are combined: "l1", "l2" or "max".
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
+        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
     """
-    rows = top_label(probs, labels, from_logits, confidence, correct)
-    return Bins.of(*rows, mass_edges(rows.confidence, bins)).error(norm)
+    parts = forecasts(probs, labels, from_logits, confidence, correct, task, ignore_index)
+    return fmean(Bins.of(*rows, mass_edges(rows.confidence, bins)).error(norm) for rows in parts)
 
 
 def debiased_ece(
@@ -147,6 +170,8 @@ def debiased_ece(
     *,
     confidence: Values | None = None,
     correct: Values | None = None,
+    task: Task = "multiclass",
+    ignore_index: Ignored = IGNORE,
 ) -> float:
     """The L2 `adaptive_ece` with the sampling noise taken out (Kumar et al., arXiv 1909.10155).
 
@@ -161,11 +186,17 @@ def debiased_ece(
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
+        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
     """
-    rows = top_label(probs, labels, from_logits, confidence, correct)
+    parts = forecasts(probs, labels, from_logits, confidence, correct, task, ignore_index)
+    return fmean(_debiased_error(rows, bins) for rows in parts)
+
+
+def _debiased_error(rows: TopLabel, bins: int) -> float:
     binned = Bins.of(*rows, mass_edges(rows.confidence, bins))
     count, score, hits = (values[binned.count > 1] for values in binned)
     squared = (hits - score) ** 2 / count - hits * (1 - hits / count) / (count - 1)

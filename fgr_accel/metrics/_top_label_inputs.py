@@ -18,6 +18,8 @@ from fgr_accel._core.arrays import (
     softmax,
     vector,
 )
+from fgr_accel._core.score_maps import Ignored, as_rows
+from fgr_accel._core.tasks import Risks, Task
 
 # Confidences worked out in float32 are off by far less than this.
 _FLOAT32_MARGIN = 1e-5
@@ -28,6 +30,29 @@ _LARGEST_PLAIN_LOGIT = 60
 class TopLabel(NamedTuple):
     confidence: Array  # float64
     correct: Array  # bool
+
+
+def forecasts(
+    probs: Values | None,
+    labels: Values | None,
+    from_logits: bool,
+    confidence: Values | None,
+    correct: Values | None,
+    task: Task,
+    ignore_index: Ignored,
+    *,
+    edges: Array | None = None,
+) -> list[TopLabel]:
+    """What a metric averages over: the top class, or else each label's risk with whether the label is present."""
+    if probs is None or labels is None or confidence is not None or correct is not None:
+        if task != "multiclass" or ignore_index != IGNORE:
+            raise ValueError("task and ignore_index are about probs and labels. Give those two.")
+        return [top_label(probs, labels, from_logits, confidence, correct)]
+    probs, labels = as_rows(probs, labels, task, ignore_index)
+    if task == "multiclass":
+        return [top_label(probs, labels, from_logits, None, None, edges=edges)]
+    risks = Risks.of(probs, labels, from_logits, task).require_rows()
+    return [TopLabel(label.risk, label.present) for label in risks.labels()]
 
 
 def top_label(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fgr_accel._core.arrays import Array, Scores, Values
+from fgr_accel._core.arrays import IGNORE, Array, Scores, Values
 
 
 def tpcr(before: Values, after: Values, *, from_logits: bool = False) -> float:
@@ -44,6 +44,8 @@ def prediction_changes(before: Values, after: Values, labels: Values, *, from_lo
 
 
 def count_changes(before: Array, after: Array, labels: Array) -> dict[str, float]:
+    if labels.ndim == 2:  # each known label of a multi-label task is one prediction
+        before, after, labels = (values[labels != IGNORE] for values in (before, after, labels))
     changed = before != after
     helped, hurt = (int((changed & (side == labels)).sum()) for side in (after, before))
     return {

@@ -6,6 +6,10 @@ from fgr_accel.predictions._collect import (
     split_batch as split_batch,
     to_model as to_model,
 )
-from fgr_accel.predictions._predictions import Predictions, domain_array as domain_array
+from fgr_accel.predictions._predictions import (
+    Predictions,
+    binary_if_two_classes as binary_if_two_classes,
+    domain_array as domain_array,
+)
 
 __all__ = ["Predictions", "collect"]

@@ -181,6 +181,6 @@ def one_hot_classes(matrix: Array, column: Column) -> Array:
     if wrong.any():
         raise ValueError(
             f"{column.place(int(wrong.argmax()))}: the labels in {column.name} are not one-hot. Give one class for "
-            "each row; multi-label and soft labels are not supported."
+            "each row or, for a multi-label task, --task multilabel. Soft labels are not supported."
         )
     return matrix.argmax(1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from fgr_accel._core.files import StrPath
+from fgr_accel._core.tasks import Task
 
 Kind = Literal["logits", "probs", "confidence"]
 
@@ -27,6 +28,7 @@ class FileOptions:
     encoding: str = "utf-8"
     sheet: str | None = None
     require_labels: bool = True
+    task: Task | None = None
 
     def __post_init__(self) -> None:
         if self.scores not in (None, *get_args(Kind)):

@@ -1,5 +1,6 @@
 """The record that passes between predicting, calibrating and measuring."""
 
+import copy
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgr_accel._core.arrays import IGNORE, Array, Scores, Values, class_indices, fractions
+from fgr_accel._core.arrays import IGNORE, Array, Scores, Values, as_tensor, class_indices, fractions
 from fgr_accel._core.files import StrPath, write_tensors
+from fgr_accel._core.tasks import Task, check_task, label_matrix, label_scores, require_two_classes
 from fgr_accel.predictions._options import FileOptions, Kind
 
 
@@ -32,6 +34,8 @@ class Predictions:
         domains: a name or number for each row, kept as a NumPy array of strings or integers. A name such as "fog/3" is
             a shift and its severity.
         classes: the class names, in order.
+        task: "binary" adds the metrics of the risk of class 1. With "multilabel", each column is a sigmoid of its
+            own, and `labels` is [N, K] of 0, 1 or −100.
 
     Example:
         >>> from fgr_accel.predictions import Predictions
@@ -50,7 +54,9 @@ class Predictions:
         predictions: Values | None = None,
         domains: Values | None = None,
         classes: Sequence[str] | None = None,
+        task: Task = "multiclass",
     ) -> None:
+        self.task = check_task(task)
         forms = sum(form is not None for form in (logits, probs, confidences))
         if forms != 1 or (confidences is None) != (predictions is None):
             raise ValueError("Give exactly one of: logits, probs, or confidences together with predictions.")
@@ -63,27 +69,39 @@ class Predictions:
         self.classes = None if classes is None else [str(name) for name in classes]
         count = None if self.classes is None else len(self.classes)
         if confidences is not None and predictions is not None:
+            if task != "multiclass":
+                raise ValueError(f"The task {task!r} needs logits or probs, and not the top class's confidence alone.")
             self.confidences = torch.from_numpy(fractions(confidences, "confidences"))
             rows = len(self.confidences)
             self.predictions = torch.tensor(class_indices(predictions, "predictions", rows, count))
         else:
             given: Any = probs if logits is None else logits
-            matrix = Scores(given, labels, logits is not None).check().matrix.cpu()
+            matrix = _checked_scores(given, labels, logits is not None, task).cpu()
             self.logits, self.probs = (None, matrix) if logits is None else (matrix, None)
             if count not in (None, matrix.shape[1]):
                 raise ValueError(f"There are {count} class names for {matrix.shape[1]} columns of scores.")
             rows, count = matrix.shape
-        labels = np.full(rows, IGNORE) if labels is None else labels
-        self.labels = torch.tensor(class_indices(labels, "labels", rows, count))
+        if task == "multilabel":
+            self.labels = torch.tensor(label_matrix(labels, (rows, count or 0)))
+        else:
+            labels = np.full(rows, IGNORE) if labels is None else labels
+            self.labels = torch.tensor(class_indices(labels, "labels", rows, count))
         self.domains = None if domains is None else domain_array(domains, rows)
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def labelled(self) -> Tensor:
+        """A mask [N] of the rows that have a label."""
+        return (self.labels != IGNORE).reshape(len(self), -1).any(1)
+
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name}={list(tensor.shape)}" for name, tensor in self._tensors().items())
         if self.domains is not None:
             shapes += f", {len(np.unique(self.domains))} domains"
+        if self.task != "multiclass":
+            shapes += f", task={self.task!r}"
         return f"Predictions({shapes})"
 
     def __getitem__(self, rows: Any) -> "Predictions":
@@ -93,7 +111,7 @@ class Predictions:
         index = np.atleast_1d(np.arange(len(self))[rows if isinstance(rows, slice) else np.asarray(rows)])
         fields = {name: tensor[torch.from_numpy(index.copy())] for name, tensor in self._tensors().items()}
         domains = None if self.domains is None else self.domains[index]
-        return Predictions(**fields, domains=domains, classes=self.classes)
+        return Predictions(**fields, domains=domains, classes=self.classes, task=self.task)
 
     def save(self, path: StrPath) -> None:
         """Write a safetensors file, atomically.
@@ -109,6 +127,8 @@ class Predictions:
             tensors["domains"], metadata["domains"] = torch.from_numpy(codes), json.dumps(names.tolist())
         if self.classes is not None:
             metadata["classes"] = json.dumps(self.classes)
+        if self.task != "multiclass":
+            metadata["task"] = self.task
         write_tensors(path, "predictions", tensors, metadata)
 
     @classmethod
@@ -126,6 +146,7 @@ class Predictions:
         encoding: str = "utf-8",
         sheet: str | None = None,
         require_labels: bool = True,
+        task: Task | None = None,
     ) -> "Predictions":
         """Read a file of predictions, as this library or another tool wrote it. Nothing is unpickled.
 
@@ -145,6 +166,7 @@ class Predictions:
             sheet: the sheet of an Excel workbook.
             require_labels: False also reads a file without labels, if it has a score for every class. The attribute
                 `row_names` then has the file's column of file names or ids, or None.
+            task: "binary" or "multilabel". By default that of a file which `save` wrote, and else "multiclass".
 
         Returns:
             The predictions. Their `reading` is a sentence that says which columns were taken for what.
@@ -172,16 +194,42 @@ class Predictions:
             encoding=encoding,
             sheet=sheet,
             require_labels=require_labels,
+            task=task,
         )
         with reading_file(Path(path)):
             fields, reading = read_fields(Path(path), options)
             row_names = fields.pop("row_names", None)
-            predictions = cls(**fields)
+            predictions = cls(**(fields | {"task": task} if task is not None else fields))
         predictions.reading, predictions.row_names = reading, row_names
         return predictions
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+
+def binary_if_two_classes(predictions: Predictions) -> Predictions:
+    """The predictions as reports take them: scores of two classes are the risk of class 1."""
+    matrix = predictions.probs if predictions.logits is None else predictions.logits
+    if predictions.task != "multiclass" or matrix is None or matrix.shape[1] != 2:
+        return predictions
+    binary = copy.copy(predictions)
+    binary.task = "binary"
+    return binary
+
+
+def _checked_scores(values: Values, labels: Values | None, from_logits: bool, task: Task) -> Tensor:
+    matrix = as_tensor(values, "logits" if from_logits else "probs")
+    if matrix.ndim > 2:
+        raise ValueError(
+            f"Predictions holds scores [rows, classes], got shape {list(matrix.shape)}. Measure score maps with "
+            "fgr_accel.metrics.Accumulator."
+        )
+    if task == "multilabel":
+        return label_scores(matrix, from_logits)
+    scores = Scores(matrix, labels, from_logits).check()
+    if task == "binary":
+        require_two_classes(scores.classes)
+    return scores.matrix
 
 
 def domain_array(domains: Values, rows: int) -> Array:

@@ -95,7 +95,7 @@ def _npz(path: Path, _: FileOptions) -> list[Column]:
     return [Column(m.filename.removesuffix(".npy"), partial(in_archive, partial(read, m))) for m in members]
 
 
-def _parquet(path: Path, _: FileOptions) -> list[Column]:
+def _parquet(path: Path, options: FileOptions) -> list[Column]:
     import pyarrow as pa
     from pyarrow import compute, parquet
 
@@ -116,6 +116,8 @@ def _parquet(path: Path, _: FileOptions) -> list[Column]:
             return column.to_numpy(zero_copy_only=False)
         while hasattr(column, "value_lengths"):  # a list, which may hold lists
             if len(compute.list_value_length(column).unique()) > 1:
+                if options.task == "multilabel" and len(column) == rows:  # the labels that each row has
+                    return column.to_numpy(zero_copy_only=False)
                 raise ValueError(f"The rows of {name!r} differ in length. Give one score for each class.")
             column = column.flatten()
         return column.to_numpy(zero_copy_only=False).reshape(rows, -1)

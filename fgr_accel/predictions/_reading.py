@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from fgr_accel.predictions._labels import (
     match_to_columns,
     names_from_predictions,
 )
+from fgr_accel.predictions._multilabel import multilabel_fields, stated_task
 from fgr_accel.predictions._one_score import OneScore
 from fgr_accel.predictions._options import FileOptions, Kind
 from fgr_accel.predictions._readers import read_columns
@@ -60,8 +62,14 @@ def reading_file(path: Path) -> Iterator[None]:
 def read_fields(path: Path, options: FileOptions) -> tuple[dict[str, Any], str]:
     """The keyword arguments of `Predictions`, and a sentence that says how the file was read."""
     columns = read_columns(path, options)
+    options = replace(options, task=options.task or stated_task(columns))
     if (metadata := _own_metadata(path)) is not None:
-        return _own_fields(columns, metadata)
+        return _own_fields(columns, metadata, options)
+    if options.task == "multilabel":
+        fields, parts = multilabel_fields(columns, options)
+        if not options.require_labels:
+            fields["row_names"] = _row_names(columns, len(fields.get("logits", fields.get("probs", ()))))
+        return _with_domains(fields, parts, _domain_column(columns, options))
     if options.true_labels is None:
         try:
             labels = find_labels(columns, options)
@@ -72,10 +80,7 @@ def read_fields(path: Path, options: FileOptions) -> tuple[dict[str, Any], str]:
     else:
         with reading_file(Path(options.true_labels)):
             labels = read_true_labels(Path(options.true_labels), columns, options)
-    if options.domain_column is None:
-        domains = preferred(with_role(columns, "domain"), "--domain-column")
-    else:
-        domains = named(columns, options.domain_column)
+    domains = _domain_column(columns, options)
     columns = [column for column in columns if column is not labels and column is not domains]
     scores = find_scores(columns, labels, options)
     if len(scores.columns[0].values) != len(labels.values):
@@ -108,11 +113,21 @@ def read_fields(path: Path, options: FileOptions) -> tuple[dict[str, Any], str]:
         ).read()
 
     parts = [f"{scores.title} as {taken_for}{reason}", f"{labels.name} as the true class"]
+    if not options.require_labels:
+        fields["row_names"] = _row_names(columns, len(labels.values))
+    return _with_domains(fields, parts, domains)
+
+
+def _domain_column(columns: list[Column], options: FileOptions) -> Column | None:
+    if options.domain_column is None:
+        return preferred(with_role(columns, "domain"), "--domain-column")
+    return named(columns, options.domain_column)
+
+
+def _with_domains(fields: dict[str, Any], parts: list[str], domains: Column | None) -> tuple[dict[str, Any], str]:
     if domains is not None:
         fields["domains"] = domains.values if domains.values.dtype.kind in "iu" else domains.text
         parts.append(f"{domains.name} as the domain")
-    if not options.require_labels:
-        fields["row_names"] = _row_names(columns, len(labels.values))
     return fields, _sentence(parts, fields["classes"])
 
 
@@ -181,12 +196,15 @@ def _own_metadata(path: Path) -> dict[str, str] | None:
     return metadata
 
 
-def _own_fields(columns: list[Column], metadata: dict[str, str]) -> tuple[dict[str, Any], str]:
+def _own_fields(columns: list[Column], metadata: dict[str, str], options: FileOptions) -> tuple[dict[str, Any], str]:
     """Our own format says all that there is to say, so no option applies to it."""
     known = ("logits", "probs", "confidences", "predictions", "labels", "domains")
     fields = {column.name: column.stored for column in columns if column.name in known}
     if "labels" not in fields:
         raise ValueError("It has no labels. Save it again.")
+    fields["task"] = metadata.get("task", "multiclass")
+    if options.task is not None and (options.task == "multilabel") != (fields["task"] == "multilabel"):
+        raise ValueError(f"It was saved for the task {fields['task']!r}, and not for {options.task!r}.")
     parts = [", ".join(name for name in known if name in fields) + " as they were saved"]
     try:
         if "domains" in metadata:

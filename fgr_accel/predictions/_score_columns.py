@@ -63,7 +63,7 @@ class ScoreColumns(NamedTuple):
 def find_scores(columns: Sequence[Column], labels: Column, options: FileOptions) -> ScoreColumns:
     """The columns of scores. `columns` lacks the labels."""
     if options.score_columns is not None:
-        return ScoreColumns.of([column for name in options.score_columns for column in _matching(columns, name)])
+        return ScoreColumns.of([column for name in options.score_columns for column in matching(columns, name)])
     names = {fold_case(name) for name in np.unique(labels.classes).astype(str)}
     logits, probs = (_named_scores(columns, role, names) for role in ("logits", "probs"))
     confidence = preferred(with_role(columns, "confidence"), "--score-columns")
@@ -86,7 +86,7 @@ def find_scores(columns: Sequence[Column], labels: Column, options: FileOptions)
     )
 
 
-def _matching(columns: Sequence[Column], pattern: str) -> list[Column]:
+def matching(columns: Sequence[Column], pattern: str) -> list[Column]:
     if "*" not in pattern:
         return [named(columns, pattern)]
     if not (found := [column for column in columns if fnmatchcase(fold_case(column.name), fold_case(pattern))]):

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fgr_accel.metrics import METRICS, Table, measure_domains, proportion_interval
 from fgr_accel.predictions import Predictions
+from fgr_accel.report._risk_plots import draw_risk_curve
 
 _FEW_ROWS = 10
 
@@ -20,7 +21,8 @@ def plot_reliability(
     """Accuracy against mean confidence in each equal-width bin, with 95% Clopper–Pearson intervals.
 
     Below the diagonal the model is over-confident. Bins of fewer than 10 rows are faint and left off the line.
-    Call it again with the same axes to add a model.
+    Call it again with the same axes to add a model. For a binary or multi-label task, it draws the share of positives
+    against the risk, in bins and on axes that suit rare events.
 
     Args:
         predictions: the scores and labels.
@@ -46,6 +48,9 @@ def plot_reliability(
 
 def draw_reliability(table: Table, ax: Axes, label: str | None, color: Any) -> Axes:
     """`plot_reliability`, for a table that is already built."""
+    if table.task != "multiclass":
+        draw_risk_curve(table, ax, _plain(label), color)
+        return _finish(ax, label, "")
     binned = table.binned
     count, score, hits = (values[binned.count > 0] for values in binned)
     x, y, solid = score / count, hits / count, count >= _FEW_ROWS
@@ -78,6 +83,7 @@ def plot_confidence(
 
 def draw_confidence(table: Table, ax: Axes, label: str | None, color: Any) -> Axes:
     """`plot_confidence`, for a table that is already built."""
+    _require_top_class(table)
     bins, shares = table.bins, table.binned.count / len(table)
     ax.bar((np.arange(bins) + 0.5) / bins, shares, 0.92 / bins, alpha=0.7, color=color, label=_plain(label))
     ax.set(xlim=(0, 1.02), xlabel="Confidence", ylabel="Rows")
@@ -153,15 +159,33 @@ def plot_worst_classes(predictions: Predictions, *, ax: Axes | None = None, coun
     return draw_worst_classes(Table.of(predictions), _axes(ax), color, count)
 
 
-def draw_worst_classes(table: Table, ax: Axes, color: Any, count: int = 10) -> Axes:
-    """`plot_worst_classes`, for a table that is already built."""
+class PredictedClass(NamedTuple):
+    """The rows for which one class is predicted, and the gap between their two means in standard errors."""
+
+    name: str
+    rows: int
+    confidence: float
+    accuracy: float
+    standard_errors: float
+
+
+def worst_classes(table: Table, count: int) -> list[PredictedClass]:
+    _require_top_class(table)
     classes, index, rows = np.unique(table.prediction, return_inverse=True, return_counts=True)
     confidence, hits = np.bincount(index, table.confidence), np.bincount(index, table.correct)
-    noise = np.sqrt(np.bincount(index, table.confidence * (1 - table.confidence)) + 1)
-    worst = np.argsort(-np.abs(confidence - hits) / noise, kind="stable")[:count]
-    names = [f"class {k}" if table.classes is None else table.classes[k] for k in classes[worst]]
-    ticks = [_plain(f"{name[:24]} ({n:,})") or "" for name, n in zip(names, rows[worst], strict=True)]
-    places, accuracy, mean = np.arange(len(worst)), (hits / rows)[worst], (confidence / rows)[worst]
+    gaps = np.abs(confidence - hits) / np.sqrt(np.bincount(index, table.confidence * (1 - table.confidence)) + 1)
+    names = [f"class {k}" if table.classes is None else table.classes[k] for k in classes]
+    return [
+        PredictedClass(names[at], rows[at], confidence[at] / rows[at], hits[at] / rows[at], gaps[at])
+        for at in np.argsort(-gaps, kind="stable")[:count]
+    ]
+
+
+def draw_worst_classes(table: Table, ax: Axes, color: Any, count: int = 10) -> Axes:
+    """`plot_worst_classes`, for a table that is already built."""
+    worst = worst_classes(table, count)
+    ticks = [_plain(f"{entry.name[:24]} ({entry.rows:,})") or "" for entry in worst]
+    places, accuracy, mean = np.arange(len(worst)), [c.accuracy for c in worst], [c.confidence for c in worst]
     ax.hlines(places, accuracy, mean, color="0.7", zorder=1)
     ax.plot(accuracy, places, "o", color="0.15", label="Accuracy")
     ax.plot(mean, places, "D", markersize=5, color=color, label="Confidence")
@@ -169,6 +193,30 @@ def draw_worst_classes(table: Table, ax: Axes, color: Any, count: int = 10) -> A
     ax.set(ylim=(len(worst) - 0.5, -0.5), ylabel="Predicted class (rows)")
     ax.legend(frameon=False, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.08))
     return _finish(ax, None, "x")
+
+
+def draw_precision(table: Table, ax: Axes, label: str | None, color: Any) -> Axes:
+    """The accuracy of the most confident rows against their share, at each threshold that keeps 10 rows or more."""
+    order = np.argsort(-table.confidence, kind="stable")
+    kept = np.flatnonzero(np.diff(table.confidence[order], append=-1)) + 1  # a threshold cannot split a tie
+    kept = kept[kept >= min(_FEW_ROWS, len(table))]
+    kept = kept[np.unique(np.linspace(0, len(kept) - 1, 300).round().astype(int))]
+    precision = table.correct[order].cumsum()[kept - 1] / kept
+    ax.plot(kept / len(table), precision, color=color, marker="o" if len(kept) < 20 else None, label=_plain(label))
+    ax.set(xlim=(0, 1.02), xlabel="Rows accepted (coverage)", ylabel="Right among those (precision)")
+    return _finish(ax, label, "xy", "lower left")
+
+
+def draw_label(table: Table, column: int, ax: Axes, color: Any) -> None:
+    """The calibration curve of one label, under its name."""
+    draw_reliability(table.of_label(column), ax, None, color).set(xlabel="", ylabel="")
+    ax.set_title(_plain(table.label_names[column][:24]) or "", fontsize="medium")
+    ax.tick_params(labelsize="x-small")
+
+
+def _require_top_class(table: Table) -> None:
+    if table.task == "multilabel":
+        raise ValueError("This plot is about the top class, which a multi-label task lacks. Use plot_reliability.")
 
 
 def _axes(ax: Axes | None) -> Axes:

@@ -9,15 +9,16 @@ from fgr_accel.metrics import (
     Table,
     by_domain,
     count_changes,
-    ece_floor,
     measure_table,
     metrics_shown_in,
     over_domains,
     require_pairing,
     table_difference,
+    table_floor,
     table_interval,
 )
 from fgr_accel.predictions import Predictions
+from fgr_accel.report._risk_summary import risk_details
 
 TextTable = tuple[list[str], list[list[str]]]  # the header and the rows
 
@@ -27,22 +28,28 @@ def summarise(predictions: Predictions, table: Table) -> dict[str, Any]:
 
     `table` is `Table.of(predictions, bins)`, which the caller keeps for comparisons and plots.
     """
-    summary = _with_intervals(table, _compared(table)) | {"bins": table.bins}
+    summary = summarise_table(table)
     if predictions.domains is not None:
-        parts = by_domain(predictions)
-        summary |= over_domains({name: _with_intervals(Table.of(part, table.bins), ["ece"]) for name, part in parts})
+        parts, errors = by_domain(predictions), [name for name in ("risk_ece", "ece") if name in summary]
+        summary |= over_domains({name: _with_intervals(Table.of(part, table.bins), errors) for name, part in parts})
     return summary
+
+
+def summarise_table(table: Table) -> dict[str, Any]:
+    """`summarise`, for all the rows together."""
+    summary = _with_intervals(table, _compared(table)) | {"bins": table.bins}
+    return summary if table.task == "multiclass" else summary | risk_details(table)
 
 
 def _compared(*tables: Table) -> list[str]:
     return [info.name for info in metrics_shown_in("intervals") if all(map(info.applies_to, tables))]
 
 
-def _with_intervals(table: Table, names: list[str]) -> dict[str, Any]:
+def _with_intervals(table: Table, names: Sequence[str]) -> dict[str, Any]:
     return {
         **measure_table(table),
         "intervals": {name: list(table_interval(table, name)[1:]) for name in names},
-        "ece_floor": ece_floor(bins=table.bins, **table.top)._asdict(),
+        **{f"{name}_floor": table_floor(table, name)._asdict() for name in ("risk_ece", "ece") if name in names},
     }
 
 
@@ -81,23 +88,25 @@ def verdict(summary: dict[str, Any]) -> str:
     )
 
 
-def metric_table(summary: dict[str, Any]) -> TextTable:
-    """Every metric of a summary, with its interval and the direction in which it is better."""
+def metric_table(summary: dict[str, Any], *, of_risks: bool = False) -> TextTable:
+    """Every metric of the top class, or of the risk, with its interval and the direction in which it is better."""
     rows = [
         [info.title, info.format(summary[name]), show_range(name, summary["intervals"].get(name)), info.direction]
         for name, info in METRICS.items()
-        if name in summary
+        if name in summary and info.of_risks == of_risks
     ]
     return ["Metric", "Value", "95% interval", "Better"], rows
 
 
 def domain_table(summary: dict[str, Any]) -> TextTable:
     """The main metrics of each domain, with their mean and worst values."""
-    shown = [info for info in metrics_shown_in("domains") if info.name in summary]
+    of_risks = "risk_ece" in summary
+    error = "risk_ece" if of_risks else "ece"
+    shown = [info for info in metrics_shown_in("domains") if info.name in summary and info.of_risks == of_risks]
     header = ["Domain", "Rows", *(info.title for info in shown), "ECE, 95% interval", "ECE if calibrated"]
     rows = []
     for domain, metrics in summary["domains"].items():
-        noise = [show_range("ece", metrics["intervals"]["ece"]), show("ece", metrics["ece_floor"]["value"])]
+        noise = [show_range(error, metrics["intervals"][error]), show(error, metrics[f"{error}_floor"]["value"])]
         rows.append([domain, f"{metrics['rows']:,}", *(info.format(metrics[info.name]) for info in shown), *noise])
     for title, key in (("Mean of domains", "mean"), ("Worst", "worst")):
         rows.append([title, "", *(info.format(summary[key][info.name]) for info in shown), "", ""])
@@ -122,7 +131,7 @@ def _finding(better: str, value: float, low: float, high: float) -> str:
     if not (low > 0 or high < 0):
         return "may be noise"
     direction = "higher" if low > 0 else "lower"
-    if better == "zero":  # the difference alone does not say which is nearer to 0
+    if better not in ("lower", "higher"):  # the difference alone does not say which is nearer to the ideal
         return direction
     return f"{direction} ({'better' if direction == better else 'worse'})"
 

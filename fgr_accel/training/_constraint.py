@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fgr_accel._core.devices import to_device
-from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1, SoftBins, SoftECE, check_target
+from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1, SoftBins, SoftECE, check_label_targets, check_target
 from fgr_accel.training._distributed import process_count
 from fgr_accel.training._projection import MOST_CONSTRAINTS, wide
 
@@ -28,9 +28,11 @@ class Rows(NamedTuple):
 class Constraints:
     """Each of the losses, on each of `domains` domains or on the whole batch. There are `count` in all."""
 
-    def __init__(self, given: Loss | Sequence[Loss] | None, domains: int | None, ignore_index: int) -> None:
+    def __init__(
+        self, given: Loss | Sequence[Loss] | None, domains: int | None, ignore_index: int, multilabel: bool = False
+    ) -> None:
         if given is None:
-            given = SoftECE()
+            given = SoftECE(task="multilabel" if multilabel else "multiclass")
         self._losses: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         if any(isinstance(loss, type) or not callable(loss) for loss in self._losses):
             raise TypeError("A loss must be an instance or a function, not a class. Add parentheses: SoftECE().")
@@ -38,6 +40,9 @@ class Constraints:
             raise TypeError(
                 "A penalty over domains is added to the main loss. For a constraint in each, set num_domains."
             )
+        if any(isinstance(loss, SoftECE) and (loss.task == "multilabel") != multilabel for loss in self._losses):
+            raise ValueError('Give task="multilabel" to both the rectifier and its SoftECE, or to neither.')
+        self._check_target = check_label_targets if multilabel else check_target
         self.domains, self.count = domains, len(self._losses) * (1 if domains is None else domains)
         if not 1 <= self.count <= MOST_CONSTRAINTS:
             raise ValueError(
@@ -62,7 +67,7 @@ class Constraints:
             target = target.long().masked_fill(target == self._ignore_index, -100)
         domains = None if self.domains is None else self._checked_domains(domains, self.domains, len(logits))
         if not self._checked_first_batch:
-            check_target(logits, target, -100)
+            self._check_target(logits, target, -100)
             self._checked_first_batch = True
         return None if clean is None else Rows(logits.detach(), target, clean, domains)
 
@@ -114,7 +119,7 @@ class _RowMean:
             raise ValueError(
                 f'The constraint must return a scalar, got shape {list(value.shape)}. Use reduction="mean".'
             )
-        count = (target[rows].reshape(len(rows), target[0].numel())[:, 0] != -100).sum().to(logits.dtype)
+        count = (target[rows].reshape(len(rows), target[0].numel()) != -100).any(1).sum().to(logits.dtype)
         return torch.where(count > 0, value * count, 0), count
 
     def values_and_gradients(self, totals: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,10 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from fgr_accel._core.arrays import IGNORE
 from fgr_accel._core.models import logits_of, unwrap
+from fgr_accel._core.tasks import is_multilabel
+from fgr_accel.losses import label_targets
 
 # Each model that has a rectifier, and its host. The model's hooks keep the host alive.
 _hosts: weakref.WeakKeyDictionary[nn.Module, weakref.ref["Host"]] = weakref.WeakKeyDictionary()
@@ -37,6 +40,13 @@ def _uncompiled_hook(function: Callable[..., Any]) -> Hook:
         __call__ = torch.compiler.disable(Hook.__call__)
 
     return UncompiledHook(function)
+
+
+def _binary_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    """The mean over the labels that are known."""
+    logits, target, weight = label_targets(logits, target, IGNORE)
+    total = nn.functional.binary_cross_entropy_with_logits(logits, target, weight, reduction="sum")
+    return total / weight.sum().clamp_min(1)
 
 
 class Hooks(NamedTuple):
@@ -65,9 +75,7 @@ class Host:
         self.is_task = hasattr(module, "get_trainable_module")
         self.has_loss = self.is_task  # so that the rectifier need not be called
         self.model = unwrap(self.module.get_trainable_module() if self.is_task else module)
-        problem = getattr(getattr(self.model, "config", None), "problem_type", None)
-        if getattr(module, "multi_label", False) or problem == "multi_label_classification":
-            raise ValueError("A multi-label task has no top-label confidence to calibrate. FGR needs one label a row.")
+        self.multilabel = is_multilabel(module) or is_multilabel(self.model)
         found = (_hosts[part]() for part in self.model.modules() if part in _hosts)
         self._earlier = [host for host in found if host is not None]
         if not all(map(self._may_replace, self._earlier)):
@@ -108,7 +116,9 @@ class Host:
             output["loss"] = self.hooks.after_loss(logits_of(output["output"]), target, None, output["loss"], 1)
 
     def own_criterion(self) -> Any:
-        return self.module.criterion if self.is_task else nn.CrossEntropyLoss()
+        if self.is_task:
+            return self.module.criterion
+        return _binary_cross_entropy if self.multilabel else nn.CrossEntropyLoss()
 
     def replace_criterion(self, criterion: Any) -> None:
         self.changes.callback(self._set_criterion, self.module.criterion)

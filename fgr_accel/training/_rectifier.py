@@ -13,7 +13,7 @@ import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -74,6 +74,8 @@ class GradientRectifier:
         start_step: the optimizer step, counted from 0, from which to apply the view and to project.
         start_epoch: the epoch from which to do so. It needs a call of `set_epoch` before each epoch.
         seed: seeds the choice of rows and the built-in views. No global generator is read.
+        task: "multilabel" for a sigmoid on each output. The default losses are then binary cross-entropy, and Soft-ECE
+            over the sigmoids. It need not be given for timm's multi-label task, or if the model's config says so.
 
     Example:
         >>> from fgr_accel import RandomPerturbation
@@ -99,16 +101,22 @@ class GradientRectifier:
         start_step: int = 0,
         start_epoch: int = 0,
         seed: int = 0,
+        task: Literal["multiclass", "multilabel"] | None = None,
     ) -> None:
         if rho is not None and not 0 <= rho <= 1:
             raise ValueError(f"rho is the share of rows that the view changes and must lie in [0, 1], got {rho!r}.")
         if isinstance(criterion, type):
             raise TypeError("A loss must be an instance or a function, not a class. Add parentheses: SoftECE().")
         self._view, self._rho, self._rule = as_view(lowpass), rho, rule
-        self._constraints = Constraints(constraint, num_domains, getattr(criterion, "ignore_index", -100))
+        if task not in (None, "multiclass", "multilabel"):
+            raise ValueError(f'task must be "multiclass" or "multilabel", got {task!r}.')
+        self._host = host = _host_of(model)
+        if task is not None:
+            host.multilabel = task == "multilabel"
+        ignore_index = getattr(criterion, "ignore_index", -100)
+        self._constraints = Constraints(constraint, num_domains, ignore_index, host.multilabel)
         self._schedule = Schedule(start_step, start_epoch, refresh, seed)
         check_rule(rule, self._constraints.count, refresh)
-        self._host = _host_of(model)
         if self._host.is_task and num_domains is not None:
             raise ValueError("A timm task's batches have no domains. Leave out num_domains, or attach to the model.")
         self._scope = Scope(self._host.model, scope)
@@ -123,7 +131,7 @@ class GradientRectifier:
 
         Args:
             logits: the model's output [N, K], or a tuple or transformers output that holds it.
-            target: class indices [N], or probabilities [N, K] as mixup makes them.
+            target: class indices [N], or probabilities [N, K] as mixup makes them; for several labels, [N, K].
             *args: passed on to the criterion.
             **kwargs: passed on too, except `domains` [N] when the rectifier has `num_domains`.
 

@@ -34,9 +34,6 @@ class TrainerHost(Host):
         super().__init__(trainer.model)
         self.has_loss, self.criterion, self._in_own_step = True, None, False
 
-    def own_criterion(self) -> Any:
-        return nn.CrossEntropyLoss()
-
     def replace_criterion(self, criterion: Any) -> None:
         self.criterion = criterion
 
@@ -103,6 +100,4 @@ class TrainerHost(Host):
 def _labels_of(inputs: dict[str, Any]) -> Tensor:
     if (labels := inputs.get("labels")) is None:
         raise ValueError(f"The batch has no labels, only {list(inputs)}. Name the column `labels` or `label`.")
-    if labels.ndim == 2 and not labels.is_floating_point() and labels.shape[1] > 1:
-        raise ValueError("A multi-label task has no top-label confidence to calibrate. FGR needs one label a row.")
     return labels

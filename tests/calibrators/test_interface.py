@@ -26,7 +26,8 @@ from tests.helpers import ROOT, synthetic
 LOGITS, LABELS = synthetic(1500, 4, temperature=3)
 DOMAINS = np.arange(1500) % 3
 NEW, NEW_LABELS = synthetic(3000, 4, seed=1, temperature=3)
-EVERY = [name for name in list_calibrators(needs_images=False) if name != "none"] + ["cord_vector"]
+EVERY = [name for name in list_calibrators(needs_images=False) if name not in ("none", "platt")]
+EVERY += ["cord_vector"]  # Platt scaling takes two classes, and has tests of its own
 every = pytest.mark.parametrize("name", EVERY)
 
 

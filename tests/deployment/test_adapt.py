@@ -124,3 +124,13 @@ def test_every_kind_of_head_adapts_folds_and_keeps_its_reference(host, outputs, 
     assert not check(folded, folded.reference, [traffic]).changed
     again = adapt(folded, folded.reference, [images])
     assert torch.equal(again(images).argmax(1), folded(images).argmax(1))
+
+
+def test_a_prior_shift_is_for_moved_class_shares_alone(reference):
+    model, test = calibrated(), draw(4000, 2, SKEWED)
+    adapted = adapt(model, reference, [draw(2000, 1, SKEWED)], prior_shift=True)
+    assert adapted.calibrator.prevalence.tolist() == pytest.approx((SKEWED / SKEWED.sum()).tolist(), abs=0.03)
+    truth = (test[0] @ world.MEANS.T + SKEWED.log()).softmax(1)
+    assert (adapted(test[0]).exp() - truth).abs().mean() < 0.3 * (model(test[0]).exp() - truth).abs().mean()
+    with pytest.raises(ValueError, match="not only the class shares"):
+        adapt(model, reference, [foggy(500, 1)], prior_shift=True)

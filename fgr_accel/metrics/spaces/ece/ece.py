@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import datasets
 import evaluate
 
 from fgr_accel._core.arrays import Array
@@ -16,6 +15,8 @@ Args:
     references: class indices [N]; -100 marks a row to ignore.
     bins: 15 unless given here or to evaluate.load.
     from_logits: True if the predictions are logits. Give it to evaluate.load to hold for every batch.
+    task: given to evaluate.load. "binary" scores the probability of class 1, and "multilabel" takes [N, K] twice.
+    ignore_index: given to evaluate.load. Another label to leave out, as in score maps [N, K, H, W].
     norm: "l1" (the default), "l2" or "max".
 Returns:
     ece: a fraction from 0 to 1.
@@ -23,12 +24,14 @@ Returns:
 
 
 class ECE(_evaluate.ReducingMetric):
+    takes_tasks = True
+
     def _info(self) -> evaluate.MetricInfo:
         return evaluate.MetricInfo(
             description="Expected calibration error.",
             citation="https://arxiv.org/abs/1706.04599",
             inputs_description=_INPUTS,
-            features=datasets.Features({"predictions": _evaluate.SCORES, "references": _evaluate.LABEL}),
+            features=self._features(),
         )
 
     def _reduce(self, first: Any, second: Any, from_logits: bool) -> tuple[Array, Array]:
@@ -37,3 +40,6 @@ class ECE(_evaluate.ReducingMetric):
 
     def _score(self, first: Array, second: Array, bins: int, norm: Any) -> float:
         return ece(confidence=first, correct=second, bins=bins, norm=norm)
+
+    def _score_risks(self, probs: Array, labels: Array, bins: int, norm: Any) -> float:
+        return ece(probs, labels, bins, norm=norm, task=self.task)

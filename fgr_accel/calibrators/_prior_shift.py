@@ -1,0 +1,168 @@
+"""Probabilities for other class shares than those of the calibration rows."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fgr_accel._core.arrays import IGNORE, Scores, Values, as_array, as_tensor
+from fgr_accel._core.score_maps import Ignored
+from fgr_accel.calibrators._base import Calibrator, Rows, describe_values
+from fgr_accel.calibrators._temperature_solver import fit_inverse_temperature
+from fgr_accel.calibrators._tensors import beside, row_blocks
+
+_MOST_ROUNDS, _TOLERANCE = 10_000, 1e-8
+
+
+class PriorShift(Calibrator, kind="prior_shift"):
+    """softmax(z / T + b), for use where the classes are more or less common than in the calibration rows.
+
+    T and b are fitted by NLL. Then b moves by the logarithm of each class's new share over its old one. That is right
+    if each class looks as it did, and only its share has changed. It can be folded into a head. After `fit`,
+    `prevalence` holds the shares [K] that it is for.
+
+    Args:
+        prevalence: the class shares in use, which sum to 1; or one number, the share of class 1 of two. Without it,
+            give `fit` unlabelled scores to estimate them from. Without either, the shares stay as they are.
+
+    Example:
+        Balanced rows on which a score of 0 means 50%, for a population with 2% of class 1:
+
+        >>> logits, labels = torch.tensor([-1.0, -1, -1, 1, 1, 1]), [0, 0, 1, 0, 1, 1]
+        >>> PriorShift(prevalence=0.02).fit(logits, labels).predict_proba([0.0]).round(decimals=2)
+        tensor([[0.9800, 0.0200]], dtype=torch.float64)
+    """
+
+    inverse_temperature: Tensor
+    bias: Tensor
+    prevalence: Tensor
+
+    def __init__(self, prevalence: float | Sequence[float] | None = None) -> None:
+        super().__init__(prevalence=None if prevalence is None else _checked_shares(prevalence))
+
+    def fit(
+        self,
+        logits: Values,
+        labels: Values,
+        *,
+        from_logits: bool = True,
+        domains: Values | None = None,
+        model: nn.Module | None = None,
+        ignore_index: Ignored = IGNORE,
+        unlabelled: Values | None = None,
+    ) -> Self:
+        """Fit on rows that the model was not trained on, which must hold every class.
+
+        Args:
+            logits: the model's logits [N, K]. One column [N] is the logit of class 1 of two.
+            labels: class indices [N]. Rows labelled −100 are left out.
+            from_logits: False takes probabilities in place of logits, in `unlabelled` too.
+            domains: not used.
+            model: the model that gave the logits, as for `Calibrator.fit`.
+            ignore_index: another label to leave out, or several.
+            unlabelled: the model's logits [M, K] where it is used. The class shares are estimated from them by EM
+                (Saerens et al., 2002; Alexandari et al., arXiv 1901.06852).
+
+        Returns:
+            The calibrator itself.
+        """
+        if unlabelled is not None and self.settings["prevalence"] is not None:
+            raise ValueError("Give either the prevalence or unlabelled scores to estimate it from, and not both.")
+        new = None if unlabelled is None else Scores(unlabelled, None, from_logits).check().matrix
+        super().fit(logits, labels, from_logits=from_logits, domains=domains, model=model, ignore_index=ignore_index)
+        if new is not None:
+            self._check_width(new)
+            old = self.prevalence.cpu()
+            shares = estimate_shares(self(self._as_logits(new, from_logits)).cpu().double(), old)
+            self.bias += (shares / old).log().to(self.bias)
+            self.prevalence = shares.to(self.bias)
+        return self
+
+    def fit_values(self, rows: Rows) -> dict[str, Tensor | float]:
+        logits, labels = rows.logits.cpu(), rows.labels.cpu()
+        counts = torch.bincount(labels, minlength=logits.shape[1]).double()
+        if not counts.all():
+            raise ValueError(
+                f"PriorShift needs calibration rows of every class, and class {int(counts.argmin())} has none."
+            )
+        old, given = counts / counts.sum(), self.settings["prevalence"]
+        new = old if given is None else torch.tensor(given, dtype=torch.float64)
+        if len(new) != len(old):
+            raise ValueError(f"The prevalence has {len(new)} shares, but the scores have {len(old)} classes.")
+        inverse, bias = _temperature_and_bias(logits.clamp_min(-1e30), labels)
+        return {"inverse_temperature": inverse, "bias": bias + (new / old).log(), "prevalence": new}
+
+    def log_proba(self, logits: Tensor) -> Tensor:
+        return (logits * beside(self.inverse_temperature, logits) + beside(self.bias, logits)).log_softmax(1)
+
+    def affine(self) -> tuple[Tensor, Tensor]:
+        return self.inverse_temperature.expand(len(self.bias)), self.bias
+
+    def summary(self) -> str:
+        self.require_fitted()
+        shares = describe_values("class shares", self.prevalence)
+        return f"temperature {1 / float(self.inverse_temperature):.4g}, for {shares}"
+
+
+def _checked_shares(prevalence: Any) -> list[float]:
+    shares = as_array(as_tensor(prevalence, "prevalence")).astype(np.float64).ravel()
+    if len(shares) == 1:
+        shares = np.array([1 - shares[0], shares[0]])
+    if not ((shares > 0).all() and abs(shares.sum() - 1) < 0.011):
+        raise ValueError(
+            "The prevalence must be a share above 0 for each class, with a sum of 1, or the share of class 1 of two, "
+            f"such as 0.02; got {prevalence!r}."
+        )
+    return shares.tolist() if abs(shares.sum() - 1) < 1e-9 else (shares / shares.sum()).tolist()
+
+
+def _temperature_and_bias(logits: Tensor, labels: Tensor) -> tuple[float, Tensor]:
+    """By NLL. Where every row is right there is no minimum, and a weak pull towards temperature scaling gives one."""
+    from scipy.optimize import minimize
+
+    start = fit_inverse_temperature(logits, labels)
+    pull = np.r_[0.1, np.full(logits.shape[1], 0.01)] / len(labels)
+
+    def loss_and_gradient(point: Any) -> tuple[float, Any]:
+        scale, bias = start * np.exp(point[0]), torch.from_numpy(point[1:])
+        total, gradient = 0.0, np.zeros_like(point)
+        for rows in row_blocks(logits):
+            block, own = logits[rows].double() * scale, labels[rows, None]
+            log_probs = (block + bias).log_softmax(1)
+            errors = log_probs.exp().scatter_add_(1, own, -torch.ones(own.shape, dtype=block.dtype, device="cpu"))
+            total -= float(log_probs.gather(1, own).sum())
+            gradient += np.r_[float((errors * block).sum()), errors.sum(0).numpy()]
+        return total / len(labels) + pull @ point**2 / 2, gradient / len(labels) + pull * point
+
+    bounds = [(-5, 5), *[(None, None)] * logits.shape[1]]
+    options = {"ftol": 1e-14, "gtol": 1e-9}
+    point = minimize(loss_and_gradient, np.zeros(len(pull)), jac=True, bounds=bounds, options=options).x
+    return start * float(np.exp(point[0])), torch.from_numpy(point[1:])
+
+
+def em_round(likelihoods: Tensor, shares: Tensor, before: Tensor) -> Tensor:
+    """The next class shares [K], given probabilities [M, K] that were divided by the old shares `before`.
+
+    K rows with the old shares are added, so that no class falls to 0.
+    """
+    expected = shares * (likelihoods.T @ (1 / (likelihoods @ shares)))
+    return (expected + len(before) * before) / (len(likelihoods) + len(before))
+
+
+def estimate_shares(logits: Tensor, before: Tensor) -> Tensor:
+    """The class shares [K] of rows whose `logits` [M, K] are calibrated for the shares `before`, in float64."""
+    before = shares = before.double()
+    likelihoods = logits.double().softmax(1) / before
+    for _ in range(_MOST_ROUNDS):
+        previous, shares = shares, em_round(likelihoods, shares, before)
+        if (shares - previous).abs().max() < _TOLERANCE:
+            return shares
+    warnings.warn(
+        "The estimate of the class shares did not settle, as the scores hardly tell the classes apart. Give the "
+        "prevalence if you know it.",
+        stacklevel=3,
+    )
+    return shares
