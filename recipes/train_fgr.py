@@ -11,11 +11,12 @@ Run the same command again to resume.
 import sys
 import warnings
 
-from fgr_accel.experiments import Experiment, parse_config
+from fgr_accel.experiments import parse_config
 
 
 def main() -> None:
     config = parse_config(description=__doc__)
+    from fgr_accel.experiments import Experiment  # only now, so that --help need not wait for torch
 
     # Load the data and the model, refuse bad settings, and claim the run folder.
     with Experiment(config) as experiment:

@@ -24,6 +24,7 @@ FORMAT_VERSIONS = {
     "image_digests": 1,
     "metrics": 1,
     "module": 1,
+    "onnx": 1,
     "predictions": 1,
     "reference": 1,
     "results": 1,

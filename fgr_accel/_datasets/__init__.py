@@ -1,6 +1,6 @@
 """Labelled images for the recipes and commands: folders, tables, the benchmarks, their splits and batches."""
 
-from fgr_accel._datasets._augmentation import Augment as Augment, RandomShift as RandomShift
+from fgr_accel._datasets._augmentation import RandomShift as RandomShift
 from fgr_accel._datasets._benchmarks import BENCHMARKS as BENCHMARKS
 from fgr_accel._datasets._benchmarks.civilcomments import read_civilcomments as read_civilcomments
 from fgr_accel._datasets._benchmarks.mnist import colour as colour

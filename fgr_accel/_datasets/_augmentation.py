@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-Augment = Literal["none", "crop", "crop_flip", "alternating_flip", "resized_crop"]
+from fgr_accel._core.limits import Augment
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fgr_accel._core.arrays import IGNORE, class_indices, two_columns
+from fgr_accel._core.limits import MOST_IMAGES
 from fgr_accel._core.models import evaluating, logits_of
 from fgr_accel._traffic._head import Head, UnsupportedHeadError
 from fgr_accel.calibrators import Calibrator
 from fgr_accel.predictions import split_batch, to_model
-
-MOST_IMAGES = 4000  # the search for neighbours grows with its square
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """The `fgr-accel` command."""
 
 import argparse
+import importlib
 from collections.abc import Sequence
 
 from fgr_accel import __version__
 from fgr_accel._core.messages import run_command
 from fgr_accel._core.plugins import import_module
-from fgr_accel.cli import _adapt, _calibrate, _check, _demo, _measure, _predict, _push, _report, _threshold
-from fgr_accel.cli._processes import Processes
+from fgr_accel.cli._commands import add_commands
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,10 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fgr-accel", description="Confidence that holds up when inputs shift.")
     parser.add_argument("--version", action="version", version=__version__)
     parser.set_defaults(imports=[], shares_work=lambda _: False)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (_demo, _measure, _report, _calibrate, _threshold, _predict, _push, _check, _adapt):
-        module.register(commands)
+    add_commands(parser.add_subparsers(required=True, metavar="COMMAND", dest="command"))
     arguments = parser.parse_args(argv)
+    from fgr_accel.cli._processes import Processes  # it imports torch
+
     # A launched script that calls this function does not thereby share the command among its processes.
     arguments.processes = Processes.of_launcher() if argv is None else Processes()
     arguments.status = 0  # `check` sets another
@@ -37,7 +37,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if not arguments.shares_work(arguments):
         if not arguments.processes.is_first:
             return
-        arguments.processes = Processes()
+        arguments.processes = type(arguments.processes)()
     for name in arguments.imports:
         import_module(name)
-    arguments.run(arguments)
+    importlib.import_module(f"fgr_accel.cli._{arguments.command}").run(arguments)

@@ -1,6 +1,6 @@
 """`fgr-accel adapt`."""
 
-from argparse import BooleanOptionalAction, Namespace
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from fgr_accel.cli._opening import base_model_of, check_out, is_in_place, say_written
 from fgr_accel.cli._prior_shift import describe_shares
 from fgr_accel.cli._runner import running
-from fgr_accel.cli._traffic_job import TrafficJob, add_traffic_arguments
+from fgr_accel.cli._traffic_job import TrafficJob
 from fgr_accel.deployment import adapt_and_describe
 from fgr_accel.hub import Contents, ImageDigests, pair, write_checkpoint
 
@@ -18,24 +18,6 @@ _FOUND = {
     "class_shares": "The class shares have moved.",
     "images": "The images have changed.",
 }
-
-
-def register(commands: Any) -> None:
-    parser = commands.add_parser("adapt", help="write a checkpoint that is fitted to new traffic")
-    add_traffic_arguments(parser)
-    parser.add_argument(
-        "--keep-predictions",
-        action=BooleanOptionalAction,
-        help="change only the confidence, and not the last layer (default: keep them, unless --labelled is given)",
-    )
-    parser.add_argument(
-        "--prior-shift",
-        action="store_true",
-        help="if only the class shares have moved: estimate and apply the new ones",
-    )
-    parser.add_argument("--fold", action="store_true", help="merge the temperature into the head")
-    parser.add_argument("--out", default="adapted", help="default: adapted/")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: Namespace) -> None:

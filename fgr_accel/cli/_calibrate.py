@@ -4,7 +4,6 @@ import sys
 import warnings
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -20,10 +19,8 @@ from fgr_accel.calibrators import (
 from fgr_accel.cli._calibrate_labels import fit_labels
 from fgr_accel.cli._calibrate_on_images import fit_on_images
 from fgr_accel.cli._checkpoint import Job
-from fgr_accel.cli._images import add_data_flags
-from fgr_accel.cli._opening import add_checkpoint_flags
-from fgr_accel.cli._predictions_file import add_file_flags, load_predictions, refuse_file_flags
-from fgr_accel.cli._prior_shift import add_prior_flags, check_prior_flags, fit_prior_shift, unlabelled_scores
+from fgr_accel.cli._predictions_file import load_predictions, refuse_file_flags
+from fgr_accel.cli._prior_shift import check_prior_flags, fit_prior_shift, unlabelled_scores
 from fgr_accel.cli._runner import running
 from fgr_accel.hub import Evaluation, results_table
 from fgr_accel.predictions import Predictions
@@ -31,33 +28,6 @@ from fgr_accel.predictions import Predictions
 # From this many scores on, the progress bar is shown even where the output is not a terminal.
 _SLOW_SCORES = 1_000_000
 _FEW_ROWS = 50
-
-
-def register(commands: Any) -> None:
-    parser = commands.add_parser(
-        "calibrate", help="fit a calibrator on a predictions file, or on a checkpoint and images"
-    )
-    parser.add_argument(
-        "source", metavar="SOURCE", help="predictions; or, with --data, a folder, Hub id or timm .pth.tar"
-    )
-    parser.add_argument(
-        "--method",
-        default="auto",
-        metavar="NAME",
-        help="auto (the default) takes temperature scaling, unless another method or none is better on held-out rows; "
-        f"or {', '.join(list_calibrators())}; or your own, as my_package:MyCalibrator",
-    )
-    parser.add_argument("--cord", action="store_true", help="wrap the method in CORD, so that no prediction changes")
-    add_prior_flags(parser)
-    parser.add_argument("--folds", type=int, default=5, help="the number of cross-validation folds (default: 5)")
-    parser.add_argument("--out", help=f"default: {FILE_NAME}, or the folder calibrated/ for a checkpoint")
-    group = parser.add_argument_group("for a checkpoint")
-    group.add_argument("--data", help="images that the model was not trained on: a folder, Parquet or a Hub id")
-    add_data_flags(group, "validation, or the only one")
-    group.add_argument("--fold", action="store_true", help="merge the calibrator into the head")
-    add_checkpoint_flags(group)
-    add_file_flags(parser)
-    parser.set_defaults(run=run, shares_work=lambda arguments: arguments.data is not None)
 
 
 def run(arguments: Namespace) -> None:

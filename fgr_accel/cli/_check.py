@@ -11,24 +11,10 @@ from typing import Any
 
 from fgr_accel._core.files import atomic, stamp
 from fgr_accel.cli._runner import running
-from fgr_accel.cli._traffic_job import TrafficJob, add_traffic_arguments
+from fgr_accel.cli._traffic_job import TrafficJob
 from fgr_accel.deployment import Verdict, check, write_verdict_page
 
 _STATUS = {"unchanged": 0, "class_shares": 3, "images": 4}
-
-
-def register(commands: Any) -> None:
-    parser = commands.add_parser(
-        "check",
-        help="say whether unlabelled traffic has changed, and what accuracy to expect",
-        epilog="The exit status is 0 if the traffic is unchanged, 3 if only the class shares have moved, 4 if the "
-        "images have changed, and 1 or 2 after an error.",
-    )
-    add_traffic_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object, with fractions")
-    parser.add_argument("--html", metavar="FILE.html", help="also write a page that shows the most unusual images")
-    parser.add_argument("--to-label", metavar="FOLDER", help="copy 50 random images into this new folder")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: Namespace) -> None:

@@ -20,13 +20,6 @@ from fgr_accel.hub import PROCESSOR, Checkpoint, Preprocessing
 T = TypeVar("T")
 
 
-def add_data_flags(parser: Any, default_split: str) -> None:
-    """The flags that go with labelled images, but for the columns that a predictions file has too."""
-    parser.add_argument("--split", choices=["train", "validation", "test"], help=f"default: {default_split}")
-    parser.add_argument("--image-column", help="of a table of images")
-    parser.add_argument("--max-images", type=int, help="use a random sample of this many")
-
-
 def preprocessing_for(checkpoint: Checkpoint, source: str) -> Preprocessing:
     if checkpoint.tokenizer is not None:
         raise ValueError(

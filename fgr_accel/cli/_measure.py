@@ -5,17 +5,7 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from fgr_accel.cli._scoring import SOURCE_HELP, add_source_flags, load_sources
-
-
-def register(commands: Any) -> None:
-    parser = commands.add_parser("measure", help="print the accuracy and calibration of predictions or a checkpoint")
-    parser.add_argument("predictions", metavar="PREDICTIONS", help=SOURCE_HELP)
-    parser.add_argument("--against", metavar="BASELINE", help="also test the difference from this one, row by row")
-    parser.add_argument("--bins", type=int, default=15, help="default: 15")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, with fractions")
-    add_source_flags(parser)
-    parser.set_defaults(run=run)
+from fgr_accel.cli._scoring import load_sources
 
 
 def run(arguments: Namespace) -> None:

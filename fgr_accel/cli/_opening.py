@@ -9,18 +9,8 @@ from fgr_accel._core.folders import restore_if_interrupted
 from fgr_accel._core.tasks import mark_multilabel
 from fgr_accel.calibrators import FILE_NAME
 from fgr_accel.cli._images import preprocessing_for
-from fgr_accel.cli._imports import add_import_flag
-from fgr_accel.cli._runner import Runner, add_runner_flags
+from fgr_accel.cli._runner import Runner
 from fgr_accel.hub import CONFIG, WEIGHTS, Checkpoint, library_of, load_checkpoint, served_model
-
-
-def add_checkpoint_flags(parser: Any, batch_size: int = 64) -> None:
-    add_runner_flags(parser, batch_size)
-    parser.add_argument("--revision", help="of the Hub repository")
-    parser.add_argument("--model", help="the timm architecture, for bare weights")
-    parser.add_argument("--no-ema", action="store_true", help="take a timm checkpoint's plain weights, not its EMA")
-    parser.add_argument("--labels", metavar="FILE", help="class names, one a line, in the order of the model's outputs")
-    add_import_flag(parser)
 
 
 def open_checkpoint(source: str, arguments: Namespace) -> Checkpoint:

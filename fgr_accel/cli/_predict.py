@@ -11,32 +11,12 @@ import torch
 from fgr_accel._core.classes import fold_case
 from fgr_accel.calibrators import apply_to, load_calibrator
 from fgr_accel.cli._answers import Answers, print_answers, write_answers
+from fgr_accel.cli._commands import names_a_calibrator
 from fgr_accel.cli._files import Loaded, files_at, load_image, skipped_files
-from fgr_accel.cli._imports import add_import_flag
-from fgr_accel.cli._predictions_file import add_file_flags, load_predictions, refuse_file_flags
-from fgr_accel.cli._runner import Runner, add_runner_flags, running
+from fgr_accel.cli._predictions_file import load_predictions, refuse_file_flags
+from fgr_accel.cli._runner import Runner, running
 from fgr_accel.hub import Calibrated, load_calibrated, takes_text
 from fgr_accel.predictions import to_model
-
-
-def register(commands: Any) -> None:
-    parser = commands.add_parser("predict", help="print each image's label with its calibrated confidence")
-    parser.add_argument(
-        "checkpoint", metavar="CHECKPOINT", help="a calibrated folder, a Hub id, or a calibrator's file"
-    )
-    parser.add_argument(
-        "images", metavar="IMAGES", nargs="+", help="image files or folders; for a calibrator, one predictions file"
-    )
-    parser.add_argument("--revision", help="of the Hub repository")
-    parser.add_argument(
-        "--top", type=int, default=1, metavar="K", help="classes to show (default: 1), besides any label above 50%%"
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object for each image")
-    parser.add_argument("--out", metavar="FILE.csv", help="write a predictions file, with every class's probability")
-    add_runner_flags(parser, batch_size=32)
-    add_import_flag(parser)
-    add_file_flags(parser)
-    parser.set_defaults(run=run, shares_work=lambda arguments: not _is_calibrator(arguments.checkpoint))
 
 
 def run(arguments: Namespace) -> None:
@@ -48,7 +28,7 @@ def run(arguments: Namespace) -> None:
             raise ValueError(f"--out writes CSV, so it must end in .csv and cannot go with --json; got {out}.")
         if out.resolve() in [Path(name).resolve() for name in arguments.images]:
             raise ValueError(f"--out would replace the uncalibrated scores in {out}. Give another name.")
-    if _is_calibrator(arguments.checkpoint):
+    if names_a_calibrator(arguments.checkpoint):
         return _run_on_predictions(arguments)
     refuse_file_flags(arguments)
     unreadable: list[str] = []
@@ -64,10 +44,6 @@ def run(arguments: Namespace) -> None:
             list(map(len, batches))
     if unreadable and runner.processes.is_first:
         raise ValueError(skipped_files(unreadable))
-
-
-def _is_calibrator(name: str) -> bool:
-    return Path(name).suffix == ".safetensors" and Path(name).is_file() and not Path(name).name.startswith("model")
 
 
 def _emit(batches: Iterator[Answers], classes: Sequence[str], arguments: Namespace) -> None:

@@ -1,35 +1,10 @@
 """The flags that say how to read a predictions file. Every command that reads one shares them."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fgr_accel.predictions import Predictions
-
-FILE_HELP = "CSV, TSV, JSON lines, .xlsx, Parquet, .npz, .npy or safetensors, with scores, labels and perhaps domains"
-
-
-def add_file_flags(parser: ArgumentParser) -> None:
-    """Add a flag for each keyword argument of `Predictions.load`."""
-    group = parser.add_argument_group("how to read a predictions file, where its names do not say")
-    group.add_argument(
-        "--scores",
-        choices=["logits", "probs", "confidence"],
-        help="the kind of score; a confidence is the probability of the predicted class",
-    )
-    group.add_argument(
-        "--task",
-        choices=["binary", "multilabel"],
-        help="multilabel: each score is a sigmoid of its own; also for a checkpoint whose config does not say so",
-    )
-    group.add_argument("--score-columns", nargs="+", metavar="NAME", help="in order, or a pattern such as 'out_*'")
-    group.add_argument("--label-column", metavar="NAME", help="the true class; also in a table of images")
-    group.add_argument("--prediction-column", metavar="NAME", help="the predicted class, beside one score a row")
-    group.add_argument("--domain-column", metavar="NAME", help="for a table by domain, and the robust calibrators")
-    group.add_argument("--classes", nargs="+", metavar="NAME", help="the class names, in the order of the scores")
-    group.add_argument("--true-labels", metavar="FILE", help="the labels, if they are in a file of their own")
-    group.add_argument("--encoding", default="utf-8", help="of a text file, such as cp1252 or utf-16 (default: utf-8)")
-    group.add_argument("--sheet", metavar="NAME", help="of an Excel workbook")
 
 
 def load_predictions(

@@ -1,7 +1,7 @@
 """`fgr-accel calibrate` for other class shares than those of the labelled rows."""
 
 import copy
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,20 +11,6 @@ from fgr_accel._core.classes import match_classes
 from fgr_accel.calibrators import Calibrator, PriorShift, full_scores
 from fgr_accel.cli._predictions_file import load_predictions
 from fgr_accel.predictions import Predictions
-
-
-def add_prior_flags(parser: ArgumentParser) -> None:
-    group = parser.add_mutually_exclusive_group()
-    group.add_argument(
-        "--prevalence",
-        type=float,
-        nargs="+",
-        metavar="SHARE",
-        help="calibrate for these class shares, in the order of the scores; one number is that of class 1 of two",
-    )
-    group.add_argument(
-        "--unlabelled", metavar="SOURCE", help="estimate those shares from a predictions file or, with --data, images"
-    )
 
 
 def check_prior_flags(arguments: Namespace) -> None:

@@ -3,21 +3,8 @@
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
-from fgr_accel.cli._scoring import SOURCE_HELP, add_source_flags, load_sources
-
-
-def register(commands: Any) -> None:
-    parser = commands.add_parser("report", help="compare predictions or checkpoints on one HTML page")
-    parser.add_argument(
-        "predictions", metavar="PREDICTIONS", nargs="+", help=f"{SOURCE_HELP}; the first is the baseline"
-    )
-    parser.add_argument("--out", default="report.html", help="default: report.html")
-    parser.add_argument("--names", nargs="+", metavar="NAME", help="one for each file; default: from their paths")
-    parser.add_argument("--bins", type=int, help="default: 15 for the metrics, and fewer in a diagram of few rows")
-    add_source_flags(parser)
-    parser.set_defaults(run=run)
+from fgr_accel.cli._scoring import load_sources
 
 
 def run(arguments: Namespace) -> None:

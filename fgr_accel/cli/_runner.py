@@ -11,18 +11,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fgr_accel.cli._flags import MOST_WORKERS
 from fgr_accel.cli._processes import Processes
 
 T = TypeVar("T")
-_MOST_WORKERS = 8
-
-
-def add_runner_flags(parser: Any, batch_size: int) -> None:
-    parser.add_argument("--device", help="such as cpu, cuda, cuda:1 or mps (default: a GPU if there is one)")
-    parser.add_argument("--batch-size", type=int, default=batch_size, help=f"in each process (default: {batch_size})")
-    parser.add_argument(
-        "--workers", type=int, help=f"threads that decode images (default: one a core, up to {_MOST_WORKERS})"
-    )
 
 
 @dataclass(frozen=True)
@@ -73,7 +65,7 @@ def running(arguments: Namespace) -> Iterator[Runner]:
     """The runner that the flags ask for, with its processes connected."""
     processes, workers = arguments.processes, arguments.workers
     if workers is None:
-        workers = min(max((os.cpu_count() or 1) // processes.local_count, 1), _MOST_WORKERS)
+        workers = min(max((os.cpu_count() or 1) // processes.local_count, 1), MOST_WORKERS)
     if min(arguments.batch_size, workers) < 1:
         raise ValueError("--batch-size and --workers must be at least 1.")
     device = choose_device(arguments.device, processes.local_index)

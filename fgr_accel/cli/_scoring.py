@@ -1,6 +1,6 @@
 """The predictions that `measure` and `report` work on: those of a file, or of a checkpoint on `--data`."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from fgr_accel.calibrators import with_logits
-from fgr_accel.cli._images import HeldOutImages, add_data_flags
-from fgr_accel.cli._opening import add_checkpoint_flags, open_served
-from fgr_accel.cli._predictions_file import FILE_HELP, add_file_flags, load_predictions, refuse_file_flags
+from fgr_accel.cli._images import HeldOutImages
+from fgr_accel.cli._opening import open_served
+from fgr_accel.cli._predictions_file import load_predictions, refuse_file_flags
 from fgr_accel.cli._runner import running
 from fgr_accel.predictions import Predictions, to_model
-
-SOURCE_HELP = f"{FILE_HELP}; or, with --data, a checkpoint or a Hub id"
 
 
 class Scored(NamedTuple):
@@ -23,17 +21,6 @@ class Scored(NamedTuple):
 
     served: Predictions
     uncalibrated: Predictions | None = None
-
-
-def add_source_flags(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("for a checkpoint")
-    group.add_argument(
-        "--data", help="labelled images: a folder, Parquet or a Hub id. Any that it has seen are left out"
-    )
-    add_data_flags(group, "test, validation, or the only one")
-    add_checkpoint_flags(group)
-    add_file_flags(parser)
-    parser.set_defaults(shares_work=lambda arguments: arguments.data is not None)
 
 
 def load_sources(sources: Sequence[str], arguments: Namespace, *, quiet: bool = False) -> list[Scored]:

@@ -5,30 +5,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from fgr_accel.cli._images import HeldOutImages, add_data_flags
-from fgr_accel.cli._opening import add_checkpoint_flags, base_model_of, check_out, open_served
+from fgr_accel.cli._images import HeldOutImages
+from fgr_accel.cli._opening import base_model_of, check_out, open_served
 from fgr_accel.cli._runner import running
 from fgr_accel.cli._scoring import score
 from fgr_accel.decisions import AcceptThreshold, Decision, PredictionSets
 from fgr_accel.hub import Checkpoint, Contents, pair, write_checkpoint
-
-
-def register(commands: Any) -> None:
-    parser = commands.add_parser("threshold", help="store a rule that accepts predictions at a guaranteed precision")
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder, a Hub id or a timm .pth.tar")
-    parser.add_argument(
-        "--data", required=True, help="labelled random images of the traffic. Any that the checkpoint saw are left out"
-    )
-    parser.add_argument("--precision", type=float, help="of the accepted predictions (default: 0.95)")
-    parser.add_argument("--delta", type=float, default=0.1, help="the chance that it is missed (default: 0.1)")
-    parser.add_argument("--coverage", type=float, help="store sets of classes that hold the true one so often")
-    parser.add_argument("--per-class", action="store_true", help="keep that coverage within each class")
-    parser.add_argument("--out", help="default: the checkpoint's own folder, if it is a calibrated one")
-    group = parser.add_argument_group("for the images and the checkpoint")
-    add_data_flags(group, "test, validation, or the only one")
-    group.add_argument("--label-column", metavar="NAME", help="of a table of images")
-    add_checkpoint_flags(group)
-    parser.set_defaults(run=run, shares_work=lambda _: True)
 
 
 def run(arguments: Namespace) -> None:

@@ -1,34 +1,13 @@
 """What `fgr-accel check` and `fgr-accel adapt` both open: a checkpoint, its reference, traffic and a few labels."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
 from fgr_accel._traffic import MOST_IMAGES, Head
 from fgr_accel.cli._files import Traffic
 from fgr_accel.cli._images import HeldOutImages
-from fgr_accel.cli._opening import add_checkpoint_flags, open_served
+from fgr_accel.cli._opening import open_served
 from fgr_accel.cli._runner import Loader, Runner
 from fgr_accel.deployment import Reference
-
-
-def add_traffic_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder, a Hub id or a timm .pth.tar")
-    parser.add_argument(
-        "traffic", metavar="TRAFFIC", nargs="+", help="folders of new images, or files; 300 or more is best"
-    )
-    parser.add_argument("--labelled", metavar="FOLDER", help="some random images of the traffic, in class folders")
-    parser.add_argument(
-        "--reference-data",
-        metavar="DATA",
-        help="labelled held-out images of the old kind, in place of a stored reference",
-    )
-    group = parser.add_argument_group("for the images and the checkpoint")
-    group.add_argument(
-        "--max-images",
-        type=int,
-        default=MOST_IMAGES,
-        help=f"take a random sample of the traffic (default: {MOST_IMAGES})",
-    )
-    add_checkpoint_flags(group)
 
 
 class TrafficJob:

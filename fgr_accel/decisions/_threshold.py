@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fgr_accel._core.arrays import Array
+from fgr_accel._core.devices import to_device
 from fgr_accel.decisions._base import Decision, checked_share, percent
 
 _PLACING_SHARE = 0.05
@@ -103,7 +104,7 @@ class AcceptThreshold(Decision):
         return None if self.reachable else self.summary()
 
     def _decide(self, logits: Tensor) -> Tensor:
-        return _margins(logits) >= self.margin
+        return _margins(logits) >= to_device(self._thresholds, logits.device)
 
 
 def _margins(logits: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A recipe's settings."""
+"""A recipe's settings. The checks import the registries themselves, so that `--help` need not wait for torch."""
 
 import functools
 from pathlib import Path
@@ -7,13 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from fgr_accel._core.image_files import image_files
+from fgr_accel._core.limits import Augment
 from fgr_accel._core.plugins import load_plugin
-from fgr_accel._datasets import BENCHMARKS, Augment
-from fgr_accel.calibrators import calibrator_info
-from fgr_accel.data import CORRUPTIONS, EXTRA_CORRUPTIONS
-from fgr_accel.experiments._methods import METHODS, RECOMMENDED, check_method_args, method_info
-from fgr_accel.experiments._post_hoc_methods import post_hoc_method
 
 
 def _listed(value: Any) -> Any:
@@ -77,11 +72,11 @@ class Config(pydantic.BaseModel):
         (['fgr_wide'], 64)
     """
 
-    model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
+    model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=(), defer_build=True)
 
     data: str = _data(
         "digits",
-        f"a Hub id, a folder of images or Parquet files, digits (built in), or {', '.join(BENCHMARKS)}",
+        "a folder of images or Parquet files, a Hub id, digits (built in), or a benchmark such as cifar10 or pacs",
         path=True,
     )
     data_root: str | None = _neither(
@@ -122,7 +117,8 @@ class Config(pydantic.BaseModel):
 
     method: Several[str] = _neither(
         ["fgr"],
-        f"one run for each of {', '.join(METHODS)}, or your own loss as my_package:MyLoss; we recommend {RECOMMENDED}",
+        "one run for each of ce (plain), fgr_wide (recommended), fgr (the paper's) or a baseline (a wrong name lists "
+        "them); or your own loss as my_package:MyLoss",
         min_length=1,
     )
     method_args: dict[str, dict[str, Any]] = _training({}, "the methods' own settings, such as '{focal: {gamma: 2}}'")
@@ -205,6 +201,8 @@ class Config(pydantic.BaseModel):
         Returns:
             The names of those that any of the methods applies in any epoch.
         """
+        from fgr_accel.experiments._methods import method_info
+
         methods = [method_info(name) for name in self.method]
         methods += [method_info(method.base) for method in methods if method.base]
         return {name for name in (self.penalty, *(method.penalty for method in methods)) if name}
@@ -217,6 +215,8 @@ class Config(pydantic.BaseModel):
     @pydantic.field_validator("shifts")
     @classmethod
     def _known_shifts(cls, names: list[str]) -> list[str]:
+        from fgr_accel.data import CORRUPTIONS, EXTRA_CORRUPTIONS
+
         if names == ["none"]:
             return []
         if not set(names) <= {"all", *CORRUPTIONS, *EXTRA_CORRUPTIONS}:
@@ -226,6 +226,8 @@ class Config(pydantic.BaseModel):
     @pydantic.field_validator("method")
     @classmethod
     def _known_methods(cls, names: list[str]) -> list[str]:
+        from fgr_accel.experiments._methods import method_info
+
         for name in names:
             if method_info(name).is_plugin:
                 load_plugin(name)
@@ -234,12 +236,16 @@ class Config(pydantic.BaseModel):
     @pydantic.field_validator("calibrator")
     @classmethod
     def _known_calibrator(cls, name: str) -> str:
+        from fgr_accel.calibrators import calibrator_info
+
         calibrator_info(name)
         return name
 
     @pydantic.field_validator("compare")
     @classmethod
     def _known_comparisons(cls, names: list[str]) -> list[str]:
+        from fgr_accel.experiments._post_hoc_methods import post_hoc_method
+
         for name in names:
             post_hoc_method(name)
         return names
@@ -262,6 +268,8 @@ class Config(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="after")
     def _check_methods(self) -> "Config":
+        from fgr_accel.experiments._methods import check_method_args, method_info
+
         check_method_args(self.method_args)
         for method in map(method_info, self.method):
             if method.start(self.method_args, self.fgr_start) >= self.epochs:
@@ -274,6 +282,9 @@ class Config(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="after")
     def _check_scoring(self) -> "Config":
+        from fgr_accel._core.image_files import image_files
+        from fgr_accel.experiments._post_hoc_methods import post_hoc_method
+
         if self.frost is not None and not image_files(Path(self.frost)):
             raise ValueError(f"there is no image in the frost folder {self.frost}")
         if self.calibrator in self.compare and post_hoc_method(self.calibrator).fit_for_test_set is not None:

@@ -182,7 +182,11 @@ class Experiment:
             first_seeds.setdefault(method, self._folder.run(method, seed))
         with atomic(self.path / "reliability.png") as scratch:
             reliability_figure(first_seeds, self._task.corruptions).savefig(scratch, dpi=130)
-        self._task.say(f"\n{results_table(runs)}\n\nResults, diagram, predictions and checkpoints are in {self.path}")
+        noise = "± is the standard deviation over seeds."
+        if len(set(self.config.seed)) == 1:
+            noise = "Brackets are 95% intervals over the test images. Another seed can move a result by more."
+        self._task.say(f"\n{results_table(runs)}\n\n{noise}")
+        self._task.say(f"Results, diagram, predictions and checkpoints are in {self.path}")
         if self.config.push_to_hub is not None:
             (folder,) = first_seeds.values()
             self._task.say(push_to_hub(folder / "checkpoint", self.config.push_to_hub, private=not self.config.public))

@@ -10,9 +10,7 @@ from typing import Any, get_origin
 import pydantic
 import yaml
 
-from fgr_accel._core.files import check_stamp, stamp
 from fgr_accel._core.plugins import import_module, is_plugin_name
-from fgr_accel.calibrators import inside_cord
 from fgr_accel.experiments._config import Config, facts_of
 
 # The sections of --help. A key goes into the first whose facts it was declared with.
@@ -23,6 +21,7 @@ _SECTIONS: dict[str, dict[str, str]] = {
     "training": {"affects": "training"},
     "which runs to make, and where they go": {},
 }
+_COMMON = ("data", "model", "pretrained", "method", "epochs", "batch_size", "lr", "image_size", "shifts", "output")
 _KEYS_THAT_NAME_CODE = ("method", "calibrator", "compare", "calibrators")
 
 
@@ -71,10 +70,13 @@ def add_flags(
 ) -> None:
     """Add a flag for each of these keys of `Config`. `defaults` are shown in place of the config's."""
     sections: dict[str, Any] = {}
-    for name, field in Config.model_fields.items():
+    for name in dict.fromkeys([*_COMMON, *Config.model_fields]):
         if name not in keys:
             continue
+        field = Config.model_fields[name]
         title = next(title for title, facts in _SECTIONS.items() if facts.items() <= facts_of(name).items())
+        if name in _COMMON:
+            title = "the common flags"
         if title not in sections:
             sections[title] = parser.add_argument_group(title)
         options: dict[str, Any] = {"dest": f"config.{name}", "default": argparse.SUPPRESS}
@@ -94,6 +96,8 @@ def add_flags(
 
 def refuse_unasked_code(stored: Mapping[str, Any], flags: Collection[str], modules: Collection[str]) -> None:
     """A config file may be a stranger's, so a module that it names is imported only if `--import` names it too."""
+    from fgr_accel.calibrators import inside_cord
+
     for key, value in stored.items():
         if isinstance(value, dict):
             refuse_unasked_code(value, flags, modules)
@@ -134,6 +138,8 @@ def read_settings(path: Path, seen: Sequence[Path] = ()) -> dict[str, Any]:
     if not isinstance(stored, dict):
         raise ValueError("the config file must hold lines of the form `key: value`")
     if "format" in stored:  # a run folder's own config
+        from fgr_accel._core.files import check_stamp, stamp
+
         check_stamp({key: stored.pop(key, None) for key in stamp("run")}, "run", path)
     stored = {str(key).replace("-", "_"): value for key, value in stored.items()}
     if "extends" not in stored:

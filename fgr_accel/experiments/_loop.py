@@ -134,9 +134,10 @@ class Training:
         total: Tensor | float = 0.0
         quiet = None if self.accelerator.is_local_main_process else True
         batches = self.batches.of_epoch(epoch, by_domain=penalty is not None)
-        for index, batch in enumerate(
-            tqdm(batches, f"Epoch {epoch + 1}", len(self.batches), leave=False, disable=quiet)
-        ):
+        steps = len(self.batches)
+        title = f"{self.name}, epoch {epoch + 1} of {self.config.epochs}"  # the time left is that of all epochs
+        bar = tqdm(batches, title, steps * self.config.epochs, leave=False, initial=steps * epoch, disable=quiet)
+        for index, batch in enumerate(bar):
             rate = learning_rate(self.config, epoch + (index + 0.5) / len(self.batches))
             for group in self.optimizer.param_groups:
                 group["lr"] = group["lr_scale"] * rate

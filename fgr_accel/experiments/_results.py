@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from fgr_accel.data import CORRUPTIONS, EXTRA_CORRUPTIONS
 from fgr_accel.experiments._methods import method_info
 from fgr_accel.experiments._post_hoc_methods import post_hoc_title
-from fgr_accel.experiments._scoring import UNCALIBRATED
+from fgr_accel.experiments._scoring import UNCALIBRATED, kind_of_images
 from fgr_accel.experiments._task import CLEAN, UNSEEN
 from fgr_accel.metrics import METRICS
 from fgr_accel.predictions import Predictions
@@ -60,9 +60,12 @@ def tidy_runs(runs: Sequence[Mapping[str, Any]]) -> Any:
 
 
 def results_table(runs: Sequence[Mapping[str, Any]]) -> str:
-    """Percentages, as mean ± standard deviation over the seeds. "Shifted" is the mean of the shifts' own values."""
+    """Percentages: the mean ± standard deviation over seeds, or one seed's value with its 95% interval.
+
+    "Shifted" is the mean of the shifts' own values.
+    """
     frame = tidy_runs(runs)
-    frame["images"] = frame.test_set.map(_kind_of_images)
+    frame["images"] = frame.test_set.map(kind_of_images)
     columns = {title: (UNCALIBRATED, metric) for title, metric in _UNCALIBRATED_COLUMNS.items()}
     columns["ECE after T %"] = "temperature", "ece"
     if "macro_f1" in frame and frame.macro_f1.notna().all():
@@ -77,15 +80,11 @@ def results_table(runs: Sequence[Mapping[str, Any]]) -> str:
             for _, (post_hoc, metric) in titled:
                 by_seed = 100 * part[part.post_hoc == post_hoc].groupby("seed")[metric].mean()
                 texts.append(spread(by_seed) if len(by_seed) else "")
+                ends = (runs[part.run.iloc[0]].get("intervals") or {}).get(images, {}).get(metric)
+                if len(by_seed) == 1 and post_hoc == UNCALIBRATED and ends:
+                    texts[-1] += " ({:.1f} to {:.1f})".format(*(100 * end for end in ends))
             rows.append([images, _title_with_gammas(method, runs), *texts])
     return markdown_table(["Test images", "Method", *(title for title, _ in titled)], rows, text_columns=2)
-
-
-def _kind_of_images(test_set: str) -> str:
-    if test_set == CLEAN:
-        return "Clean"
-    kind, _, domain = test_set.partition("/")
-    return f"Unseen: {domain}" if kind == UNSEEN else "Shifted"
 
 
 def _title_with_gammas(method: str, runs: Sequence[Mapping[str, Any]]) -> str:

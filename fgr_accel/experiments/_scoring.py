@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ from fgr_accel.calibrators import CalibratedOutput, Calibrator
 from fgr_accel.experiments._post_hoc import Fitter
 from fgr_accel.experiments._post_hoc_methods import post_hoc_method
 from fgr_accel.experiments._predict import as_predictions, predict, run_calibrator
-from fgr_accel.experiments._task import CLEAN, TestSet
-from fgr_accel.metrics import measure, recorded_metrics, tpcr
+from fgr_accel.experiments._task import CLEAN, UNSEEN, TestSet
+from fgr_accel.metrics import Table, measure, recorded_metrics, table_interval, tpcr
 from fgr_accel.predictions import Predictions
 
 UNCALIBRATED = "none"
@@ -30,11 +30,13 @@ class TestResults:
         metrics: By post-hoc method, then by test set, then by metric. "none" is the uncalibrated model.
         unfamiliarity: Its summary on each test set, if a calibrator gives one.
         predictions: By post-hoc method, for those that were asked for. A row's domain is the name of its test set.
+        intervals: The uncalibrated model's 95% intervals, by `kind_of_images` and then by metric.
     """
 
     metrics: dict[str, dict[str, dict[str, float]]]
     unfamiliarity: dict[str, dict[str, float]]
     predictions: dict[str, Any]
+    intervals: dict[str, dict[str, list[float]]]
 
 
 def score_test_sets(
@@ -49,13 +51,15 @@ def score_test_sets(
         keep: The methods whose predictions are returned: on the clean set, and with `save_shifted` on all.
     """
     task, config = fitter.task, fitter.task.config
-    results = TestResults(defaultdict(dict), {}, {})
+    results = TestResults(defaultdict(dict), {}, {}, {})
     labels: dict[str, Tensor] = {}
+    tables: dict[str, dict[str, Table]] = defaultdict(dict)
     kept: dict[str, list[Tensor]] = {name: [] for name in keep}
     total = 1 + len(task.unseen) + len(config.shifts) * len(config.severities)
     quiet = None if task.accelerator.is_local_main_process else True
     for test_set in tqdm(task.test_sets(), "Testing", total, leave=False, disable=quiet):
         plain, outputs = _outputs(fitter, calibrators, compare, test_set)
+        tables[kind_of_images(test_set.name)][test_set.name] = replace(Table.of(plain), full_scores=None)
         for name, output in outputs.items():
             calibrated = Predictions(logits=output.log_probs, labels=plain.labels)
             metrics = summarise(calibrated, test_set.rows.images.groups, final=True, macro_f1=task.records_macro_f1)
@@ -73,8 +77,30 @@ def score_test_sets(
     domains = np.repeat(list(labels), [len(part) for part in labels.values()])
     rows: dict[str, Any] = {"labels": torch.cat(list(labels.values())), "domains": domains, "classes": task.classes}
     results.predictions = {name: Predictions(logits=torch.cat(parts), **rows) for name, parts in kept.items()}
+    results.intervals = {kind: _intervals(list(parts.values())) for kind, parts in tables.items()}
     results.metrics = dict(results.metrics)
     return results
+
+
+def kind_of_images(test_set: str) -> str:
+    """The row of the final table that a test set counts towards."""
+    if test_set == CLEAN:
+        return "Clean"
+    kind, _, domain = test_set.partition("/")
+    return f"Unseen: {domain}" if kind == UNSEEN else "Shifted"
+
+
+def _intervals(tables: list[Table]) -> dict[str, list[float]]:
+    """For the means over test sets that hold the same images, which are resampled together."""
+    if len({len(table) for table in tables}) > 1:
+        return {}
+    names = {"accuracy": "accuracy", "ece": "ece", "overconfidence": "overconfidence"}
+    table = tables[0]
+    if len(tables) > 1:  # each set is taken as a label, "the answer is right", whose risk is the confidence
+        names = {"accuracy": "prevalence", "ece": "risk_ece", "overconfidence": "risk_gap"}
+        confidence, correct = (np.stack([one.top[key] for one in tables], 1) for key in ("confidence", "correct"))
+        table = Table.of_task(confidence, correct, False, "multilabel", table.bins)
+    return {name: list(table_interval(table, metric)[1:]) for name, metric in names.items()}
 
 
 def _outputs(

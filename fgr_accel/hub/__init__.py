@@ -16,6 +16,7 @@ from fgr_accel.hub._model_libraries import (
     output_count as output_count,
     preprocessing_of as preprocessing_of,
 )
+from fgr_accel.hub._onnx import export_onnx as export_onnx
 from fgr_accel.hub._pairing import pair as pair, refuse_folded as refuse_folded
 from fgr_accel.hub._remote import check_push as check_push, locate as locate, push_to_hub
 from fgr_accel.hub._save import Contents as Contents, save_calibrated, write_checkpoint as write_checkpoint

@@ -20,12 +20,11 @@ from fgr_accel.report._findings import findings, main_error
 
 _MOST_MODELS = 10  # as many as have a colour of their own
 _MOST_DOMAINS_IN_FULL, _MOST_LABEL_CURVES = 4, 6
-_BINS = 15
 _MAIN_METRICS = ("accuracy", "ece", "overconfidence")
 _MAIN_RISK_METRICS = ("prevalence", "mean_risk", "calibration_intercept", "calibration_slope", "risk_brier", "auroc")
 
 
-def write_report(models: Mapping[str, Predictions], path: StrPath, *, bins: int | None = None) -> None:
+def write_report(models: Mapping[str, Predictions], path: StrPath, *, bins: int = 15) -> None:
     """Write a page that compares up to 10 named sets of predictions. It loads nothing and runs no script.
 
     Those that have the same rows as the first are also compared with it pairwise. Domains are never pooled.
@@ -33,22 +32,22 @@ def write_report(models: Mapping[str, Predictions], path: StrPath, *, bins: int 
     Args:
         models: each model's predictions, under the name to show. The first is the baseline.
         path: the HTML file to write. An existing one is replaced atomically.
-        bins: the number of equal-width bins. By default the metrics take 15, and a diagram of few rows fewer.
+        bins: the number of equal-width bins. A diagram of few rows takes fewer.
     """
     if not 1 <= len(models) <= _MOST_MODELS:
         raise ValueError(f"A report compares 1 to {_MOST_MODELS} sets of predictions, got {len(models)}.")
     entries: list[dict[str, Any]] = []
     for index, (name, predictions) in enumerate(models.items()):
         predictions = binary_if_two_classes(predictions)
-        table = Table.of(predictions, _BINS if bins is None else bins)
+        table = Table.of(predictions, bins)
         table.warn_if_near_chance()
         summary = _summary.summarise(predictions, table)
         entry = {"name": name, "color": matplotlib.colors.to_hex(f"C{index}"), "summary": summary, "table": table}
         entries.append(entry | {"predictions": predictions, "findings": findings(table, summary)})
 
     pooled = [entry for entry in entries if "domains" not in entry["summary"]]
-    sections = [_section(None, pooled, bins)] if pooled else []
-    sections += [_section(domain, _in_domain(entries, domain), bins) for domain in _domains_in_full(entries)]
+    sections = [_section(None, pooled)] if pooled else []
+    sections += [_section(domain, _in_domain(entries, domain)) for domain in _domains_in_full(entries)]
     template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(
         Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
     )
@@ -79,13 +78,13 @@ def _in_domain(entries: list[dict[str, Any]], domain: str) -> list[dict[str, Any
     return parts
 
 
-def _section(domain: str | None, entries: list[dict[str, Any]], bins: int | None) -> dict[str, Any]:
+def _section(domain: str | None, entries: list[dict[str, Any]]) -> dict[str, Any]:
     """The plots and tables of one domain, or of all rows."""
     baseline, models = entries[0]["table"], []
     for index, entry in enumerate(entries):
         table, color = entry["table"], entry["color"]
         paired = index > 0 and baseline.paired_with(table) is not None
-        drawn = table if bins is not None else replace(table, bins=min(max(round(len(table) ** (1 / 3)), 4), _BINS))
+        drawn = replace(table, bins=min(max(round(len(table) ** (1 / 3)), 4), table.bins))
         models.append(
             entry
             | {

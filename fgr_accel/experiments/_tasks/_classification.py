@@ -52,6 +52,7 @@ class ClassificationTask(Task):
             "test_after_temperature": results.metrics.pop("temperature"),
             "unfamiliarity": results.unfamiliarity or None,
             "post_hoc": results.metrics,
+            "intervals": results.intervals,
         }
         test, calibrated = results.predictions[UNCALIBRATED], results.predictions[own]
         return Scores(metrics, {"validation": fitter.validation, "test": test, "calibrated": calibrated})

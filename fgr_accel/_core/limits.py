@@ -1,0 +1,6 @@
+"""Limits and choices that both the library and the commands' help state. Importing this costs nothing."""
+
+from typing import Literal
+
+Augment = Literal["none", "crop", "crop_flip", "alternating_flip", "resized_crop"]
+MOST_IMAGES = 4000  # of traffic that are looked at: the search for neighbours grows with its square
