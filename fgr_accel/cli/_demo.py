@@ -61,7 +61,8 @@ def _after_release(model: nn.Module, held_out: Digits, test: Digits) -> None:
     traffic, later = barred[:_TRAFFIC], [(barred[_TRAFFIC:], test[1][_TRAFFIC:])]
 
     print(f"\n2. After release, `check` looks at {_TRAFFIC} digits without labels.\n")
-    for title, images in (("As before", test[0][:_TRAFFIC]), ("With a bar across them, unlike any corruption above", traffic)):
+    batches = {"As before": test[0][:_TRAFFIC], "With a bar across them, unlike any corruption above": traffic}
+    for title, images in batches.items():
         verdict = check(served, reference, [images])
         print(f"{title}: {str(verdict).splitlines()[0]} Expect {verdict.accuracy:.0%} right.")
 
