@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow gpu results examples
+.PHONY: demo docs test test-slow gpu results examples
 
 demo: .venv/installed
 	$(BIN)/fgr-accel demo
@@ -11,7 +11,11 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(MAKE) docs
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+docs: .venv/installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/mkdocs build
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow

@@ -44,5 +44,5 @@ def filled(page: str) -> str:
 
 
 if __name__ == "__main__":
-    for path in DOCS.glob("*.md"):
+    for path in DOCS.glob("**/*.md"):
         write_text(path, filled(path.read_text(encoding="utf-8")))

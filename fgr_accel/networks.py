@@ -2,6 +2,16 @@
 
 The FGR paper's have a 3×3 stem of stride 1 and no max-pool, so they differ from timm's models of the same depth.
 `cifar_fast` is a small network that reaches 90% on CIFAR-10 in a few epochs.
+
+Their checkpoints need this package, and the recipes and `load_calibrated` register them by themselves.
+
+- `cifar_resnet50` and `cifar_resnet110` have bottleneck blocks 3-4-6-3 and 3-4-26-3. `pooled=2` gives Tiny-ImageNet's
+  8,192-wide head.
+- `cifar_densenet121` has blocks 6-12-24-16 and a growth of 32.
+- `cifar_wide_resnet26_10` has three stages of four basic blocks, 160, 320 and 640 wide.
+- `cifar_fast` has three stages that each halve the image, after a whitening stem. `channels` sets their widths.
+
+For a ViT on CIFAR, use `--model vit_tiny_patch16_224 --model-args '{patch_size: 4}' --optimizer adamw --lr 1e-3`.
 """
 
 from collections.abc import Sequence

@@ -28,9 +28,9 @@ def test_import_loads_no_heavy_library():
     assert not heavy & set(python("-c", imports).split())
 
 
-def test_the_api_page_lists_every_public_name():
-    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "api.md").read_text(encoding="utf-8")))
-    assert set(PUBLIC) - listed == set()
+def test_the_api_page_lists_every_public_package():
+    listed = re.findall(r"^::: fgr_accel\.(\w+)", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert set(PACKAGES) <= set(listed)
 
 
 def functions_of(name, value):

@@ -41,6 +41,18 @@ _NOT_IN_REPORT_NAMES = (keys_where(affects="neither") - {"method", "seed"}) | {"
 def reproduce(configs: StrPath, argv: Sequence[str] | None = None, description: str | None = None) -> Path:
     """Run the command line of `recipes/reproduce.py`: train what is not finished, and write the table and the plot.
 
+    A training is stored under a hash of the settings and data that bear on it. So a changed setting retrains only what
+    it affects, and new test shifts retrain nothing. The epochs before FGR starts are trained once for all methods and
+    scan values that have them in common, and on a CPU give the same weights as without sharing. Experiments with one
+    `--output` share too. Runs with common epochs go to one worker, so a scan has work for as many workers as it has
+    seeds.
+
+    Any flag of the recipe overrides the file, and `--epochs` moves the milestones and FGR's start in proportion. A
+    file's top-level keys are the paper scale, and `extends` names a file to start from, relative to its own. At
+    `--scale small`, that file's `small` section overrides your top-level keys, except `method` and `seed`.
+    `colored_mnist` and `cord` take only `--data`, `--data-root` and `--seed`. The smoke scale has a miniature of the
+    data, a tiny network and two epochs; its figures mean nothing.
+
     Args:
         configs: The folder with the experiments' YAML files.
         argv: The arguments, such as `["cifar10", "--scale", "smoke"]`. Default: those of the process.

@@ -30,6 +30,8 @@ class CORD(Calibrator, kind="cord"):
     rest in the calibrator's ratios. One fitted number, `eta`, moves all rows so that on the fitting rows the mean
     probability of that class stays the calibrator's. The repair uses no labels.
 
+    The paper describes its pointwise baseline only in outline, so this reading of it is ours.
+
     Args:
         base: the calibrator, which `fit` fits. Without one, use `fit_pairs` and `repair` on any probabilities.
         pointwise: the paper's baseline: raise the predicted class just enough where it has lost its lead, and

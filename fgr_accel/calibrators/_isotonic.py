@@ -22,6 +22,8 @@ class Isotonic(Calibrator, kind="isotonic"):
     By default each class has its own map (one-vs-all), which can change a prediction. Between the fitted points
     the map is linear. It may give a class next to no probability, so on few rows its NLL is poor.
 
+    For more than two classes, the robust fit runs one-vs-all. That is our choice, and not the paper's.
+
     Args:
         pooled: one map for all classes (Zhang et al., arXiv 2003.07329). It never changes a prediction.
         after_temperature: fit and apply a temperature first.

@@ -125,6 +125,9 @@ class VectorScaling(_OnLogits, kind="vector"):
 
     It can change a prediction, and it can be folded into a model's head.
 
+    It changes if a constant is added to a row's logits, so once fitted on logits it refuses probabilities. The same
+    holds for `MatrixScaling`.
+
     Example:
         A model that favours class 0, whatever it is shown:
 

@@ -14,6 +14,8 @@ class DomainBatchSampler(torch.utils.data.Sampler[list[int]]):
     batches as plain batching would give. Each pass draws anew, and all processes draw the same batches, for
     Accelerate to share out.
 
+    Call `set_epoch` when resuming.
+
     Args:
         domains: Each row's domain, as numbers or names, of shape [N].
         batch_size: The number of rows in a batch.

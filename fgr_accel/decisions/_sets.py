@@ -17,6 +17,9 @@ class PredictionSets(Decision):
     Call it on logits [N, K] to get a mask [N, K]. The probability is an average over new rows and over the rows of the
     fit, which must come from the same traffic. A set may be empty.
 
+    This is split conformal prediction with each class's probability as its score, which gives the smallest sets. A
+    class with too few rows for `per_class`, nine at 90%, is in every set.
+
     Args:
         coverage: That probability.
         per_class: Keep it within each true class, and so under any change of the class shares.

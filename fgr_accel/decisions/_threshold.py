@@ -31,6 +31,10 @@ class AcceptThreshold(Decision):
     With probability 1 − `delta` over the rows of the fit, at least `precision` of the accepted predictions on the same
     traffic are right. If the rows cannot show that for any threshold, it warns and accepts nothing.
 
+    A margin does not round to 1 as a confidence does. The method is Learn-then-Test (arXiv 2110.01052). One row in
+    twenty places 200 candidates. The other rows give each an exact binomial test, from the strictest to the loosest,
+    with `delta` shared among eight starts. The error rate need not rise as the threshold loosens.
+
     Args:
         precision: The least share of accepted predictions that must be right.
         delta: The probability that the guarantee fails.

@@ -42,6 +42,12 @@ def adapt(
     If the traffic is unchanged and there are no labels, a `Calibrated` is copied as it is. Otherwise the result has
     no `accept` or `sets`, whose guarantees would be void, and its `reference` describes the new traffic.
 
+    A new last layer is fitted to the second opinion of `check`, with a penalty on its change. With labels, 10-fold
+    cross-validation picks the penalty and the start, and no change wins unless the gain is beyond noise. Labelled
+    images that plainly come from other traffic are refused. A calibrator that is not linear is replaced by the new
+    temperature. To store the result: `save_calibrated(adapted.model, adapted.calibrator, folder,
+    reference=adapted.reference)`.
+
     Args:
         model: A classifier whose last layer is linear, or a `Calibrated` of one. It is not changed.
         reference: That model's `Reference`.

@@ -76,6 +76,19 @@ def check(
 ) -> Verdict:
     """Compare unlabelled traffic with the reference. The model runs once over it, and memory does not grow with it.
 
+    How it works:
+
+    1. Other class shares move the mean features towards some class means. What remains of the move without those
+    directions is compared with what sampling would leave, by a χ² test at the 0.5% level.
+    2. If the images have not changed, a permutation test at the same level compares the counts of the predicted
+    classes. The new shares are then estimated by EM.
+    3. A second opinion on changed images centres their features on their own mean. It averages the logits of the last
+    layer with those of the nearest class mean, and smooths each image's probabilities with its neighbours'. The
+    estimated accuracy is the mean probability that this opinion gives to the model's predictions.
+
+    With under three reference images of some class, the second opinion does without the class means, and moved shares
+    may be reported as changed images. With thousands of images, a change too small to matter is reported too.
+
     Args:
         model: A classifier whose last layer is linear, or a `Calibrated` of one.
         reference: That model's `Reference`.

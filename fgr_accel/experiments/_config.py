@@ -66,6 +66,30 @@ class Config(pydantic.BaseModel):
     `train_fgr.py --help` describes each key, as does `Config.model_fields[key].description`. A key that takes a list
     also takes a single value. A bad value raises pydantic's `ValidationError`, which is a `ValueError`.
 
+    The augmentations:
+
+    - `crop` shifts an image by up to an eighth of its side, over black, and `crop_flip` also mirrors it at random.
+    - `alternating_flip` shifts it by up to a sixteenth over its reflection, and mirrors it in every other epoch. It
+      suits short trainings.
+    - `resized_crop` is timm's random resized crop, of 35% of the area or more, mirrored at random.
+
+    A frozen backbone keeps its batch statistics too, where the FGR authors' code lets them move. `cache_features` runs
+    the backbone once for each image, and once more for each `quality`. In a short run, `resnet18` does better at an
+    `lr` of 1e-3 than at the default.
+
+    How images are read:
+
+    - Grey, CMYK and palette images become RGB, or grey for a model with one channel. Transparency is put on white,
+      unless the model takes four channels. EXIF rotation is applied. An unreadable image is refused by name.
+    - 16-bit images are scaled from their full range, with a warning if one uses under a quarter of it. Float images
+      must lie in [0, 1] or hold 8-bit values, since otherwise which value is white is not known.
+    - Hidden files and notes are skipped. All else that is left out is counted in a warning: formats that Pillow cannot
+      read, images outside a class folder, folders beside the splits, empty class folders, links that loop or repeat an
+      image, and rows with no label. A class with only unreadable files is refused.
+    - `valid/`, `dev/` and `eval/` are validation splits too. A folder `train/` with subfolders, beside several other
+      folders of images, could be a split or a class, and is refused.
+    - A split of up to 2 GiB at the model's input size is decoded once. Larger ones are read by `workers` processes.
+
     Example:
         >>> config = Config(data="photos/", method="fgr_wide", epochs=3)
         >>> config.method, config.batch_size

@@ -29,7 +29,7 @@ class Experiment:
     """A config's data, model and run folder, with one method for each stage of the recipe.
 
     Creating it loads the data and the model, and refuses bad settings before anything is written. The `with` block
-    claims the run folder. Under a launcher, every process must call each stage::
+    claims the run folder. Under a launcher, every process must call each stage:
 
         with Experiment(config) as experiment:
             for method, seed in experiment.unfinished():
@@ -38,6 +38,13 @@ class Experiment:
                 scores = experiment.score(trained, calibrators)
                 experiment.save(trained, calibrators, scores)
             experiment.report()
+
+    A run folder that was made with other settings, data, starting weights or process count is refused; data is
+    compared by its labels and a sample of its images. More methods and seeds can be added to it, and `workers` can
+    change. Commands with the same settings can share it at once: each run is made by one of them.
+
+    After an edit to the module of your own loss, that method is trained again, beside its earlier run. An edit to a
+    calibrator's module counts as a changed setting. Modules that yours imports are not watched.
 
     Args:
         config: The settings. It is not changed.

@@ -28,6 +28,13 @@ _CALIBRATED = "test_calibrated"
 def evaluate_checkpoint(argv: Sequence[str] | None = None, description: str | None = None) -> dict[str, Any]:
     """Run the command line of `recipes/eval_shift.py`: score a checkpoint, and print a table.
 
+    It scores the data's unseen domain, or else all 15 corruptions at five severities; `--shifts none` scores the clean
+    images alone. It splits the data as the recipe does, so give `--whole` for a folder that is all test images. Images
+    that the checkpoint has seen are left out. The calibrated column uses the checkpoint's calibrator, or else a
+    temperature that is fitted on the validation split. `--image-size`, `--crop-pct`, `--mean`, `--std` and `--labels`
+    correct the defaults of bare weights. One test set is in memory at a time, unless `--predictions` asks for all the
+    logits.
+
     Args:
         argv: The arguments, such as `["RUN/fgr-seed0", "--data", "photos/"]`. Default: those of the process.
         description: The text at the top of `--help`.

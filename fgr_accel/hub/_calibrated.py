@@ -32,6 +32,8 @@ class Calibrated(nn.Module):
     Score maps [N, K, H, W] keep their shape. With a multi-label calibrator, each output is the logarithm of that
     label's own probability. It warns if the calibrator was fitted to other weights.
 
+    It passes `torch.export`; for any batch size, give `dynamic_shapes=(({0: Dim("batch")},),)`.
+
     Args:
         model: A module that returns logits [N, K], or an output with `logits`.
         calibrator: A calibrator that was fitted on this model.

@@ -43,6 +43,20 @@ def load_checkpoint(
 
     No code from it is run.
 
+    Only safetensors are read from a folder. A file of timm's train.py is read with `weights_only`, and its stored
+    arguments give the architecture and the preprocessing. Bare weights, alone or under a key such as `state_dict`, get
+    their architecture's default preprocessing. A PEFT adapter is merged into its base, which needs `peft`.
+
+    The commands and recipes match a data set's classes to the outputs like this, and print the match:
+
+    - Names are matched by name, whatever their letter case and separators. ImageNet's WordNet ids count too, and an
+      unknown name is refused. If a table lists its classes in the model's order and spells at most a tenth
+      differently, those go by position, with a warning.
+    - Numbers are output numbers: from 0 if there is a 0, and from 1 if the largest is the number of outputs. Other
+      numbered folders are refused until you add an empty folder `0`; a table's other labels count from 0.
+    - For a model without names, folders go by position, sorted as its library sorts them: timm puts class2 before
+      class10. It warns where the libraries differ.
+
     Args:
         source: A timm, transformers or PEFT adapter folder, a calibrated checkpoint, a run's folder, a Hub id, a file
             of timm's train.py, or a file of weights.

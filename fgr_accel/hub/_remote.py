@@ -125,6 +125,10 @@ def push_to_hub(folder: StrPath, repo_id: str, *, private: bool = True, token: s
     Only the checkpoint's own files are sent, and never its digests of images. Text that the repository's card
     already has is kept. An earlier pytorch_model.bin is removed, with a warning.
 
+    Weights must be one model.safetensors. Since text on the Hub is kept, remove a paragraph of a published card there.
+    A recipe with `--push-to-hub` checks the token before it trains, but the scopes of a fine-grained token show only
+    at the push.
+
     Args:
         folder: A folder that `save_calibrated`, `fgr-accel calibrate` or the recipe wrote.
         repo_id: The repository, as owner/name.

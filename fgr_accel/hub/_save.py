@@ -75,6 +75,20 @@ def save_calibrated(
     The model is not changed. A checkpoint in the folder is replaced; other files, and your own text in its README.md,
     are kept. If the save fails or is interrupted, the folder stays as it was.
 
+    All files are written aside, the old ones are moved out, and the new ones in. After a `kill -9` during those moves,
+    the next load or save by fgr-accel puts the old files back; until then a plain loader may find no config.json, but
+    never a mix. Files are not synced, so a power cut is not covered.
+
+    A timm or transformers model must be one that its library builds again from its config, so layers that were swapped
+    by hand are refused. A fold is checked on random inputs, and needs a float32 linear head with any bias that the
+    calibrator adds. Folding into a folder that holds the unfolded weights keeps those as unfolded.safetensors. For a
+    head of one logit, the folded probability is its sigmoid.
+
+    The card lives between two comment markers in README.md. Its metrics are dropped when the weights or the calibrator
+    change. Fitted rows are recognised in `evaluation` by their values, if they make up 5% of it. That cannot show
+    training images, scores so coarse that they repeat, or the rows of a calibrator that was loaded or fitted on
+    images.
+
     Args:
         model: A timm or transformers classifier, with or without PEFT adapters, which are saved merged. Any
             other module is saved too, and loads with `load_calibrated(folder, model=...)`.

@@ -4,6 +4,10 @@ The penalties over domains take each row's domain as well.
 
 Logits are [N, K], or one column that scores class 1. A target is class indices [N], where −100 marks a row to
 ignore, or probabilities [N, K] as mixup makes them. Half-precision logits are raised to float32.
+
+Each follows its original definition. The FGR code's FLSD-53, weighted MMCE and BSCE-GRA are other formulas.
+
+Domains are a tensor of whole numbers, or a list of numbers or names. Finding a batch's domains waits for the device.
 """
 
 from fgr_accel.losses._brier import BrierLoss

@@ -7,6 +7,10 @@ score of class 1. Tensors, arrays and lists are accepted, in any float precision
 With `task="binary"`, a metric is about the probability of class 1, and not about the top class. With
 `task="multilabel"`, scores and labels are both [N, K], and it is the mean of that over the labels. Score maps
 [N, K, H, W] with labels [N, H, W] count each pixel as a row.
+
+A row of probabilities may miss a sum of 1 by 0.011. Bins are closed on the right, and a score is compared with the
+edges as it is stored: float32 0.6 is slightly above 0.6. For speed, `ece` takes the softmax of a large float32 matrix
+in float32, which moves it by less than 1e-6 and puts no row in another bin.
 """
 
 from fgr_accel.metrics._bins import Bins as Bins, check_bins as check_bins, width_edges as width_edges

@@ -71,6 +71,9 @@ def interval(
     end is 0 if a calibrated model could show this ECE. Accuracy gets the exact Clopper–Pearson interval, which the
     bootstrap tends to. The other metrics get the percentile interval.
 
+    Metrics without an interval have the same upward bias as an ECE, which a plain interval would hide. Past 50,000
+    rows, resamples have that many, and their spread is scaled down to fit.
+
     Args:
         predictions: the scores and labels.
         metric: "accuracy", "ece", "adaptive_ece", "overconfidence", "nll", "brier", "aurc" or "error_auroc"; or, for a
@@ -107,6 +110,9 @@ def paired_interval(
 
     If the interval holds 0, the difference may be noise from the choice of test rows. It says nothing about the
     noise from training seeds.
+
+    For an ECE it errs on the wide side when both models are nearly calibrated. NLL and Brier tell such models apart
+    sooner.
 
     Args:
         first: one model's scores and labels.

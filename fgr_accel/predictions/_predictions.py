@@ -153,6 +153,29 @@ class Predictions:
         The names of the columns or arrays usually say what they hold; the keyword arguments are for files in which
         they do not. Error messages spell them as the commands' flags, so `--label-column` is `label_column=`.
 
+        How names are read:
+
+        - `prob_cat`, `cat_prob`, `P(cat)`, `.pred_cat` or just `cat` are matched to named labels by name, and to
+          numbered labels by position, with a warning. `prob_1` to `prob_K` are the classes 1 to K, or 0 to K − 1 if a
+          label is 0.
+        - `0`, `p0`, `score_0`, `V1`, or a matrix `y_pred` or `predictions` are probabilities if every row lies in [0,
+          1] and sums to 1. `predictions` beside `label_ids` are a Trainer's logits.
+        - Rows that sum to 100, or that miss 1 by what rounding to two or three decimals explains, are scaled to 1. Of
+          logits and probabilities that agree, the logits are taken.
+        - `y_true`, `ground_truth`, `target`, `truth`, `actual`, `obs` and one-hot columns are labels. An array
+          `classes` or `class_names` has the class names.
+        - One probability beside a prediction is the confidence in it, or the probability of one of two classes,
+          whichever fits. `label` or `index` with `prob` or `score`, as timm's inference.py and transformers' pipelines
+          write them, is the prediction with its confidence.
+        - `true_labels` may be a .npy, a table, or a .txt with one label a line. Rows are matched by `filename` or `id`
+          if both files have it, and otherwise by order.
+
+        A CSV file has commas, semicolons, tabs, bars or spaces. It may have a BOM, up to 49 lines above the header,
+        empty rows, decimal commas and percent signs, and a cell may hold a row's scores as a list. Its encoding is
+        never guessed. A message that says "row" counts data rows from 0, except in a workbook. The limits are 2 GiB of
+        CSV and 1 GiB of JSON or .xlsx once decompressed, and 2 billion values in one array. The keyword arguments do
+        not apply to a file that this library wrote.
+
         Args:
             path: a CSV, TSV, JSON, JSON lines, .xlsx, Parquet, .npz, .npy or safetensors file. Text may be compressed.
             scores: "logits", "probs", or "confidence" for the probability of the predicted class.

@@ -21,6 +21,9 @@ class DCTLowPass(PixelView):
     Call it on a PIL image, or on a tensor [..., C, H, W] with 1 or 3 channels. A tensor keeps its shape, dtype
     and device, and is not changed in place. The filter passes no gradient.
 
+    A PIL image goes through libjpeg. Its alpha is kept, and a palette or CMYK image comes back as RGB. A tensor gets
+    the same arithmetic in torch. On photographs the two differ by less than half a grey level on average.
+
     Args:
         quality: JPEG quality from 1 (strongest) to 100, or several, one of which is drawn for each image.
         mean: the mean that float tensors are normalised with, as one number or one for each channel. Without it a

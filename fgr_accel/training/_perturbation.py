@@ -19,6 +19,19 @@ class RandomPerturbation(PixelView):
     Pass it to `GradientRectifier`, or call it as a transform on a PIL image or on a tensor [..., C, H, W] with 1 or
     3 channels. It runs on the tensor's device without waiting for it, and passes no gradient.
 
+    The kinds are:
+
+    - `warp` moves the pixels along a smooth field, and `patches` covers parts with translucent paint, in spots or as a
+      haze. Both keep their size relative to the image's side.
+    - `low_pass` weakens high frequencies. On larger images it is wider in pixels, and milder relative to the side.
+    - `colour` changes the saturation and each channel's gamma. `gain` scales the values about the mean grey level, and
+      moves that level. `posterise` keeps 5 to 16 levels in each channel.
+    - `noise` adds grey or coloured noise with a random spectrum, and `blocks` rounds the DCT coefficients of 8 × 8
+      blocks. Both are stronger on larger images.
+
+    In the rectifier, an image's change follows from the seed, the step and the image's place in the global batch. So a
+    resumed run sees the same images, and processes see different ones.
+
     Args:
         mean: the mean that float tensors are normalised with, as one number or one for each channel. Without it a
             float tensor is taken to lie in [0, 1]. It does not apply to uint8 tensors or PIL images.

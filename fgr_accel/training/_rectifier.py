@@ -49,11 +49,55 @@ class GradientRectifier:
 
     In training mode, a share `rho` of each batch goes through a view. When the backward pass ends, the gradient
     is projected so that it does not oppose the gradient of Soft-ECE on the other rows. That happens after
-    accumulation and DDP's reduction and before clipping, and it is indifferent to the loss scale::
+    accumulation and DDP's reduction and before clipping, and it is indifferent to the loss scale:
 
         GradientRectifier(task, view)                                    # timm's train.py
         GradientRectifier(trainer, view)                                 # transformers
         criterion = GradientRectifier(model, view, criterion=criterion)  # any other loop
+
+    The head is timm's `get_classifier()`, else the attribute `fc`, `classifier`, `head` or `score`, else the last
+    linear layer of a `Sequential`. For any other model, pass the head as `scope`. The constraint's gradients are
+    averaged over accumulated batches, and a constraint of your own is averaged over the processes by their clean rows.
+
+    Special cases:
+
+    - Nothing is changed in eval mode, under `no_grad`, or in a copy of the model such as an EMA.
+    - The step is a plain one if no row is clean, or if the constraint's gradient is zero or not finite.
+    - Soft-ECE takes a mixup target's most probable class as the label, and leaves out rows labelled −100 or the
+      criterion's `ignore_index`. Of a tuple of logits it uses the first. One logit is the score of class 1.
+    - Two forward passes, each with its call of the criterion, count as accumulation.
+    - It warns if the weights train while it sees no backward pass.
+    - It refuses a missing or frozen head, labels past the class count, logits that mix two forward passes or drop
+      rows, a second rectifier, TorchScript, NaFlex patches, checkpointing of the whole model at once, and a first
+      batch that the view's `mean` and `std` would clamp.
+
+    Limits:
+
+    - A step ends when something else writes to the scope's weights or gradients. Between accumulated batches, do not
+      clip, and add any other loss to the main one before the backward pass.
+    - With `fused=True`, an optimizer step cannot be detected from the weights. If the loop also clears gradients only
+      after the forward pass, `start_step` takes effect one step late.
+    - With `fullgraph=True`, attach to the compiled model, before its first call.
+    - Unless the scope is one linear layer whose output is the logits, each constraint needs a second backward pass.
+      Compiled models allow that only with `torch._functorch.config.donated_buffer` off, so it is off while a rectifier
+      is attached.
+    - The gradient that `refresh` keeps takes the memory of one more copy of the gradients. It is not saved, but
+      computed anew after `load_state_dict` and at each `set_epoch`.
+    - A view sees the batch after augmentation and mixup, and the built-in ones clamp it to the pixel range. A function
+      of your own gets a normalised copy of the chosen rows, runs without gradients, and must seed itself.
+    - `torch.save(model)` pickles the hooks' class, so call `remove()` first. `state_dict()` is unaffected.
+
+    With a transformers `Trainer`:
+
+    - Its own loss is kept, with any label smoothing or `compute_loss_func`. `criterion` replaces it in training only.
+      A subclass's `compute_loss` must honour `return_outputs`.
+    - The start and the choice of rows follow its counters, so a resumed run ends with the same weights. With
+      `refresh`, make `save_steps` a multiple of it. transformers 5.27 does not reload a ViT's encoder on resuming,
+      with or without FGR.
+    - With PEFT, put the head in `modules_to_save`; `scope="all"` then covers it and the adapters.
+    - With `num_domains`, set `remove_unused_columns=False`. A timm task has no domains.
+    - Another Trainer on the same model warns that it trains without FGR, until a rectifier is attached to it.
+      `model_init` is refused, since it builds another model.
 
     Args:
         model: the model, a timm task or a transformers `Trainer`. Attach before the first forward pass.

@@ -28,6 +28,8 @@ def rectify(
     call alone. Under DDP, c is averaged over the processes, so all must call it. Under fp16, scale both losses.
     `GradientRectifier` takes care of accumulation and scaling by itself.
 
+    It refuses FSDP. Unlike the projection, a `rule` descends the constraint, so the scale of the two losses matters.
+
     Args:
         main_loss: the scalar to descend.
         constraint_loss: the scalar that must not rise, or a list of up to 10.

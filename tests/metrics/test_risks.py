@@ -78,7 +78,7 @@ def test_each_record_is_true(name, task):
         for rows in (slice(1), slice(1, 700), slice(700, None)):
             accumulator.update(LOGITS[rows, columns], labels[rows, columns])
         assert accumulator.compute()[name] == pytest.approx(value)
-    assert f"`{name}`" in (ROOT / "docs" / "risks.md").read_text(encoding="utf-8")
+    assert f"`{name}`" in (ROOT / "docs" / "metrics.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", ["calibration_slope", "calibration_intercept", "auroc", "risk_brier", "risk_ece"])

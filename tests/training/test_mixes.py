@@ -1,4 +1,4 @@
-"""The table of mixes in docs/stacks.md. `make test` runs every pair of settings, and `make test-slow` the rest."""
+"""The table of mixes in docs/training.md. `make test` runs every pair of settings, and `make test-slow` the rest."""
 
 import itertools
 

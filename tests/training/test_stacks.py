@@ -1,4 +1,4 @@
-"""The cells of the support table in docs/stacks.md."""
+"""The cells of the support table in docs/training.md."""
 
 import contextlib
 import functools

@@ -29,6 +29,27 @@ class ShiftAwareTemperature(ImageCalibrator, kind="shift_aware"):
     prediction. It reads the model's activations, so it runs only inside `Calibrated`. It builds on Tomani et al.'s
     perturbed validation sets (arXiv 2012.10988) and density-aware calibration (arXiv 2302.05118).
 
+    It cannot be folded, and a save refuses other preprocessing than that of the fit. To compile, compile the
+    `Calibrated`. `fgr-accel calibrate` measures it on a fifth of the images, at most 500, clean and under four
+    corruptions; with fewer than 125 it measures nothing.
+
+    Its unfamiliarity is about 0 ± 1 on new images like the validation images, and about 0.3 higher after a fit on only
+    200. Single clean images pass 2 now and then, so watch the mean. It says that images have changed, and not that the
+    model is wrong.
+
+    How it works:
+
+    - The signals are the top logit's lead over the next three and the mean; the image's log energy in 8 radial DCT
+      bands; and for each layer the log Mahalanobis distances of its channels' means and deviations, in 64 leading
+      directions and a remainder, cross-fitted over five folds.
+    - Each image gets ten perturbed copies: low-pass, contrast gain, coloured noise, JPEG, colour and gamma, soft
+      patches, a smooth warp, outlines, posterising, and two of the first five at once.
+    - log T = log T₀ + gate × the mean of four small networks and two sums that only rise as a signal leaves its clean
+      range. T₀ is plain temperature scaling's. The loss is the NLL, with clean images held to their probabilities at
+      T₀.
+    - The gate opens if a classifier takes the image for a perturbed one, or if its unfamiliarity is in the top tenth
+      of the validation images'.
+
     Args:
         mean: the mean of each channel that the loader subtracts. Without it, images are taken to lie in [0, 1].
         std: the standard deviation of each channel that the loader divides by.

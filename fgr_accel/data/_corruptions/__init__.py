@@ -30,6 +30,18 @@ def corrupt(
     The result is generated, and close to but not the same as the official corrupted sets, so say so beside any
     metrics from it.
 
+    These are the corruptions of Hendrycks and Dietterich (arXiv 1903.12261). Corrupt before normalising. Published
+    means leave out the four `EXTRA_CORRUPTIONS`. The FGR paper's filter is itself JPEG, so `jpeg_compression` is no
+    unseen shift for it.
+
+    Against the authors' CIFAR generator, on 200 CIFAR-10 test images at severities 1, 3 and 5:
+
+    - The eight without randomness are under one grey level apart on average. The original truncates where this rounds.
+    - For the random ones, the root-mean-square change to the image is within 5%. Only `spatter` at severity 1 changes
+      it 40% more, because drop edges are found differently.
+    - `frost` and the other two sets of strengths were not compared. The frost photographs are not ours to ship. Where
+      `glass_blur` reaches past one pixel, all pixels move at once, and not in turn as in the original.
+
     Args:
         images: A tensor [..., C, H, W] with 1 or 3 channels: uint8, or floats in [0, 1].
         name: One of `CORRUPTIONS` or `EXTRA_CORRUPTIONS`.
