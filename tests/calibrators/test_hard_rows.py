@@ -13,7 +13,8 @@ from tests.helpers import synthetic
 LOGITS, LABELS = synthetic(3000, 4, temperature=3)
 NEW, NEW_LABELS = synthetic(3000, 4, seed=1, temperature=3)
 DOMAINS = torch.arange(3000) % 2
-every = pytest.mark.parametrize("name", [*list_calibrators(needs_images=False)[1:], "cord_matrix"])
+FOR_MANY_CLASSES = [name for name in list_calibrators(needs_images=False) if name not in ("none", "platt")]
+every = pytest.mark.parametrize("name", [*FOR_MANY_CLASSES, "cord_matrix"])
 
 
 def rounded(logits, decimals):

@@ -88,11 +88,13 @@ def reloaded(calibrator, folder):
 @pytest.mark.parametrize("name", list_calibrators(needs_images=False))
 def test_a_record_says_what_its_calibrator_does(name):
     info = calibrator_info(name)
-    logits = LOGITS + torch.tensor([3, 0, 0])
+    logits, labels = LOGITS + torch.tensor([3, 0, 0]), LABELS
+    if name == "platt":
+        logits, labels = logits[LABELS < 2, :2], LABELS[LABELS < 2]
     if info.needs_domains:
         with pytest.raises(ValueError, match="domain"):
-            info.create().fit(logits, LABELS)
-    calibrator = info.create().fit(logits, LABELS, domains=LABELS % 2 if info.needs_domains else None)
+            info.create().fit(logits, labels)
+    calibrator = info.create().fit(logits, labels, domains=labels % 2 if info.needs_domains else None)
     assert torch.equal(calibrator(logits).argmax(1), logits.argmax(1)) == info.preserves_prediction
     assert (calibrator.affine() is not None) == info.foldable
     assert calibrator.summary()

@@ -62,7 +62,7 @@ def test_auto_takes_a_clear_winner_and_says_what_it_does(capsys):
 
 
 def test_the_temperature_is_printed_and_harm_or_chance_draws_a_warning(capsys):
-    np.savez("sure.npz", logits=[[4.0, 0.0], [0.0, 4.0]] * 20, labels=[0, 1] * 15 + [1, 0] * 5)
+    np.savez("sure.npz", logits=[[4.0, 0.0], [0.0, 4.0]] * 40, labels=[0, 1] * 30 + [1, 0] * 10)
     assert run("calibrate sure.npz --method temperature") == 0
     printed, warned = capsys.readouterr()
     assert (f"temperature {4 / np.log(3):.3f}" in printed, warned) == (True, "")

@@ -167,7 +167,7 @@ def test_running_out_of_memory_names_the_cure(monkeypatch, capsys):
     def overflow(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("fgr_accel.hub.Calibrated.forward", overflow)
+    monkeypatch.setattr("fgr_accel.calibrators.Calibrator.run", overflow)
     assert run("predict model photos") == 1
     assert "--batch-size 32. Lower that" in capsys.readouterr().err
 

@@ -75,8 +75,8 @@ def test_a_few_labels_repair_what_the_images_cannot_show(reference):
 @pytest.mark.parametrize("keep_predictions", [True, False])
 def test_unshifted_images_come_to_no_harm(keep_predictions, labels, shares, reference):
     model, test, harms = calibrated(), draw(8000, 2, shares), []
-    for seed in range(3):
-        few = [draw(labels, 20 + seed, shares)] if labels else None
+    for seed in range(12):  # enough for the mean to weigh a false alarm, which costs several points, by its rate
+        few = [draw(labels, 40 + seed, shares)] if labels else None
         adapted = adapt(
             model, reference, [draw(500, 10 + seed, shares)], keep_predictions=keep_predictions, labelled=few
         )

@@ -25,7 +25,11 @@ def rows(count, seed=0, temperature=2.0):
 LOGITS, LABELS = rows(300)
 NEW, DOMAINS = rows(300, seed=1)[0], torch.arange(300) % 2
 IMAGES = torch.nn.functional.interpolate(torch.rand(100, 3, 4, 4, generator=torch.Generator().manual_seed(0)), 16)
-ON_LOGITS = [*list_calibrators(needs_images=False), "cord_vector", "cord_isotonic"]
+ON_LOGITS = [
+    *(name for name in list_calibrators(needs_images=False) if name != "platt"),
+    "cord_vector",
+    "cord_isotonic",
+]
 
 
 @functools.cache
@@ -185,3 +189,14 @@ def test_predictions_and_what_is_measured_from_them():
     model = torch.nn.Linear(3, 3)
     on_the_cpu = model(LOGITS).detach()
     torch.testing.assert_close(collect(model.to(DEVICE), [(LOGITS, LABELS, DOMAINS)]).logits, on_the_cpu)
+
+
+@pytest.mark.usefixtures("each_kind_of_device")
+@pytest.mark.parametrize(("task", "columns"), [("binary", 0), ("multilabel", slice(None))])
+def test_platt_scaling(task, columns):
+    logits, labels = LOGITS[:, columns], torch.nn.functional.one_hot(LABELS)[:, columns]
+    expected, new = create_calibrator("platt", task=task).fit(logits, labels), NEW[:, columns].to(DEVICE)
+    calibrator = create_calibrator("platt", task=task).fit(logits.to(DEVICE), labels.to(DEVICE))
+    with no_waits():
+        log_probs = calibrator(new)
+    assert_close(log_probs, expected(NEW[:, columns]))

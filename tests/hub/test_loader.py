@@ -162,19 +162,14 @@ def test_an_adapter_folder_with_a_new_head(tmp_path):
     assert (checkpoint.num_classes, checkpoint.preprocessing.mean) == (3, (0.2, 0.3, 0.4))
 
 
-def test_multi_label_and_text_models_are_refused(tmp_path):
-    model, _ = make("transformers")
-    model.config.problem_type = "multi_label_classification"
+def test_a_model_that_classifies_nothing_and_wrong_names_are_refused(tmp_path):
     shape = transformers.DistilBertConfig(vocab_size=9, dim=8, hidden_dim=8, n_layers=1, n_heads=1, num_labels=3)
-    for refused, message in (
-        (model, "multi-label"),
-        (transformers.DistilBertForSequenceClassification(shape), "image"),
-    ):
-        refused.save_pretrained(tmp_path / message)
-        with pytest.raises(ValueError, match=message + " (model|classifiers only)"):
-            load_checkpoint(tmp_path / message)
-        with pytest.raises(ValueError, match=message + " (model|classifiers only)"):
-            save_calibrated(refused, fitted(), tmp_path / "out")
+    tagger = transformers.DistilBertForTokenClassification(shape)
+    tagger.save_pretrained(tmp_path / "tagger")
+    with pytest.raises(ValueError, match="neither images nor text"):
+        load_checkpoint(tmp_path / "tagger")
+    with pytest.raises(ValueError, match="classifiers only"):
+        save_calibrated(tagger, fitted(), tmp_path / "out")
     with pytest.raises(ValueError, match="2 class names for 3"):
         Calibrated(nn.Identity(), fitted(), labels=np.array(["a", "b"]))
 
@@ -209,11 +204,10 @@ def test_predict_refuses_a_model_that_gives_nan(tmp_path, capsys):
     assert (printed, "gives NaN" in messages) == ("", True)
 
 
-def test_a_checkpoint_of_timms_multilabel_task_is_refused(tmp_path):
+def test_a_checkpoint_of_timms_multilabel_task_says_so(tmp_path):
     stored = {"state_dict": make("timm")[0].state_dict()}
     settings = {"model": "resnet10t", "model_kwargs": SMALL_RESNET}
     torch.save(stored | {"args": settings | {"task": "multilabel"}}, tmp_path / "multi.pth.tar")
-    with pytest.raises(ValueError, match="multi-label model"):
-        load_checkpoint(tmp_path / "multi.pth.tar")
+    assert load_checkpoint(tmp_path / "multi.pth.tar").task == "multilabel"
     torch.save(stored | {"args": settings | {"task": "multiclass"}}, tmp_path / "single.pth.tar")
     assert load_checkpoint(tmp_path / "single.pth.tar").num_classes == 3

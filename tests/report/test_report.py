@@ -5,10 +5,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 from matplotlib.figure import Figure
 
 from fgr_accel import metrics, report
 from fgr_accel.predictions import Predictions
+from fgr_accel.report._plots import draw_precision
 from tests.helpers import synthetic
 
 LOGITS, LABELS = synthetic()
@@ -64,12 +66,44 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     page = Page((tmp_path / "r.html").read_text())
     assert not {"script", "link"} & page.tags
     assert page.text.count(name) >= 4
-    assert f"{metrics.ece(LOGITS, LABELS, from_logits=True):.2%}" in page.text
+    assert f"{metrics.ece(LOGITS[150:300], LABELS[150:300], from_logits=True):.2%}" in page.text
+    assert f"{metrics.nll(LOGITS, LABELS, from_logits=True):.4f}" not in page.text  # domains are not pooled
     assert re.search(r"NLL\s*-0\.\d+.*lower", page.text)
-    assert "cannot be paired" in page.text
     drawings = [
         base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"), validate=True) for source in page.sources
     ]
     texts = [element.text or "" for drawing in drawings for element in ElementTree.fromstring(drawing).iter()]
-    assert len(drawings) == 7
+    assert len(drawings) > 7
     assert any(text.startswith(name) for text in texts)
+
+
+def opening(tmp_path, **models):
+    report.write_report(models, tmp_path / "r.html")
+    text = (tmp_path / "r.html").read_text()
+    return re.findall(r"<p>(.*?)</p>", text)[:3], text
+
+
+def test_the_page_opens_with_three_answers(tmp_path):
+    logits, labels = synthetic(3000, temperature=1)
+    (accurate, trusted, worst), _ = opening(tmp_path, model=Predictions(logits=logits, labels=labels))
+    assert accurate.startswith(f"It is right on {metrics.accuracy(logits, labels, from_logits=True):.1%} of 3,000 rows")
+    assert "can be trusted" in trusted
+    assert worst.startswith("No predicted class stands out")
+
+    biased = Predictions(logits=logits + 4 * torch.eye(5)[2], labels=labels, classes=list("abcde"))
+    (_, trusted, worst), text = opening(tmp_path, model=biased, other=biased[:100])
+    assert trusted.startswith("Its confidence is too high")
+    assert worst.startswith("It is worst when it predicts c:")
+    assert "cannot be paired" in text
+
+    logits[:1000] *= 3
+    by_site = Predictions(logits=logits, labels=labels, domains=["far"] * 1000 + ["near"] * 2000)
+    (_, trusted, worst), _ = opening(tmp_path, model=by_site)
+    assert "in 1 of the 2 domains" in trusted
+    assert worst.startswith("It is worst on far")
+
+
+def test_precision_against_coverage():
+    top = Predictions(confidences=[0.9] * 20 + [0.5] * 20, predictions=[0] * 40, labels=[0] * 30 + [1] * 10)
+    ax = draw_precision(metrics.Table.of(top), Figure().subplots(), None, None)
+    assert ax.lines[0].get_xydata().tolist() == [[0.5, 1], [1, 0.75]]

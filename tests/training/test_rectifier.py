@@ -253,7 +253,7 @@ def test_says_so_at_the_end_if_it_was_never_even_called(caplog):
         (lambda m: GradientRectifier(ref.make_model(classes=0)), "No classifier head"),
         (lambda m: GradientRectifier(nn.LSTM(2, 2)), "No classifier head"),
         (lambda m: (m.head.requires_grad_(False), GradientRectifier(m)), "frozen"),
-        (lambda m: GradientRectifier(timm.task.MultiLabelClassificationTask(m)), "multi-label"),
+        (lambda m: GradientRectifier(m, task="binary"), "task must be"),
         (lambda m: (GradientRectifier(m), GradientRectifier(m)), "already attached"),
         (lambda m: (GradientRectifier(m), GradientRectifier(timm.task.ClassificationTask(m))), "already attached"),
         (lambda m: GradientRectifier("resnet18"), "model or a timm task"),
