@@ -67,7 +67,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     assert not {"script", "link"} & page.tags
     assert page.text.count(name) >= 4
     assert f"{metrics.ece(LOGITS[150:300], LABELS[150:300], from_logits=True):.2%}" in page.text
-    assert f"{metrics.nll(LOGITS, LABELS, from_logits=True):.4f}" not in page.text  # domains are not pooled
+    assert f"{metrics.ece(LOGITS, LABELS, from_logits=True):.2%}" not in page.text  # domains are not pooled
     assert re.search(r"NLL\s*-0\.\d+.*lower", page.text)
     drawings = [
         base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"), validate=True) for source in page.sources
