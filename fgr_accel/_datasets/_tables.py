@@ -129,7 +129,7 @@ def open_tables(source: str, by_domain: bool = False) -> dict[str, Any]:
             nested = by_domain and not any(split_role(folder.name) for folder in path.iterdir() if folder.is_dir())
             return read_domain_folders(path) if nested else read_image_folder(path)
         return dict(datasets.load_dataset(str(path.resolve())))
-    if source.startswith((".", "/", "~")) or source.count("/") != 1:
+    if source.startswith((".", "/", "~")) or source.count("/") != 1 or source.endswith("/"):
         raise ValueError(f'There is no folder {source}. Give a folder, a Hub id (owner/name) or "{DIGITS}".')
     try:
         return dict(datasets.load_dataset(source))

@@ -67,6 +67,7 @@ class Calibrator(KeepsDtypes):
 
     Attributes:
         num_classes: the number of classes, or None until it is fitted.
+        class_names: the names of the classes, if a command fitted it on named ones; or None.
         weights_digest: a digest of the weights of the model that it belongs to, or None if that is not known yet.
         task: "multilabel" if it gives each column a probability of its own, and not one distribution for a row.
         preserves_prediction: whether the top class of its output is always that of its input.
@@ -94,6 +95,7 @@ class Calibrator(KeepsDtypes):
 
     kind: ClassVar[str]
     task: Task = "multiclass"
+    class_names: list[str] | None = None
     preserves_prediction = False
     foldable = False
     needs_domains = False

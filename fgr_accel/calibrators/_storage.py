@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 FILE_NAME = "calibrator.safetensors"
 _CLASSES: dict[str, type["Calibrator"]] = {}
-_JSON_KEYS = ("settings", "parts", "arguments")
+_JSON_KEYS = ("settings", "parts", "arguments", "class_names")
 _BUILD_ERRORS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
@@ -112,6 +112,8 @@ def _describe(calibrator: "Calibrator") -> dict[str, Any]:
         "parts": {name: _describe(part) for name, part in parts.items()},
         "weights": calibrator.weights_digest or "",
     }
+    if calibrator.class_names is not None:
+        description["class_names"] = calibrator.class_names
     if not _is_built_in(type(calibrator)):
         # The settings of a user's class may be those of its parent, which its own constructor need not accept.
         description["arguments"] = _named_arguments(calibrator, parts)
@@ -157,6 +159,8 @@ def _build(description: dict[str, Any]) -> "Calibrator":
     calibrator.num_classes = int(description["num_classes"])
     calibrator.check_size(1, calibrator.num_classes)
     calibrator.weights_digest = description.get("weights") or None
+    if "class_names" in description:
+        calibrator.class_names = [str(name) for name in description["class_names"]]
     return calibrator
 
 

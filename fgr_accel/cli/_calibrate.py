@@ -57,6 +57,7 @@ def run(arguments: Namespace) -> None:
     if arguments.unlabelled is not None:
         unlabelled = unlabelled_scores(arguments, predictions)
     calibrator, _ = _fit(predictions, method, arguments, source.name, unlabelled)
+    calibrator.class_names = predictions.classes
     calibrator.save(out)
     print(f"\nWrote {out}")
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from fgr_accel._core.classes import fold_case
-from fgr_accel.calibrators import apply_to, load_calibrator
+from fgr_accel.calibrators import apply_to, full_scores, load_calibrator
 from fgr_accel.cli._answers import Answers, print_answers, write_answers
 from fgr_accel.cli._commands import names_a_calibrator
 from fgr_accel.cli._files import Loaded, files_at, load_image, skipped_files
 from fgr_accel.cli._predictions_file import load_predictions, refuse_file_flags
 from fgr_accel.cli._runner import Runner, running
 from fgr_accel.hub import Calibrated, load_calibrated, takes_text
-from fgr_accel.predictions import to_model
+from fgr_accel.predictions import Predictions, to_model
 
 
 def run(arguments: Namespace) -> None:
@@ -63,6 +63,9 @@ def _run_on_predictions(arguments: Namespace) -> None:
     if multilabel:
         arguments.task = "multilabel"
     predictions = load_predictions(arguments.images[0], arguments, quiet=arguments.out is None, require_labels=False)
+    if predictions.task == "multilabel" and not multilabel:
+        raise ValueError(f"{arguments.checkpoint} is for one class a row. Fit one with `calibrate --task multilabel`.")
+    predictions = _in_fitted_order(predictions, calibrator.class_names)
     log_probs: Any = apply_to(calibrator, predictions).logits
     if multilabel:
         log_probs = torch.nn.functional.logsigmoid(log_probs)
@@ -73,6 +76,32 @@ def _run_on_predictions(arguments: Namespace) -> None:
     if predictions.domains is not None:
         answers.domains = predictions.domains.astype(str).tolist()
     _emit(iter([answers]), predictions.classes or [str(index) for index in range(log_probs.shape[1])], arguments)
+
+
+def _in_fitted_order(predictions: Predictions, fitted: list[str] | None) -> Predictions:
+    """The columns in the order of the calibrator's classes, if both have names."""
+    if fitted is None or predictions.classes is None or predictions.confidences is not None:
+        return predictions
+    place = {fold_case(name): column for column, name in enumerate(predictions.classes)}
+    if sorted(place) != sorted(map(fold_case, fitted)):
+        odd = [
+            name
+            for name in [*fitted, *predictions.classes]
+            if fold_case(name) not in place.keys() & map(fold_case, fitted)
+        ]
+        raise ValueError(
+            f"The file's classes are not those that the calibrator was fitted on: {odd[:6]} are in only one of the two. "
+            "Rename the columns, or fit a calibrator on these classes."
+        )
+    order, labels = torch.tensor([place[fold_case(name)] for name in fitted]), predictions.labels
+    labels = (
+        labels[:, order] if labels.ndim == 2 else torch.where(labels < 0, labels, order.argsort()[labels.clamp_min(0)])
+    )
+    scores, from_logits = full_scores(predictions)
+    fields: dict[str, Any] = {"logits" if from_logits else "probs": scores[:, order], "labels": labels}
+    ordered = Predictions(**fields, domains=predictions.domains, classes=fitted, task=predictions.task)
+    ordered.row_names = predictions.row_names
+    return ordered
 
 
 def _answers(

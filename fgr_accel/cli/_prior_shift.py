@@ -21,6 +21,10 @@ def check_prior_flags(arguments: Namespace) -> None:
         return
     if arguments.method not in ("auto", "prior_shift") or arguments.cord:
         raise ValueError("--prevalence and --unlabelled fit a prior shift. Leave out --method and --cord.")
+    if arguments.task == "multilabel":
+        raise ValueError(
+            "--prevalence and --unlabelled are for one class a row. Calibrate each label as a file of its own."
+        )
     PriorShift(arguments.prevalence)  # it refuses bad shares before any model runs
     arguments.method = "prior_shift"
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -99,8 +100,12 @@ def _quiet() -> Iterator[None]:
 
 def _metadata(model: Calibrated) -> dict[str, str]:
     preprocessing = model.transform
+    config = preprocessing.data_config
+    # Rounding this the other way moves a probability by far more than the export does.
+    if not hasattr(preprocessing.stored, "to_json_string"):
+        config["resize_to"] = [math.floor(side / config["crop_pct"]) for side in config["input_size"][1:]]
     metadata = {key: str(value) for key, value in stamp("onnx").items()}
-    metadata |= {"classes": json.dumps(model.labels), "preprocessing": json.dumps(preprocessing.data_config)}
+    metadata |= {"classes": json.dumps(model.labels), "preprocessing": json.dumps(config)}
     if hasattr(preprocessing.stored, "to_json_string"):  # the data config is only the nearest to a processor
         metadata["image_processor"] = preprocessing.stored.to_json_string()
     return metadata | {"task": model.calibrator.task, "calibrator": model.calibrator.kind}

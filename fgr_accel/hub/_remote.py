@@ -34,7 +34,12 @@ def locate(source: StrPath, needed: Sequence[str], revision: str | None, token: 
         return _checkpoint_in(path)
     if path.is_file():
         raise FileNotFoundError(f"{source} is a file, with no calibrator. Give a checkpoint folder, or a Hub id.")
-    if not isinstance(source, str) or source.startswith((".", "/", "~")) or source.count("/") != 1:
+    if (
+        not isinstance(source, str)
+        or source.startswith((".", "/", "~"))
+        or source.count("/") != 1
+        or source.endswith("/")
+    ):
         raise FileNotFoundError(f"There is no folder {source}. Give a checkpoint folder, or a Hub id: owner/name.")
     return _download(source, needed, revision, token)
 

@@ -75,8 +75,9 @@ def find_labels(columns: Sequence[Column], options: FileOptions) -> Column:
     for family in families(columns, "label"):
         if len(family) > 1 and all(column.is_numeric and np.isin(column.numbers, (0, 1)).all() for column in family):
             members = np.array([column.meaning.member for column in family])
-            classes = members[one_hot_classes(stack(family), family[0])]
-            return Column(f"{family[0].name} ... {family[-1].name}", classes.copy, family[0].place)
+            title = f"{family[0].name} ... {family[-1].name}"
+            classes = members[one_hot_classes(stack(family), Column(title, family[0].values.copy, family[0].place))]
+            return Column(title, classes.copy, family[0].place)
     raise NoLabelsError(
         f"It has no label column among {listing(columns)}. Name it with --label-column, or give the labels in a file "
         "of their own with --true-labels."

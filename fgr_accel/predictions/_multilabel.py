@@ -1,6 +1,7 @@
 """Reads the predictions of a multi-label task: a score for each label, and a 0 or 1 for each, or a list of names."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +40,9 @@ def multilabel_fields(columns: list[Column], options: FileOptions) -> tuple[dict
             "--scores probs."
         )
     matrix, names = stack(scores.columns), scores.members
+    if names is not None and len(options.score_columns or ()) == 1:  # `*_pred` leaves the label's own name
+        before, _, after = map(re.escape, (options.score_columns or [""])[0].partition("*"))
+        names = [re.sub(f"^{before}(.+){after}$", r"\1", name, flags=re.IGNORECASE) for name in names]
     classes = None if options.classes is None else [str(name) for name in options.classes]
     if names is not None and not all(name.isdecimal() for name in names):
         if classes is not None and list(map(fold_case, classes)) != list(map(fold_case, names)):
@@ -80,7 +84,7 @@ def _find_scores(columns: list[Column], options: FileOptions) -> ScoreColumns:
             return scores
     raise ValueError(
         f"It has no scores of several labels among {listing(columns)}. Name them logit_cat, logit_dog, ... or "
-        "prob_cat, prob_dog, ..., or give --score-columns and --scores."
+        "prob_cat, prob_dog, ..., or give --score-columns, such as '*_pred', and --scores."
     )
 
 
@@ -111,13 +115,27 @@ def _find_labels(columns: list[Column], known_as: list[list[str]], options: File
         for names in filter(None, known_as):
             if all(fold_case(name) in group for name in names):
                 chosen = [group[fold_case(name)] for name in names]
+                if group is not groups[-1] and (unscored := [c.name for c in group.values() if c not in chosen]):
+                    warnings.warn(f"The labels {unscored[:6]} have no scores, and are left out.", stacklevel=2)
                 return np.stack([_outcomes(column) for column in chosen], 1), f"{chosen[0].name} ... {chosen[-1].name}"
     column = preferred(with_role(columns, "label"), "--label-column")
+    for group in groups if column is None else ():
+        names = next(filter(None, known_as))
+        missing = [name for name in names if fold_case(name) not in group]
+        if len(missing) < len(names):
+            raise ValueError(
+                f"It has true labels for some of its scores, but no column for {missing[:6]}. Rename or add it."
+            )
     return None if column is None else (_from_one_column(column, known_as), column.name)
 
 
 def _outcomes(column: Column) -> Array:
     """An empty cell is not taken for an unknown label, since other tables mean a 0 by it."""
+    if (empty := pd.isna(column.values) | (column.values == "")).any():
+        raise ValueError(
+            f"{column.place(int(empty.argmax()))}: {column.name} is empty. Write 0 if the label is absent, or {IGNORE} if "
+            "it is unknown."
+        )
     wrong = ~np.isin(column.numbers, (0, 1, IGNORE))
     if wrong.any():
         raise column.error(int(wrong.argmax()), f"but a label is 0, 1, or {IGNORE} if it is unknown.")

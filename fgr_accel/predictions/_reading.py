@@ -1,6 +1,7 @@
 """Reads a predictions file into the fields of `Predictions`, and says which reading it took."""
 
 import json
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -167,6 +168,9 @@ def _rescale(fields: dict[str, Any]) -> str:
 def _row_names(columns: list[Column], rows: int) -> list[str] | None:
     by_name = {fold_case(column.name): column for column in columns}
     column = next((by_name[name] for name in ROW_NAMES if name in by_name), None)
+    column = column or next(
+        (other for name, other in by_name.items() if re.search(r"[\W_]id$", name) and other.meaning.role is None), None
+    )
     if column is not None:
         with suppress(ValueError):  # they are not needed, so a column that cannot be read is no fault
             return column.text.tolist() if column.values.shape == (rows,) else None

@@ -33,7 +33,7 @@ def _trust(summary: dict[str, Any]) -> str:
     if not _beyond_noise(summary):
         if floor > 0.08:
             return f"These rows are too few to judge its confidence: chance alone can give an ECE of {floor:.0%}."
-        return f"Its confidence can be trusted on such rows: the ECE of {error:.1%} is within sampling noise."
+        return f"Its confidence can be trusted on the whole: the ECE of {error:.1%} is within sampling noise."
     if abs(gap) < error / 2:
         return (
             f"Its confidence is off by {100 * error:.1f} points on average, too high in places and too low in others."

@@ -47,6 +47,8 @@ def test_onnxruntime_equals_the_checkpoint(host, method, tmp_path):
     metadata = session.get_modelmeta().custom_metadata_map
     assert json.loads(metadata["classes"]) == NAMES
     assert json.loads(metadata["preprocessing"])["mean"] == pytest.approx([0.2, 0.3, 0.4])
+    if host == "timm":
+        assert json.loads(metadata["preprocessing"])["resize_to"] == [20, 20]
     assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()
 
 

@@ -144,3 +144,30 @@ def test_several_labels_from_a_checkpoint_and_images(run, tmp_path):
     run("measure p.csv --true-labels test/metadata.csv", 1)  # the two name their rows differently
     for command in ("check calibrated test", "threshold calibrated --data test"):
         assert "multi-label" in run(command, 1)
+
+
+@pytest.mark.parametrize("flags", ["--task multilabel", "--method vector"])
+def test_a_calibrator_finds_its_columns_by_name_and_keeps_the_ids(run, flags):
+    labels = FILES["a column for each.csv"] if "task" in flags else {"label": np.array(NAMES)[LABELS.argmax(1)]}
+    table = pd.DataFrame({"study_id": np.arange(400) + 7000} | SCORES | labels)
+    table.to_csv("p.csv", index=False)
+    table.iloc[:, ::-1].to_csv("reversed.csv", index=False)
+    table.rename(columns=lambda name: name.replace("owl", "hen")).replace("owl", "hen").to_csv("other.csv", index=False)
+    run(f"calibrate p.csv {flags}")
+    for name in ("p", "reversed"):
+        run(f"predict calibrator.safetensors {name}.csv --out {name}-out.csv")
+    assert pd.read_csv("p-out.csv").equals(pd.read_csv("reversed-out.csv"))
+    assert pd.read_csv("p-out.csv").filename.equals(table.study_id)
+    assert "['owl', 'hen'] are in only one" in run("predict calibrator.safetensors other.csv", 1)
+
+
+def test_slips_in_a_file_of_several_labels(run):
+    truth = {name: LABELS[:, k].numpy() for k, name in enumerate(NAMES)}
+    table = pd.DataFrame(truth | {f"{name}_pred": LOGITS[:, k].sigmoid().numpy() for k, name in enumerate(NAMES)})
+    command = "measure p.csv --task multilabel --score-columns *_pred --scores probs"
+    table.to_csv("p.csv", index=False)
+    assert "It is worst for owl" in run(command)
+    table.rename(columns={"dog": "hound"}).to_csv("p.csv", index=False)
+    assert "no column for ['dog']" in run(command, 1)
+    table.assign(cat=table.cat.where(table.index != 3)).to_csv("p.csv", index=False)
+    assert "line 5: cat is empty. Write 0 if the label is absent, or -100" in run(command, 1)
