@@ -142,8 +142,8 @@ def _fit_labels(risks: Risks) -> Array:
             one_outcome.append(column)
     if one_outcome:
         warnings.warn(
-            f"{len(one_outcome)} of the {len(pairs)} labels (columns {one_outcome[:10]}, from 0) are never or always present "
-            "in these rows, so they take the scale and the bias that all labels share.",
+            f"{len(one_outcome)} of the {len(pairs)} labels (columns {one_outcome[:10]}, from 0) are never or always "
+            "present in these rows, so they take the scale and the bias that all labels share.",
             stacklevel=3,
         )
     return pairs

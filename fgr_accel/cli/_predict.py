@@ -90,8 +90,8 @@ def _in_fitted_order(predictions: Predictions, fitted: list[str] | None) -> Pred
             if fold_case(name) not in place.keys() & map(fold_case, fitted)
         ]
         raise ValueError(
-            f"The file's classes are not those that the calibrator was fitted on: {odd[:6]} are in only one of the two. "
-            "Rename the columns, or fit a calibrator on these classes."
+            f"The file's classes are not those that the calibrator was fitted on: {odd[:6]} are in only one of the "
+            "two. Rename the columns, or fit a calibrator on these classes."
         )
     order, labels = torch.tensor([place[fold_case(name)] for name in fitted]), predictions.labels
     labels = (

@@ -123,9 +123,7 @@ def _find_labels(columns: list[Column], known_as: list[list[str]], options: File
         names = next(filter(None, known_as))
         missing = [name for name in names if fold_case(name) not in group]
         if len(missing) < len(names):
-            raise ValueError(
-                f"It has true labels for some of its scores, but no column for {missing[:6]}. Rename or add it."
-            )
+            raise ValueError(f"It has true labels, but no column for {missing[:6]}. Rename or add it.")
     return None if column is None else (_from_one_column(column, known_as), column.name)
 
 
@@ -133,8 +131,8 @@ def _outcomes(column: Column) -> Array:
     """An empty cell is not taken for an unknown label, since other tables mean a 0 by it."""
     if (empty := pd.isna(column.values) | (column.values == "")).any():
         raise ValueError(
-            f"{column.place(int(empty.argmax()))}: {column.name} is empty. Write 0 if the label is absent, or {IGNORE} if "
-            "it is unknown."
+            f"{column.place(int(empty.argmax()))}: {column.name} is empty. Write 0 if the label is absent, or "
+            f"{IGNORE} if it is unknown."
         )
     wrong = ~np.isin(column.numbers, (0, 1, IGNORE))
     if wrong.any():

@@ -166,7 +166,7 @@ def test_slips_in_a_file_of_several_labels(run):
     table = pd.DataFrame(truth | {f"{name}_pred": LOGITS[:, k].sigmoid().numpy() for k, name in enumerate(NAMES)})
     command = "measure p.csv --task multilabel --score-columns *_pred --scores probs"
     table.to_csv("p.csv", index=False)
-    assert "It is worst for owl" in run(command)
+    assert "The classes, in order: cat, dog, owl." in run(command)
     table.rename(columns={"dog": "hound"}).to_csv("p.csv", index=False)
     assert "no column for ['dog']" in run(command, 1)
     table.assign(cat=table.cat.where(table.index != 3)).to_csv("p.csv", index=False)
