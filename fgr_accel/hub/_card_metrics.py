@@ -68,15 +68,15 @@ class Evaluation(NamedTuple):
     def draw(self, path: Path) -> None:
         from matplotlib.figure import Figure
 
-        from fgr_accel.report import plot_reliability
+        from fgr_accel.report import diagram_bins, plot_reliability
 
         groups = {name: sides for name, sides in self.groups().items() if name != "mean of domains"}
         figure = Figure(figsize=(4.4 * len(groups), 4.4), layout="constrained")
         for ax, (name, (before, after, _)) in zip(
             figure.subplots(1, len(groups), squeeze=False)[0], groups.items(), strict=True
         ):
-            plot_reliability(before, ax=ax, label="Uncalibrated", color="C1")
-            plot_reliability(after, ax=ax, label="Calibrated", color="C0")
+            plot_reliability(before, ax=ax, label="Uncalibrated", color="C1", bins=diagram_bins(len(before)))
+            plot_reliability(after, ax=ax, label="Calibrated", color="C0", bins=diagram_bins(len(after)))
             ax.set_title({"clean": "Clean images", "mean of shifts": "Shifted images, pooled"}.get(name, ""))
         figure.savefig(path, dpi=110)
 

@@ -3,7 +3,13 @@
 from fgr_accel.report._findings import findings as findings
 from fgr_accel.report._markdown import markdown_table as markdown_table, printable as printable
 from fgr_accel.report._page import write_report
-from fgr_accel.report._plots import plot_confidence, plot_reliability, plot_severity, plot_worst_classes
+from fgr_accel.report._plots import (
+    diagram_bins as diagram_bins,
+    plot_confidence,
+    plot_reliability,
+    plot_severity,
+    plot_worst_classes,
+)
 from fgr_accel.report._risk_summary import (
     curve_table as curve_table,
     label_table as label_table,

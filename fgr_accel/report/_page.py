@@ -32,7 +32,7 @@ def write_report(models: Mapping[str, Predictions], path: StrPath, *, bins: int 
     Args:
         models: each model's predictions, under the name to show. The first is the baseline.
         path: the HTML file to write. An existing one is replaced atomically.
-        bins: the number of equal-width bins. A diagram of few rows takes fewer.
+        bins: the number of equal-width bins. A diagram has at most 15, and fewer for few rows.
     """
     if not 1 <= len(models) <= _MOST_MODELS:
         raise ValueError(f"A report compares 1 to {_MOST_MODELS} sets of predictions, got {len(models)}.")
@@ -84,7 +84,7 @@ def _section(domain: str | None, entries: list[dict[str, Any]]) -> dict[str, Any
     for index, entry in enumerate(entries):
         table, color = entry["table"], entry["color"]
         paired = index > 0 and baseline.paired_with(table) is not None
-        drawn = replace(table, bins=min(max(round(len(table) ** (1 / 3)), 4), table.bins))
+        drawn = replace(table, bins=min(_plots.diagram_bins(len(table)), table.bins))
         models.append(
             entry
             | {

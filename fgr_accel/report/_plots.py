@@ -46,6 +46,11 @@ def plot_reliability(
     return draw_reliability(Table.of(predictions, bins), _axes(ax), label, color)
 
 
+def diagram_bins(rows: int) -> int:
+    """As many bins as leave most of them a readable number of rows: 4 for 60 rows, and 15 from about 3,000."""
+    return min(max(round(rows ** (1 / 3)), 4), 15)
+
+
 def draw_reliability(table: Table, ax: Axes, label: str | None, color: Any) -> Axes:
     """`plot_reliability`, for a table that is already built."""
     if table.task != "multiclass":
