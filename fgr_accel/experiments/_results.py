@@ -15,7 +15,7 @@ from fgr_accel.experiments._scoring import UNCALIBRATED, kind_of_images
 from fgr_accel.experiments._task import CLEAN, UNSEEN
 from fgr_accel.metrics import METRICS
 from fgr_accel.predictions import Predictions
-from fgr_accel.report import markdown_table, plot_reliability
+from fgr_accel.report import diagram_bins, markdown_table, plot_reliability
 
 # The scale and the decimals in tables of what a run records besides the metrics of the registry.
 _OTHER_METRICS = {"tpcr": (100, 2), "worst_group": (100, 1), "macro_f1": (100, 1), "pearson": (100, 1), "mse": (1, 3)}
@@ -130,6 +130,7 @@ def reliability_figure(folders: Mapping[str, Path], corruptions: str | None) -> 
     figure = Figure(figsize=(4.5 * len(panels), 4.6), layout="constrained")
     for ax, (heading, clean) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for method, test in tests.items():
-            plot_reliability(test[(test.domains == CLEAN) == clean], ax=ax, label=method_info(method).title)
+            rows = test[(test.domains == CLEAN) == clean]
+            plot_reliability(rows, ax=ax, label=method_info(method).title, bins=diagram_bins(len(rows)))
         ax.set_title(heading)
     return figure

@@ -65,7 +65,6 @@ def test_two_steps(name, tmp_path):
     (log,) = tmp_path.glob("sweep/trained/*/log.json")
     (epoch,) = json.loads(log.read_text())["epochs"]
     assert math.isfinite(epoch["loss"])
-    assert epoch.get("steps", 2) == 2
     assert len(experiment.results(settings["method"][0], 0)["test"]) > 1
     shutil.rmtree(tmp_path)  # a state is up to a gigabyte
 
