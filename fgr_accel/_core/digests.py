@@ -36,7 +36,7 @@ class ImageDigests:
         trained: The digests of the training images, int64 of shape [N]. Empty if they are not known.
         calibrated: The digests of the calibration images, int64 of shape [M]. Empty if they are not known.
 
-    Example:
+    Examples:
         >>> from PIL import Image
         >>> red, blue = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
         >>> known = ImageDigests(trained=ImageDigests.of([red]))

@@ -39,7 +39,7 @@ class Preprocessing:
         stored: The data config or the image processor, as it is saved.
         channels: The number of channels of the input.
 
-    Example:
+    Examples:
         >>> from PIL import Image
         >>> preprocessing = Preprocessing({"input_size": (1, 8, 16), "mean": (0.5,), "std": (0.5,)})
         >>> image = Image.new("RGB", (40, 30), "white")

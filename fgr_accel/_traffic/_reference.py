@@ -28,7 +28,7 @@ class Reference:
         backbone_digest: A digest of the model's weights before its last layer, or None until it is fitted.
         estimated: True for that of an adapted model, which rests on the model's own probabilities and not on labels.
 
-    Example:
+    Examples:
         >>> images, labels = torch.randn(100, 8), torch.arange(100) % 2
         >>> images[:, 0] += 4 * labels - 2
         >>> model = torch.nn.Linear(8, 1)

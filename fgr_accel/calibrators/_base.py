@@ -81,7 +81,7 @@ class Calibrator(KeepsDtypes):
         max_classes: the most classes that it accepts.
         max_scores: the largest product of rows and classes that it can be fitted on.
 
-    Example:
+    Examples:
         >>> class ClassBias(Calibrator):
         ...     def fit_values(self, rows):
         ...         observed = torch.bincount(rows.labels, minlength=rows.logits.shape[1]) / len(rows.labels)

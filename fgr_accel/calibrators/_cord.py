@@ -37,7 +37,7 @@ class CORD(Calibrator, kind="cord"):
         pointwise: the paper's baseline: raise the predicted class just enough where it has lost its lead, and
             leave every other row alone.
 
-    Example:
+    Examples:
         Vector scaling alone would turn the last prediction into class 1:
 
         >>> from fgr_accel.calibrators import VectorScaling

@@ -30,7 +30,7 @@ class Isotonic(Calibrator, kind="isotonic"):
         robust: minimise the squared error of the worst domain (Wald et al., arXiv 2102.10395), for each map. `fit`
             then needs `domains`. That error includes a domain's noise, so the hardest domain may decide alone.
 
-    Example:
+    Examples:
         >>> probs, labels = [0.1] * 4 + [0.9] * 4, [0, 0, 0, 1, 0, 1, 1, 1]
         >>> Isotonic().fit(probs, labels, from_logits=False).predict_proba([0.9], from_logits=False)
         tensor([[0.2500, 0.7500]], dtype=torch.float64)

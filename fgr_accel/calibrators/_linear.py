@@ -128,7 +128,7 @@ class VectorScaling(_OnLogits, kind="vector"):
     It changes if a constant is added to a row's logits, so once fitted on logits it refuses probabilities. The same
     holds for `MatrixScaling`.
 
-    Example:
+    Examples:
         A model that favours class 0, whatever it is shown:
 
         >>> logits = torch.tensor([[3.0, 0.0]] * 4 + [[1.0, 0.0]] * 4)

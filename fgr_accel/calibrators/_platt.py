@@ -34,7 +34,7 @@ class PlattScaling(Calibrator, kind="platt"):
             logarithm of each label's own probability. Each label's pair is shrunk towards one that all share, the
             more so the fewer positives it has. A label with one outcome takes the shared pair.
 
-    Example:
+    Examples:
         A model that says 50% where one row in ten is positive:
 
         >>> logits, labels = torch.linspace(-1, 1, 1000), torch.arange(1000) % 10 == 9

@@ -28,7 +28,7 @@ class PriorShift(Calibrator, kind="prior_shift"):
         prevalence: the class shares in use, which sum to 1; or one number, the share of class 1 of two. Without it,
             give `fit` unlabelled scores to estimate them from. Without either, the shares stay as they are.
 
-    Example:
+    Examples:
         Balanced rows on which a score of 0 means 50%, for a population with 2% of class 1:
 
         >>> logits, labels = torch.tensor([-1.0, -1, -1, 1, 1, 1]), [0, 0, 1, 0, 1, 1]

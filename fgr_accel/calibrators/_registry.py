@@ -194,7 +194,7 @@ def create_calibrator(name: str, **settings: Any) -> Calibrator:
     Returns:
         The calibrator.
 
-    Example:
+    Examples:
         >>> create_calibrator("temperature", objective="ece")
         TemperatureScaling(objective='ece', robust=False)
         >>> create_calibrator("cord_vector").base
@@ -215,7 +215,7 @@ def list_calibrators(pattern: str = "*", **required: bool) -> list[str]:
     Returns:
         Names that `create_calibrator` takes.
 
-    Example:
+    Examples:
         >>> list_calibrators("robust_*")
         ['robust_temperature', 'robust_isotonic']
         >>> list_calibrators(foldable=True, preserves_prediction=False)

@@ -55,7 +55,7 @@ def load_calibrator(path: StrPath) -> "Calibrator":
     Raises:
         ValueError: if the file is damaged, or holds a subclass whose module has not been imported.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> from fgr_accel.calibrators import TemperatureScaling
         >>> calibrator = TemperatureScaling().fit([[4.0, 0.0]] * 4, [0, 0, 0, 1])

@@ -52,7 +52,7 @@ class TemperatureScaling(Scaled, kind="temperature"):
             the focal-loss papers do.
         robust: minimise the objective of the worst domain, not of the pool. `fit` then needs `domains`.
 
-    Example:
+    Examples:
         A model that is 98% sure, and right three times out of four:
 
         >>> logits, labels = torch.tensor([[4.0, 0.0]] * 4), torch.tensor([0, 0, 0, 1])

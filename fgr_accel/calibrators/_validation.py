@@ -50,7 +50,7 @@ def cross_validate(calibrator: Calibrator, predictions: Predictions, folds: int 
     Returns:
         The same rows, with the calibrated log-probabilities [N, K] as their logits; for several labels, log-odds.
 
-    Example:
+    Examples:
         >>> from fgr_accel.calibrators import TemperatureScaling
         >>> predictions = Predictions(logits=[[4.0, 0.0]] * 20, labels=[0, 0, 0, 1] * 5)
         >>> cross_validate(TemperatureScaling(), predictions).logits[0].exp()

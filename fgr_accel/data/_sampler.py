@@ -22,7 +22,7 @@ class DomainBatchSampler(torch.utils.data.Sampler[list[int]]):
         domains_per_batch: By default all of them, but no more than leaves 8 rows for each, and at least two.
         seed: The seed of the draws. Give every process the same.
 
-    Example:
+    Examples:
         >>> domains = ["photo"] * 6 + ["sketch"] * 2
         >>> [sorted(domains[row] for row in batch) for batch in DomainBatchSampler(domains, batch_size=4)]
         [['photo', 'photo', 'sketch', 'sketch'], ['photo', 'photo', 'sketch', 'sketch']]

@@ -24,7 +24,7 @@ class PredictionSets(Decision):
         coverage: That probability.
         per_class: Keep it within each true class, and so under any change of the class shares.
 
-    Example:
+    Examples:
         >>> logits = torch.tensor([[2.0, 0.0, -9.0]] * 100)
         >>> sets = PredictionSets(coverage=0.9).fit(logits, [0] * 80 + [1] * 20)
         >>> sets(torch.tensor([[2.0, 0.0, -9.0], [0.0, 0.0, 9.0]])).tolist()

@@ -39,7 +39,7 @@ class AcceptThreshold(Decision):
         precision: The least share of accepted predictions that must be right.
         delta: The probability that the guarantee fails.
 
-    Example:
+    Examples:
         Sure predictions that are all right, and unsure ones that are right half of the time:
 
         >>> logits = torch.tensor([[5.0, 0.0]] * 500 + [[1.0, 0.0]] * 500)

@@ -62,7 +62,7 @@ def adapt(
     Returns:
         A `Calibrated` that can be saved, and folded.
 
-    Example:
+    Examples:
         >>> from fgr_accel.deployment import Reference
         >>> labels = torch.arange(600) % 2
         >>> images = torch.randn(600, 8) + torch.eye(1, 8) * (4 * labels[:, None] - 2)

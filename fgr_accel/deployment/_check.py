@@ -99,7 +99,7 @@ def check(
     Returns:
         The `Verdict`, with `changed`, `kind` and the estimated `accuracy`.
 
-    Example:
+    Examples:
         >>> from fgr_accel.deployment import Reference
         >>> labels = torch.arange(600) % 2
         >>> images = torch.randn(600, 8) + torch.eye(1, 8) * (4 * labels[:, None] - 2)

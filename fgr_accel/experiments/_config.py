@@ -90,7 +90,7 @@ class Config(pydantic.BaseModel):
       folders of images, could be a split or a class, and is refused.
     - A split of up to 2 GiB at the model's input size is decoded once. Larger ones are read by `workers` processes.
 
-    Example:
+    Examples:
         >>> config = Config(data="photos/", method="fgr_wide", epochs=3)
         >>> config.method, config.batch_size
         (['fgr_wide'], 64)

@@ -35,7 +35,7 @@ def parse_config(argv: Sequence[str] | None = None, description: str | None = No
     Returns:
         The checked settings.
 
-    Example:
+    Examples:
         >>> parse_config(["--method", "ce", "fgr_wide", "--epochs", "3"]).method
         ['ce', 'fgr_wide']
     """

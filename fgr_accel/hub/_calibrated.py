@@ -46,7 +46,7 @@ class Calibrated(nn.Module):
         accept: Its `AcceptThreshold`, to call on this module's output; or None.
         sets: Its `PredictionSets`, likewise; or None.
 
-    Example:
+    Examples:
         >>> from fgr_accel.calibrators import TemperatureScaling
         >>> calibrator = TemperatureScaling().fit([[4.0, 0], [0, 4], [4, 0], [4, 0]], [0, 1, 0, 1])
         >>> model = Calibrated(torch.nn.Identity(), calibrator, labels=["cat", "dog"])
@@ -189,7 +189,7 @@ def load_calibrated(
         A `Calibrated` in eval mode on the CPU, with the checkpoint's `labels` and `transform`, and any `reference`,
         `accept` and `sets`.
 
-    Example:
+    Examples:
         >>> import torchvision
         >>> from fgr_accel import save_calibrated
         >>> from fgr_accel.calibrators import TemperatureScaling

@@ -72,7 +72,7 @@ def load_checkpoint(
     Returns:
         The `Checkpoint`, with `model`, `preprocessing`, `labels`, `calibrator` and `digests`.
 
-    Example:
+    Examples:
         >>> import timm
         >>> trained = timm.create_model("test_resnet", num_classes=2)
         >>> timm.models.save_for_hf(trained, "pets", {"label_names": ["cat", "dog"]}, safe_serialization=True)

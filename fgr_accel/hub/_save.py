@@ -111,7 +111,7 @@ def save_calibrated(
             folder has stay, if the weights and the calibrator do.
         tokenizer: For a transformers sequence classifier. Default: that of the place that it was loaded from.
 
-    Example:
+    Examples:
         >>> import timm
         >>> from fgr_accel.calibrators import TemperatureScaling
         >>> model = timm.create_model("test_resnet", num_classes=2)

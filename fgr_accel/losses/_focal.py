@@ -86,7 +86,7 @@ class DualFocalLoss(_Weighted):
             class that is less probable than y, as in the dual focal loss's own code.
         ignore_index: rows with this label are left out. If all are, the loss is 0.
 
-    Example:
+    Examples:
         >>> from fgr_accel.losses import DualFocalLoss
         >>> logits = torch.tensor([[0.2, 0.7, 0.1]]).log()
         >>> DualFocalLoss(gamma=2)(logits, torch.tensor([0]))  # (1 − 0.2 + 0.7)² × −log 0.2

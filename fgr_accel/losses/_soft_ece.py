@@ -26,7 +26,7 @@ class SoftECE(nn.Module):
         task: with "multilabel", each sigmoid is a confidence, and its target says how far it is right. All labels
             share the bins, since a batch has too few positives of any one.
 
-    Example:
+    Examples:
         >>> SoftECE()(torch.tensor([[0.9, 0.1], [0.9, 0.1]]).log(), torch.tensor([0, 1]))  # 90% sure, 50% right
         tensor(0.4000)
     """

@@ -38,7 +38,7 @@ def classwise_ece(
     Returns:
         A fraction from 0 to 1. Lower is better.
 
-    Example:
+    Examples:
         >>> from fgr_accel.metrics import classwise_ece
         >>> classwise_ece([[0.5, 0.25, 0.25]] * 4, [0, 0, 1, 2])  # each class occurs as often as predicted
         0.0

@@ -86,7 +86,7 @@ def interval(
     Returns:
         The metric on these rows, and the ends of the interval. The ends are NaN if the metric is not finite.
 
-    Example:
+    Examples:
         >>> from fgr_accel.metrics import interval
         >>> from fgr_accel.predictions import Predictions
         >>> predictions = Predictions(probs=[[0.1, 0.9]] * 100, labels=[1] * 80 + [0] * 20)

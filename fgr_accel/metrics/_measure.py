@@ -28,7 +28,7 @@ def measure(predictions: Predictions, bins: int = 15, *, names: Sequence[str] | 
         score alone. A binary task adds the metrics of the risk, and a multi-label task has only their means over the
         labels.
 
-    Example:
+    Examples:
         >>> from fgr_accel.metrics import measure
         >>> from fgr_accel.predictions import Predictions
         >>> predictions = Predictions(probs=[[0.25, 0.75]] * 4, labels=[1, 1, 0, 0])
@@ -61,7 +61,7 @@ def measure_domains(predictions: Predictions, bins: int = 15, *, names: Sequence
     Returns:
         `{"domains": {name: metrics}, "mean": metrics, "worst": metrics}`, with the metrics as `measure` gives them.
 
-    Example:
+    Examples:
         >>> from fgr_accel.metrics import measure_domains
         >>> from fgr_accel.predictions import Predictions
         >>> domains = ["clean", "clean", "fog", "fog"]
@@ -84,7 +84,7 @@ def measure_labels(predictions: Predictions, bins: int = 15) -> dict[str, dict[s
         The metrics under each label's name, with the `rows` in which it is known. A metric that needs both outcomes
         is NaN for a label that has one. A label that is known in no row is left out.
 
-    Example:
+    Examples:
         >>> from fgr_accel.metrics import measure_labels
         >>> from fgr_accel.predictions import Predictions
         >>> probs, labels = [[0.5, 0.75], [0.5, 0.25]], [[0, 1], [0, 0]]

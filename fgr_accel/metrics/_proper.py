@@ -31,7 +31,7 @@ def nll(
     Returns:
         The mean in nats, 0 or more. Lower is better.
 
-    Example:
+    Examples:
         >>> from fgr_accel.metrics import nll
         >>> round(nll([[0.5, 0.5]], [0]), 4)
         0.6931
@@ -68,7 +68,7 @@ def brier(
     Returns:
         A number from 0 to 2. Lower is better.
 
-    Example:
+    Examples:
         >>> from fgr_accel.metrics import brier
         >>> brier([[0.75, 0.25]], [0])
         0.125

@@ -172,7 +172,7 @@ def list_metrics(pattern: str = "*", *, task: Task = "multiclass") -> list[str]:
     Returns:
         The names, in the order in which reports show them.
 
-    Example:
+    Examples:
         >>> from fgr_accel.metrics import list_metrics
         >>> list_metrics("*_ece")
         ['adaptive_ece', 'classwise_ece', 'debiased_ece', 'smooth_ece']

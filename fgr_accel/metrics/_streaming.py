@@ -36,7 +36,7 @@ class Accumulator:
         task: "binary" or "multilabel", for the metrics of the risk.
         ignore_index: a label to leave out besides −100, or several. Add the background to measure the foreground.
 
-    Example:
+    Examples:
         >>> from fgr_accel.metrics import Accumulator
         >>> accumulator = Accumulator()
         >>> accumulator.update([[0.25, 0.75]] * 2, [1, 1])

@@ -38,7 +38,7 @@ def accuracy(
     Returns:
         A fraction from 0 to 1. A tie for the top class goes to the lowest index.
 
-    Example:
+    Examples:
         >>> from fgr_accel.metrics import accuracy
         >>> accuracy([[0.9, 0.1], [0.4, 0.6]], [0, 0])
         0.5
@@ -112,7 +112,7 @@ def ece(
     Returns:
         A fraction from 0 to 1. Lower is better.
 
-    Example:
+    Examples:
         >>> from fgr_accel.metrics import ece
         >>> ece([[0.25, 0.75]] * 4, [1, 1, 0, 0])  # 75% confident, and right half of the time
         0.25

@@ -19,7 +19,7 @@ def tpcr(before: Values, after: Values, *, from_logits: bool = False) -> float:
     Returns:
         A fraction from 0 to 1.
 
-    Example:
+    Examples:
         >>> from fgr_accel.metrics import tpcr
         >>> tpcr([[0.9, 0.1], [0.4, 0.6]], [[0.7, 0.3], [0.6, 0.4]])
         0.5

@@ -42,7 +42,7 @@ def collect(
     Returns:
         The logits, on the CPU and in float32 or better, with their labels and domains. A missing label is −100.
 
-    Example:
+    Examples:
         >>> from fgr_accel.predictions import collect
         >>> loader = [(torch.randn(4, 8), torch.tensor([0, 1, 2, 0]))] * 5
         >>> collect(torch.nn.Linear(8, 3), loader)

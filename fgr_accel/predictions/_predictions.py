@@ -37,7 +37,7 @@ class Predictions:
         task: "binary" adds the metrics of the risk of class 1. With "multilabel", each column is a sigmoid of its
             own, and `labels` is [N, K] of 0, 1 or −100.
 
-    Example:
+    Examples:
         >>> from fgr_accel.predictions import Predictions
         >>> predictions = Predictions(logits=torch.zeros(4, 3), labels=[0, 1, 2, 0], domains=["a", "a", "b", "b"])
         >>> predictions[predictions.labels == 0]
@@ -194,7 +194,7 @@ class Predictions:
         Returns:
             The predictions. Their `reading` is a sentence that says which columns were taken for what.
 
-        Example:
+        Examples:
             >>> import pathlib, tempfile
             >>> from fgr_accel.predictions import Predictions
             >>> with tempfile.TemporaryDirectory() as folder:

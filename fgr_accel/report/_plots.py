@@ -34,7 +34,7 @@ def plot_reliability(
     Returns:
         The axes that were drawn on.
 
-    Example:
+    Examples:
         >>> from matplotlib.figure import Figure
         >>> from fgr_accel.predictions import Predictions
         >>> from fgr_accel.report import plot_reliability

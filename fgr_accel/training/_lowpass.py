@@ -32,7 +32,7 @@ class DCTLowPass(PixelView):
         p: the probability that an image is filtered. Like the quality, it is drawn from torch's global generator.
         subsampling: "4:2:0" halves the resolution of the colour planes, as the FGR authors' code does.
 
-    Example:
+    Examples:
         >>> checkerboard = 0.5 + 0.02 * (-1) ** (torch.arange(8)[:, None] + torch.arange(8))
         >>> DCTLowPass()(checkerboard[None]).unique()  # the faint pattern is gone
         tensor([0.5020])

@@ -41,7 +41,7 @@ class RandomPerturbation(PixelView):
         p: as a transform, the probability that an image is changed. The random numbers then come from torch's
             global generator and the process's rank. The rectifier has `rho` and `seed` instead.
 
-    Example:
+    Examples:
         >>> view = RandomPerturbation(kinds=["noise", "low_pass"])
         >>> view(torch.rand(8, 3, 32, 32)).shape
         torch.Size([8, 3, 32, 32])

@@ -121,7 +121,7 @@ class GradientRectifier:
         task: "multilabel" for a sigmoid on each output. The default losses are then binary cross-entropy, and Soft-ECE
             over the sigmoids. It need not be given for timm's multi-label task, or if the model's config says so.
 
-    Example:
+    Examples:
         >>> from fgr_accel import RandomPerturbation
         >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 10))
         >>> criterion = GradientRectifier(model, RandomPerturbation())

@@ -39,7 +39,7 @@ def rectify(
     Returns:
         Whether the gradients conflicted, as a boolean tensor on their device.
 
-    Example:
+    Examples:
         >>> x = torch.zeros(2, requires_grad=True)
         >>> rectify(x[0], x[1] - x[0], x)
         tensor(True)

@@ -81,6 +81,10 @@ def test_degenerate_rows_give_a_finite_calibrator_and_a_warning(name, case):
         "one row": (logits[:1], LABELS[:1]),
         "one-hot": (torch.eye(4)[LABELS[:60]].log(), LABELS[:60]),
     }[case]
+    if name == "prior_shift" and len(labels.unique()) < 4:  # it divides by each class's share
+        with pytest.raises(ValueError, match="needs calibration rows of every class"):
+            fitted(name, logits, labels)
+        return
     with pytest.warns(UserWarning, match="separable|classified correctly|classes occur"):
         calibrator = fitted(name, logits, labels)
     assert calibrator(NEW.float()).isfinite().all()

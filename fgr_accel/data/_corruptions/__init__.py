@@ -54,7 +54,7 @@ def corrupt(
     Returns:
         A tensor with the shape, dtype and device of `images`.
 
-    Example:
+    Examples:
         >>> grey = torch.full((1, 3, 32, 32), 100, dtype=torch.uint8)
         >>> corrupt(grey, "brightness", severity=4).unique()
         tensor([151], dtype=torch.uint8)
