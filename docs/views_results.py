@@ -28,14 +28,10 @@ FAST = [
     (CE, "cifar10_fast", "ce"),
     (WIDE, "cifar10_fast", "fgr_wide"),
     ("… without the projection", "cifar10_fast_baselines", "views_only"),
-    ("… without `noise` and `low_pass`", "cifar10_fast_fewer_kinds", "fgr_wide"),
-    ("The paper's FGR, γ = 5", "cifar10_fast_baselines", "fgr"),
-    ("AugMix", "cifar10_fast_baselines", "augmix"),
 ]
-FULL = [(CE, "cifar10_fast_full", "ce"), (WIDE, "cifar10_fast_full", "fgr_wide")]
 PACS = [
     (f"{model}: {title}", file, method)
-    for model, file in (("ResNet-18", "pacs_photo_cnn"), ("ViT-Tiny", "pacs_photo_vit"))
+    for model, file in (("ResNet-18", "pacs_photo_cnn"),)
     for title, method in (("cross-entropy", "ce"), ("the two lines", "fgr_wide"))
 ]
 
@@ -84,7 +80,7 @@ def accuracy_and_ece(frame: pd.DataFrame, groups: dict[str, list[str] | None]) -
 
 
 def headline() -> str:
-    return table(accuracy_and_ece(scores(FULL), {"Clean": ["clean"], "Shifted": None}))
+    return table(accuracy_and_ece(scores(FAST[:2]), {"Clean": ["clean"], "Shifted": None}))
 
 
 def methods() -> str:
@@ -101,22 +97,15 @@ def groups() -> str:
     return table(accuracy_and_ece(scores(FAST), {"Unlike:": UNLIKE, "Noise and blur:": NOISE_AND_BLUR}))
 
 
-def full() -> str:
-    frame = scores(FULL)
-    columns = accuracy_and_ece(frame, {"Clean": ["clean"], "Shifted": None})
-    columns["… after a temperature"] = column(frame, "ece", None, "temperature")
-    return table(columns | accuracy_and_ece(frame, {"Unlike:": UNLIKE}))
-
-
 def pacs() -> str:
     return table(accuracy_and_ece(scores(PACS), {"Clean": ["clean"], "Corrupted": None, "Other domains:": ["unseen"]}))
 
 
-TABLES = {function.__name__: function for function in (headline, methods, groups, full, pacs)}
+TABLES = {function.__name__: function for function in (headline, methods, groups, pacs)}
 
 
 def by_corruption() -> Figure:
-    frame = scores(FULL).query("calibrator == 'none'")
+    frame = scores(FAST[:2]).query("calibrator == 'none'")
     figure = Figure(figsize=(9, 5), layout="constrained")
     axes = figure.subplots(1, 2, sharey=True)
     for ax, metric, label in zip(axes, ("accuracy", "ece"), ("Accuracy, %", "ECE, % (lower is better)"), strict=True):

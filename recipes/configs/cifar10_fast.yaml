@@ -1,4 +1,4 @@
-# Cross-entropy beside the two lines with RandomPerturbation, on a network that a CPU trains in half an hour.
+# Cross-entropy beside the two lines with RandomPerturbation, on a network that one CPU core trains in 10 to 40 minutes.
 data: cifar10
 model: cifar_fast
 method: [ce, fgr_wide]
