@@ -9,6 +9,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections]
+extra_css: [wide.css]
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -29,7 +30,7 @@ plugins:
             show_root_heading: true
             show_source: false
 nav:
-  - index.md
+  - Home: index.md
   - Guides:
       - guides/train.md
       - guides/calibrate.md
