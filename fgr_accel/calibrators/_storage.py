@@ -105,7 +105,7 @@ def _as_list(value: Any) -> Any:
 
 def _describe(calibrator: "Calibrator") -> dict[str, Any]:
     parts = _parts(calibrator)
-    description = {
+    description: dict[str, Any] = {
         "kind": calibrator.kind,
         "num_classes": calibrator.num_classes,
         "settings": calibrator.settings,
