@@ -31,7 +31,7 @@ FAST = [
 ]
 PACS = [
     (f"{model}: {title}", file, method)
-    for model, file in (("ResNet-18", "pacs_photo_cnn"),)
+    for model, file in (("ResNet-18", "pacs_photo_cnn"), ("ViT-Tiny", "pacs_photo_vit"))
     for title, method in (("cross-entropy", "ce"), ("the two lines", "fgr_wide"))
 ]
 

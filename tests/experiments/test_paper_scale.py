@@ -19,6 +19,7 @@ from tests.helpers import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 CONFIGS = {path.stem: read_settings(path) for path in sorted((ROOT / "recipes" / "configs").glob("*.yaml"))}
+del CONFIGS["cifar10_small"]  # it is for a laptop, and has no paper scale
 GRIDS = [name for name, stored in CONFIGS.items() if "study" not in stored.get("reproduce", {})]
 
 
