@@ -28,6 +28,7 @@ FAST = [
     (CE, "cifar10_fast", "ce"),
     (WIDE, "cifar10_fast", "fgr_wide"),
     ("… without the projection", "cifar10_fast_baselines", "views_only"),
+    ("… without `noise` and `low_pass`", "cifar10_fast_fewer_kinds", "fgr_wide"),
 ]
 PACS = [
     (f"{model}: {title}", file, method)
