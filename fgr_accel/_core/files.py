@@ -34,6 +34,11 @@ FORMAT_VERSIONS = {
 }
 
 
+def could_be_hub_id(source: str) -> bool:
+    """Whether it has the form owner/name, and is not plainly a path."""
+    return source.count("/") == 1 and not source.startswith((".", "/", "~")) and not source.endswith("/")
+
+
 @contextmanager
 def atomic(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` (a file, or a new folder) only if the block succeeds."""

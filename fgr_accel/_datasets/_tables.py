@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from fgr_accel._core.arrays import Array
+from fgr_accel._core.files import could_be_hub_id
 from fgr_accel._datasets._catalogue import benchmark_on_hub, how_to_get, official_reader
 from fgr_accel._datasets._folders import SPLIT_NAMES, read_domain_folders, read_image_folder, split_role
 from fgr_accel._datasets._images import Images, Parts, draw_share
@@ -129,7 +130,7 @@ def open_tables(source: str, by_domain: bool = False) -> dict[str, Any]:
             nested = by_domain and not any(split_role(folder.name) for folder in path.iterdir() if folder.is_dir())
             return read_domain_folders(path) if nested else read_image_folder(path)
         return dict(datasets.load_dataset(str(path.resolve())))
-    if source.startswith((".", "/", "~")) or source.count("/") != 1 or source.endswith("/"):
+    if not could_be_hub_id(source):
         raise ValueError(f'There is no folder {source}. Give a folder, a Hub id (owner/name) or "{DIGITS}".')
     try:
         return dict(datasets.load_dataset(source))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from fgr_accel._core.files import StrPath
+from fgr_accel._core.files import StrPath, could_be_hub_id
 from fgr_accel._core.folders import restore_if_interrupted
 from fgr_accel.calibrators import load_calibrator
 from fgr_accel.hub._layout import (
@@ -34,12 +34,7 @@ def locate(source: StrPath, needed: Sequence[str], revision: str | None, token: 
         return _checkpoint_in(path)
     if path.is_file():
         raise FileNotFoundError(f"{source} is a file, with no calibrator. Give a checkpoint folder, or a Hub id.")
-    if (
-        not isinstance(source, str)
-        or source.startswith((".", "/", "~"))
-        or source.count("/") != 1
-        or source.endswith("/")
-    ):
+    if not isinstance(source, str) or not could_be_hub_id(source):
         raise FileNotFoundError(f"There is no folder {source}. Give a checkpoint folder, or a Hub id: owner/name.")
     return _download(source, needed, revision, token)
 
