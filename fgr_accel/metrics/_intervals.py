@@ -159,15 +159,17 @@ def ece_floor(
         The mean of the simulated ECEs, and the ends of their range.
     """
     scores = top_label(probs, labels, from_logits, confidence, correct).confidence
-    errors = calibrated_errors(scores, width_edges(bins), seed)
-    return Interval(float(errors.mean()), *np.quantile(errors, tails(level)).tolist())
+    return _mean_and_range(calibrated_errors(scores, width_edges(bins), seed), level)
 
 
 def table_floor(table: Table, metric: str) -> Interval:
     """`ece_floor` for "ece" or "risk_ece"."""
     simulate: Any = _statistic(table, metric).if_calibrated
-    errors = simulate(0)
-    return Interval(float(errors.mean()), *np.quantile(errors, tails(0.95)).tolist())
+    return _mean_and_range(simulate(0), _USUAL.level)
+
+
+def _mean_and_range(errors: Array, level: float) -> Interval:
+    return Interval(float(errors.mean()), *np.quantile(errors, tails(level)).tolist())
 
 
 def table_interval(table: Table, metric: str, bootstrap: Bootstrap = _USUAL) -> Interval:
