@@ -10,18 +10,18 @@ from torch import Tensor, nn
 from fgr_accel._core.models import last_layers, unwrap, weights_digest
 from fgr_accel._core.tasks import is_multilabel
 
+MULTILABEL_REFUSAL = "Traffic is checked and adapted to for one class an image, but this model is multi-label."
+
 
 class UnsupportedHeadError(ValueError):
-    """The model's logits are not the output of a linear layer."""
+    """The model's logits are not the output of a linear layer, or the model is multi-label."""
 
-    def __init__(self, model: nn.Module) -> None:
-        if is_multilabel(unwrap(model)):
-            super().__init__("Traffic is checked and adapted to for one class an image, but this model is multi-label.")
-            return
-        super().__init__(
-            f"The logits of this {type(unwrap(model)).__name__} are not the output of a linear layer, whose input is "
-            "what traffic is compared by. If it has one, name it fc, classifier or head, and merge any adapters."
-        )
+
+def not_linear(model: nn.Module) -> UnsupportedHeadError:
+    return UnsupportedHeadError(
+        f"The logits of this {type(unwrap(model)).__name__} are not the output of a linear layer, whose input is "
+        "what traffic is compared by. If it has one, name it fc, classifier or head, and merge any adapters."
+    )
 
 
 class Linear(NamedTuple):
@@ -43,9 +43,9 @@ class Head:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.layers = model, last_layers(model)
         if is_multilabel(unwrap(model)):
-            raise UnsupportedHeadError(model)
+            raise UnsupportedHeadError(MULTILABEL_REFUSAL)
         if not self.layers or any(layer.weight.shape[2:].numel() != 1 for layer in self.layers):
-            raise UnsupportedHeadError(model)
+            raise not_linear(model)
 
     def backbone_digest(self) -> str:
         """It stays the same when a calibrator is folded in, or when the head is fitted again."""
@@ -89,7 +89,7 @@ class Head:
     def features(self, inputs: dict[nn.Module, Tensor]) -> Tensor:
         """float32 [N, D] on the CPU. A layer that runs at each position is taken to be averaged over them."""
         if len(inputs) != len(self.layers):
-            raise UnsupportedHeadError(self.model)
+            raise not_linear(self.model)
         parts = []
         for layer in self.layers:
             values = inputs.pop(layer).float()

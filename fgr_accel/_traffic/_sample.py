@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fgr_accel._core.arrays import IGNORE, class_indices, two_columns
 from fgr_accel._core.limits import MOST_IMAGES
 from fgr_accel._core.models import evaluating, logits_of
-from fgr_accel._traffic._head import Head, UnsupportedHeadError
+from fgr_accel._traffic._head import MULTILABEL_REFUSAL, Head, not_linear
 from fgr_accel.calibrators import Calibrator
 from fgr_accel.predictions import split_batch, to_model
 
@@ -68,7 +68,7 @@ class Observer:
     def __init__(self, model: nn.Module) -> None:
         self.network, self.calibrator = split_calibrated(model)
         if self.calibrator is not None and self.calibrator.task == "multilabel":
-            raise ValueError("Traffic is checked and adapted to for one class an image, but this model is multi-label.")
+            raise ValueError(MULTILABEL_REFUSAL)
         self.head, self._checked = Head(self.network), False
 
     @torch.no_grad()
@@ -90,10 +90,10 @@ class Observer:
         """The tolerance allows for half precision."""
         linear = self.head.read()
         if features.shape != (len(logits), linear.weight.shape[1]) or len(linear.bias) != logits.shape[1]:
-            raise UnsupportedHeadError(self.network)
+            raise not_linear(self.network)
         expected = linear(features)
         if (expected - logits).abs().max() > 0.03 * expected.abs().max() + 1e-3:
-            raise UnsupportedHeadError(self.network)
+            raise not_linear(self.network)
         self._checked = True
 
 

@@ -138,8 +138,8 @@ def adapt_and_describe(
     adapted.reference = _reference_for(network, traffic, probs)
     outcome.confidence_before, outcome.confidence_after = float(traffic.confidences.mean()), float(probs.amax(1).mean())
     outcome.changed_predictions = float((probs.argmax(1) != traffic.predictions).float().mean())
-    loses_map = calibrator is not None and served is None and not _keeps_predictions(calibrator)
-    if calibrator is not None and loses_map and keep_predictions and not prior_shift:
+    only_a_temperature = keep_predictions and not prior_shift
+    if only_a_temperature and calibrator is not None and served is None and not _keeps_predictions(calibrator):
         warnings.warn(
             f"A temperature replaces the {calibrator.kind} calibrator, which is not linear and changed "
             f"{outcome.changed_predictions:.1%} of these predictions. They are the model's own again.",
