@@ -48,7 +48,7 @@ class Evaluation(NamedTuple):
         }
 
     def figures(self) -> dict[str, Any]:
-        from fgr_accel.report import risk_findings
+        from fgr_accel.report import describe_risk_level
 
         groups = {}
         for name, (*sides, averaged) in self.groups().items():
@@ -61,7 +61,7 @@ class Evaluation(NamedTuple):
                 if table.task != "multiclass" and not averaged:
                     ends = {m: table_interval(table, m)[1:] for m in shown if METRICS[m].of_risks}
                     group[f"intervals_{key}"] = {m: list(map(_or_none, pair)) for m, pair in ends.items()}
-                    group[f"finding_{key}"] = risk_findings(table)[0]
+                    group[f"finding_{key}"] = describe_risk_level(table)
             groups[name] = group | count_changes(old.prediction, new.prediction, old.label)
         return {"data": self.data, "cross_validated": self.cross_validated, "groups": groups}
 

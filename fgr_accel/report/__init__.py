@@ -12,8 +12,8 @@ from fgr_accel.report._plots import (
 )
 from fgr_accel.report._risk_summary import (
     curve_table as curve_table,
+    describe_risk_level as describe_risk_level,
     label_table as label_table,
-    risk_findings as risk_findings,
 )
 from fgr_accel.report._summary import (
     compare as compare,

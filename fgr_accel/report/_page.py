@@ -143,6 +143,8 @@ def _precision(entries: list[dict[str, Any]]) -> str | None:
 
 def _severity(entries: list[dict[str, Any]]) -> list[str]:
     graded = [entry for entry in entries if any(map(_plots.severity_of, entry["summary"].get("domains", ())))]
+    if not graded:
+        return []
     drawings = []
     for metric in ("risk_ece", "auroc") if any("risk_ece" in e["summary"] for e in graded) else ("ece", "accuracy"):
         figure = Figure(figsize=(4.8, 3.6), layout="constrained")
@@ -152,7 +154,7 @@ def _severity(entries: list[dict[str, Any]]) -> list[str]:
             _plots.draw_severity(entry["summary"]["domains"], ax, label, metric, entry["color"])
         if metric.endswith("ece"):
             ax.set_ylim(bottom=0)
-        drawings += [_embed(figure)] if graded else []
+        drawings.append(_embed(figure))
     return drawings
 
 

@@ -63,10 +63,12 @@ def label_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
 
 def risk_findings(table: Table) -> list[str]:
     """Three sentences: whether the risk is right on the whole, how well it ranks the rows, and where it is worst."""
-    return [_level(table), _ranking(table), _worst_label(table) if table.task == "multilabel" else _worst_bin(table)]
+    worst = _worst_label(table) if table.task == "multilabel" else _worst_bin(table)
+    return [describe_risk_level(table), _ranking(table), worst]
 
 
-def _level(table: Table) -> str:
+def describe_risk_level(table: Table) -> str:
+    """Whether the risk is right on the whole."""
     values = measure_table(table, ["mean_risk", "prevalence", "risk_ece"])
     risk, prevalence, gap = values["mean_risk"], values["prevalence"], table_interval(table, "risk_gap")
     subject = "The risk, over all labels," if table.task == "multilabel" else f"The risk of {table.label_names[0]}"
