@@ -29,6 +29,7 @@ FAST = [
     (WIDE, "cifar10_fast", "fgr_wide"),
     ("… without the projection", "cifar10_fast_baselines", "views_only"),
     ("… without `noise` and `low_pass`", "cifar10_fast_fewer_kinds", "fgr_wide"),
+    ("AugMix", "cifar10_fast_baselines", "augmix"),
 ]
 PACS = [
     (f"{model}: {title}", file, method)
