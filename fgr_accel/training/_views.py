@@ -65,6 +65,8 @@ class FunctionView(View):
 class PixelView(View):
     """A view that works on pixel values, so it undoes the normalisation. It is also a transform on its own."""
 
+    _range_is_checked = False  # as a transform
+
     def __init__(self, mean: float | Iterable[float] | None, std: float | Iterable[float] | None, p: float) -> None:
         super().__init__()
         if not 0 <= p <= 1:
@@ -80,6 +82,8 @@ class PixelView(View):
     def forward(self, images: Picture) -> Picture:
         """Change each image with the probability `p`.
 
+        Values outside the pixel range are clamped. It warns if its first float tensor on the CPU has many of them.
+
         Args:
             images: a PIL image, or a uint8 or float tensor [..., C, H, W] with 1 or 3 channels.
 
@@ -91,6 +95,10 @@ class PixelView(View):
             return self._change_picture(images, uniform[:, 1:]) if uniform[0, 0] < self.p else images
         self._check_shape(images)
         batch = images.reshape(math.prod(images.shape[:-3]), *images.shape[-3:])
+        if not self._range_is_checked and batch.is_floating_point() and batch.device.type == "cpu" and len(batch):
+            self._range_is_checked = True
+            if problem := self._range_problem(batch):
+                warnings.warn(problem, stacklevel=2)
         batch, _ = self._change_share(batch, self._draw(len(batch)), self.p)
         return batch.reshape(images.shape).as_subclass(type(images))
 
@@ -146,16 +154,22 @@ class PixelView(View):
             if images.is_floating_point() and values is not None and len(values) not in (1, images.shape[-3]):
                 raise ValueError(f"{name} has {len(values)} values, but the images have {images.shape[-3]} channel(s).")
 
-    def _check_range(self, images: Tensor) -> None:
-        """Refuse a batch that clamping to the pixel range would ruin. This synchronises with the device."""
-        view = type(self).__name__
+    def _range_problem(self, images: Tensor) -> str | None:
+        """Says so if clamping to the pixel range would ruin the batch. This synchronises with the device."""
         pixels = self._to_pixels(images.detach()[..., ::2, ::2], 255)
         outside = float(((pixels < -12) | (pixels > 267)).float().mean())
         if outside > 0.2:  # random erasing with noise alone puts up to a tenth of the values outside
-            raise ValueError(
-                f"The batch's range does not fit the view's mean={self.mean} and std={self.std}: {outside:.0%} of "
-                f"its values would be clamped. Give {view} the mean and std that the images are normalised with."
+            return (
+                f"The batch's range does not fit the view's mean={self.mean} and std={self.std}: {outside:.0%} of its "
+                f"values would be clamped. Give {type(self).__name__} the mean and std that the images are normalised "
+                "with."
             )
+        return None
+
+    def _check_range(self, images: Tensor) -> None:
+        view = type(self).__name__
+        if problem := self._range_problem(images):
+            raise ValueError(problem)
         if self.mean is not None and min(self.mean) > 0 and images.is_floating_point() and images.min() >= 0:
             warnings.warn(
                 f"The batch has no negative value, so it does not look normalised with mean={self.mean}. "

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -202,3 +203,17 @@ def test_under_every_host(host, view):
 def test_refusals(view, message):
     with pytest.raises((TypeError, ValueError), match=message):
         seen_by_model(view, photos(8))
+
+
+@pytest.mark.parametrize("view", [RandomPerturbation, DCTLowPass])
+def test_a_transform_warns_once_of_values_that_it_would_clamp(view):
+    normalised = (photos(32, 2) - 0.45) / 0.25
+    for wrong in (normalised, 255 * photos(32, 2)):
+        transform = view()
+        with pytest.warns(UserWarning, match="would be clamped"):
+            transform(wrong)
+        with warnings.catch_warnings(action="error"):
+            transform(wrong)
+    with warnings.catch_warnings(action="error"):
+        view(mean=0.45, std=0.25)(normalised)
+        view()(photos(32, 2))
