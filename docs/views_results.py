@@ -29,13 +29,24 @@ FAST = [
     (WIDE, "cifar10_fast", "fgr_wide"),
     ("… without the projection", "cifar10_fast_baselines", "views_only"),
     ("… without `noise` and `low_pass`", "cifar10_fast_fewer_kinds", "fgr_wide"),
+    ("The paper's FGR, γ = 5", "cifar10_fast_baselines", "fgr"),
     ("AugMix", "cifar10_fast_baselines", "augmix"),
 ]
+FULL = [(CE, 1, "cifar10_fast_full_ce"), (WIDE, 2, "cifar10_fast_full_wide")]  # with the seed of each
 PACS = [
     (f"{model}: {title}", file, method)
     for model, file in (("ResNet-18", "pacs_photo_cnn"), ("ViT-Tiny", "pacs_photo_vit"))
     for title, method in (("cross-entropy", "ce"), ("the two lines", "fgr_wide"))
 ]
+
+
+def run_lines(title: str, seed: int, calibrators: dict[str, dict]) -> list[dict]:
+    return [
+        {"title": title, "seed": seed, "calibrator": calibrator, "images": test_set.split("/")[0]}
+        | {name: 100 * metrics[name] for name in ("accuracy", "ece")}
+        for calibrator, test_sets in calibrators.items()
+        for test_set, metrics in test_sets.items()
+    ]
 
 
 def scores(rows: list[tuple[str, str, str]]) -> pd.DataFrame:
@@ -46,15 +57,7 @@ def scores(rows: list[tuple[str, str, str]]) -> pd.DataFrame:
             if run["method"] != method:
                 continue
             calibrators = {"none": run["test"], "temperature": run["test_after_temperature"], **run["post_hoc"]}
-            for calibrator, test_sets in calibrators.items():
-                for test_set, metrics in test_sets.items():
-                    line = {
-                        "title": title,
-                        "seed": run["seed"],
-                        "calibrator": calibrator,
-                        "images": test_set.split("/")[0],
-                    }
-                    lines.append(line | {name: 100 * metrics[name] for name in ("accuracy", "ece")})
+            lines += run_lines(title, run["seed"], calibrators)
     return pd.DataFrame(lines)
 
 
@@ -81,6 +84,13 @@ def accuracy_and_ece(frame: pd.DataFrame, groups: dict[str, list[str] | None]) -
     }
 
 
+def calibrated_eces(frame: pd.DataFrame) -> dict[str, pd.Series]:
+    return {
+        "… after a temperature": column(frame, "ece", None, "temperature"),
+        "… shift-aware": column(frame, "ece", None, "shift_aware"),
+    }
+
+
 def headline() -> str:
     return table(accuracy_and_ece(scores(FAST[:2]), {"Clean": ["clean"], "Shifted": None}))
 
@@ -90,8 +100,7 @@ def methods() -> str:
     return table(
         {"Seeds": frame.groupby("title", sort=False).seed.nunique().astype(str)}
         | accuracy_and_ece(frame, {"Clean": ["clean"], "Shifted": None})
-        | {"… after a temperature": column(frame, "ece", None, "temperature")}
-        | {"… shift-aware": column(frame, "ece", None, "shift_aware")}
+        | calibrated_eces(frame)
     )
 
 
@@ -99,11 +108,22 @@ def groups() -> str:
     return table(accuracy_and_ece(scores(FAST), {"Unlike:": UNLIKE, "Noise and blur:": NOISE_AND_BLUR}))
 
 
+def full() -> str:
+    """`recipes/eval_shift.py` wrote these files, with the checkpoint's temperature as its calibrator."""
+    lines = []
+    for title, seed, file in FULL:
+        run = json.loads((RESULTS / f"{file}.json").read_text(encoding="utf-8"))
+        calibrators = {"none": run["test"], "temperature": run["test_calibrated"], "shift_aware": run["shift_aware"]}
+        lines += run_lines(title, seed, calibrators)
+    frame = pd.DataFrame(lines)
+    return table(accuracy_and_ece(frame, {"Shifted": None}) | calibrated_eces(frame))
+
+
 def pacs() -> str:
     return table(accuracy_and_ece(scores(PACS), {"Clean": ["clean"], "Corrupted": None, "Other domains:": ["unseen"]}))
 
 
-TABLES = {function.__name__: function for function in (headline, methods, groups, pacs)}
+TABLES = {function.__name__: function for function in (headline, methods, groups, full, pacs)}
 
 
 def by_corruption() -> Figure:
