@@ -1,6 +1,5 @@
 """The tables and pictures about `RandomPerturbation`. Each draws on several files in results/."""
 
-import json
 from pathlib import Path
 
 import pandas as pd
@@ -9,6 +8,7 @@ from matplotlib.figure import Figure
 from sklearn.datasets import load_sample_image
 
 from fgr_accel import RandomPerturbation
+from fgr_accel._core.files import read_json
 from fgr_accel.report import markdown_table
 
 RESULTS = Path(__file__).parent.parent / "results"
@@ -53,7 +53,7 @@ def scores(rows: list[tuple[str, str, str]]) -> pd.DataFrame:
     """One line for each row of the table, seed, calibrator and test set, in percent."""
     lines = []
     for title, file, method in rows:
-        for run in json.loads((RESULTS / f"{file}.json").read_text(encoding="utf-8"))["runs"]:
+        for run in read_json(RESULTS / f"{file}.json", "results")["runs"]:
             if run["method"] != method:
                 continue
             calibrators = {"none": run["test"], "temperature": run["test_after_temperature"], **run["post_hoc"]}
@@ -112,7 +112,7 @@ def full() -> str:
     """`recipes/eval_shift.py` wrote these files, with the checkpoint's temperature as its calibrator."""
     lines = []
     for title, seed, file in FULL:
-        run = json.loads((RESULTS / f"{file}.json").read_text(encoding="utf-8"))
+        run = read_json(RESULTS / f"{file}.json", "results")
         calibrators = {"none": run["test"], "temperature": run["test_calibrated"], "shift_aware": run["shift_aware"]}
         lines += run_lines(title, seed, calibrators)
     frame = pd.DataFrame(lines)
