@@ -18,7 +18,9 @@ import numpy as np
 import torch
 from common import over_confident
 
-from fgr_accel.calibrators import apply_to, compare_calibrators, create_calibrator, fit_on
+from fgr_accel.calibrators import create_calibrator
+from fgr_accel.calibrators._auto import compare_calibrators
+from fgr_accel.calibrators._validation import apply_to, fit_on
 from fgr_accel.metrics import nll
 from fgr_accel.predictions import Predictions
 

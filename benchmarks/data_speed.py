@@ -16,9 +16,9 @@ from common import clock
 from torch.utils.data import DataLoader
 
 import fgr_accel.networks  # noqa: F401
-from fgr_accel._datasets._pipeline import Pixels, Unshifted, normalise
-from fgr_accel._datasets._splits import load_splits
 from fgr_accel.data import CORRUPTIONS, corrupt
+from fgr_accel.data._pipeline import Pixels, Unshifted, normalise
+from fgr_accel.data._splits import load_splits
 from fgr_accel.experiments import evaluate_checkpoint
 
 CIFAR = {"input_size": (3, 32, 32), "crop_pct": 1.0, "mean": (0.49, 0.48, 0.45), "std": (0.2, 0.2, 0.2)}

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fgr_accel import DCTLowPass, GradientRectifier, RandomPerturbation
 from fgr_accel.losses import DualFocalLoss, SoftECE
-from fgr_accel.report import markdown_table
+from fgr_accel.report._markdown import markdown_table
 
 BATCH = 128
 FREE = ("empty", "_unsafe_view")

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from fgr_accel.hub import Calibrated, load_calibrated, save_calibrated
     from fgr_accel.training import DCTLowPass, GradientRectifier, RandomPerturbation
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Calibrated", "DCTLowPass", "GradientRectifier", "RandomPerturbation", "load_calibrated", "save_calibrated"]
 
 

@@ -21,10 +21,11 @@ import torch
 import transformers
 from sklearn.linear_model import LogisticRegression
 
-from fgr_accel._traffic import Head, Observer
 from fgr_accel.calibrators import PseudoCal, ShiftAwareTemperature
 from fgr_accel.data import CORRUPTIONS, EXTRA_CORRUPTIONS, corrupt
 from fgr_accel.hub import Calibrated, ImageDigests, Preprocessing, load_checkpoint
+from fgr_accel.reference._head import Head
+from fgr_accel.reference._sample import Observer
 
 SHIFTED_IMAGES, SOURCE_IMAGES, REFERENCE_IMAGES, ADAPTING_IMAGES = 1000, 1300, 300, 500
 

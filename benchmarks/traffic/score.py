@@ -18,12 +18,12 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from fgr_accel._core.files import write_text
-from fgr_accel._traffic._temperature import scale_for_accuracy
 from fgr_accel.calibrators import TemperatureScaling
 from fgr_accel.decisions import AcceptThreshold, PredictionSets
 from fgr_accel.deployment import Reference, adapt, check
 from fgr_accel.hub import Calibrated
 from fgr_accel.metrics import ece
+from fgr_accel.reference._temperature import scale_for_accuracy
 
 REFERENCE, ADAPTING, LABELS, DRAWS, RESPLITS = 300, 500, 50, 3, 200
 

@@ -15,11 +15,12 @@ from accelerate import PartialState
 
 from fgr_accel._core.files import StrPath, read_json, write_json
 from fgr_accel._core.messages import encodable
-from fgr_accel._datasets import data_name, write_miniature
 from fgr_accel._papers._plan import Plan, Reproduce, slurm_shard
 from fgr_accel._papers._report import write_report
 from fgr_accel._papers._studies import STUDIES
 from fgr_accel._papers._study_jobs import Study
+from fgr_accel.data._catalogue import write_miniature
+from fgr_accel.data._tables import data_name
 from fgr_accel.experiments import (
     Config,
     SweepExperiment,

@@ -20,7 +20,7 @@ from fgr_accel._papers._gather import (
     shifted,
     unseen_domains,
 )
-from fgr_accel.calibrators import inside_cord
+from fgr_accel.calibrators._registry import inside_cord
 from fgr_accel.experiments import method_info
 
 

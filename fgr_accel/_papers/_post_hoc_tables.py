@@ -15,9 +15,10 @@ from fgr_accel._papers._gather import (
     shifted_caption,
     unseen_domains,
 )
-from fgr_accel.calibrators import inside_cord, list_calibrators
+from fgr_accel.calibrators import list_calibrators
+from fgr_accel.calibrators._registry import inside_cord
 from fgr_accel.experiments import post_hoc_baseline
-from fgr_accel.report import markdown_table
+from fgr_accel.report._markdown import markdown_table
 
 # The corruptions that are least like any of the shift-aware temperature's own perturbations.
 _UNLIKE = ("impulse_noise", "glass_blur", "zoom_blur", "snow", "frost", "pixelate")

@@ -23,7 +23,7 @@ from fgr_accel._papers._plot import sweep_figure
 from fgr_accel._papers._post_hoc_tables import comparison_tables
 from fgr_accel._papers._studies import STUDIES
 from fgr_accel.experiments import method_info
-from fgr_accel.report import markdown_table
+from fgr_accel.report._markdown import markdown_table
 
 _SHIFTED = {
     "Accuracy": "accuracy",

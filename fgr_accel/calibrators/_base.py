@@ -21,7 +21,7 @@ from fgr_accel.calibrators._fitted_rows import row_keys
 from fgr_accel.calibrators._rows import Rows
 from fgr_accel.calibrators._storage import register_kind, save_calibrator
 from fgr_accel.calibrators._tensors import as_logits, keep_top, row_blocks, two_columns
-from fgr_accel.predictions import domain_array
+from fgr_accel.predictions._predictions import domain_array
 
 # A subclass that was written for version 0.1.0 overrides the names on the right. Both spellings work.
 _FORMER_NAMES = {"fit_values": "_fit", "log_proba": "_log_proba", "affine": "_affine"}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fgr_accel.calibrators._base import Calibrator, Rows
 from fgr_accel.calibrators._tensors import beside, normalise_mapped, row_blocks, widened
-from fgr_accel.metrics import check_bins
+from fgr_accel.metrics._bins import check_bins
 
 
 class HistogramBinning(Calibrator, kind="histogram"):

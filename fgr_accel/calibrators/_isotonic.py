@@ -11,7 +11,7 @@ from fgr_accel._core.arrays import Array, Scores
 from fgr_accel.calibrators._base import Calibrator, Rows
 from fgr_accel.calibrators._temperature_solver import fit_inverse_temperature
 from fgr_accel.calibrators._tensors import beside, normalise_mapped, tiny, widened
-from fgr_accel.metrics import class_columns
+from fgr_accel.metrics._classwise import class_columns
 
 _FLOOR = 0.1  # as a share of the calibrated probability of a class that was rounded to 0
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from fgr_accel._core.arrays import Scores
+from fgr_accel._core.inference import split_batch, to_model
 from fgr_accel._core.models import logits_of
 from fgr_accel.calibrators._on_images import ImageCalibrator, NothingToFitError
 from fgr_accel.calibrators._rows import extreme_rows
 from fgr_accel.calibrators._temperature import Scaled
 from fgr_accel.calibrators._temperature_solver import fit_inverse_temperature
 from fgr_accel.calibrators._tensors import as_logits
-from fgr_accel.predictions import split_batch, to_model
 
 _ADVICE = "Shuffle the loader, and use batches of 32 images or more."
 

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from fgr_accel.calibrators._isotonic import Isotonic
 from fgr_accel.calibrators._validation import apply_to, fit_on
-from fgr_accel.metrics import Table, accuracy, by_domain, ece
+from fgr_accel.metrics import accuracy, ece
+from fgr_accel.metrics._measure import by_domain
+from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
 
 

@@ -12,8 +12,9 @@ from fgr_accel.calibrators._base import Calibrator
 from fgr_accel.calibrators._fitted_rows import matching_rows
 from fgr_accel.calibrators._on_images import logits_are_not_enough
 from fgr_accel.calibrators._tensors import fold_numbers
-from fgr_accel.metrics import scores_of
+from fgr_accel.metrics._table import scores_of
 from fgr_accel.predictions import Predictions
+from fgr_accel.predictions._collect import as_task_logits
 
 
 def fit_on(calibrator: Calibrator, predictions: Predictions) -> Calibrator:
@@ -94,10 +95,8 @@ def full_scores(predictions: Predictions) -> tuple[Tensor, bool]:
 
 def with_logits(predictions: Predictions, log_probs: Tensor) -> Predictions:
     """The same rows with a calibrator's output as their scores."""
-    if predictions.task == "multilabel":
-        log_probs = log_probs - (-log_probs.expm1()).log()
     rows: dict[str, Any] = {name: getattr(predictions, name) for name in ("labels", "domains", "classes", "task")}
-    return Predictions(logits=log_probs, **rows)
+    return Predictions(logits=as_task_logits(log_probs, predictions.task), **rows)
 
 
 def _require_same_task(calibrator: Calibrator, predictions: Predictions) -> None:

@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.set_defaults(imports=[], shares_work=lambda _: False)
     add_commands(parser.add_subparsers(required=True, metavar="COMMAND", dest="command"))
     arguments = parser.parse_args(argv)
-    from fgr_accel.cli._processes import Processes  # it imports torch
+    from fgr_accel._core.processes import Processes  # it imports torch
 
     # A launched script that calls this function does not thereby share the command among its processes.
     arguments.processes = Processes.of_launcher() if argv is None else Processes()

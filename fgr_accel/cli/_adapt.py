@@ -10,8 +10,10 @@ from fgr_accel.cli._opening import base_model_of, check_out, is_in_place, say_wr
 from fgr_accel.cli._prior_shift import describe_shares
 from fgr_accel.cli._runner import running
 from fgr_accel.cli._traffic_job import TrafficJob
-from fgr_accel.deployment import adapt_and_describe
-from fgr_accel.hub import Contents, ImageDigests, pair, write_checkpoint
+from fgr_accel.deployment._adapt import adapt_and_describe
+from fgr_accel.hub import ImageDigests
+from fgr_accel.hub._pairing import pair
+from fgr_accel.hub._save import Contents, write_checkpoint
 
 _FOUND = {
     "unchanged": "The traffic is unchanged.",

@@ -51,7 +51,7 @@ class Answers:
 
 
 def print_answers(batches: Iterable[Answers], classes: Sequence[str], top: int, *, as_json: bool) -> None:
-    from fgr_accel.report import printable
+    from fgr_accel.report._markdown import printable
 
     for answers in batches:
         probs = answers.log_probs.exp()

@@ -7,22 +7,17 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fgr_accel.calibrators import (
-    FILE_NAME,
-    Calibrator,
-    CalibratorInfo,
-    Comparison,
-    calibrator_info,
-    compare_calibrators,
-    list_calibrators,
-)
+from fgr_accel.calibrators import Calibrator, list_calibrators
+from fgr_accel.calibrators._auto import Comparison, compare_calibrators
+from fgr_accel.calibrators._registry import CalibratorInfo, calibrator_info
+from fgr_accel.calibrators._storage import FILE_NAME
 from fgr_accel.cli._calibrate_labels import fit_labels
 from fgr_accel.cli._calibrate_on_images import fit_on_images
 from fgr_accel.cli._checkpoint import Job
 from fgr_accel.cli._predictions_file import load_predictions, refuse_file_flags
 from fgr_accel.cli._prior_shift import check_prior_flags, fit_prior_shift, unlabelled_scores
 from fgr_accel.cli._runner import running
-from fgr_accel.hub import Evaluation, results_table
+from fgr_accel.hub._card_metrics import Evaluation, results_table
 from fgr_accel.predictions import Predictions
 
 # From this many scores on, the progress bar is shown even where the output is not a terminal.
@@ -89,7 +84,8 @@ def _fit(
     predictions: Predictions, method: CalibratorInfo | None, arguments: Namespace, data: str, unlabelled: Tensor | None
 ) -> tuple[Calibrator, Evaluation | None]:
     """The calibrator, fitted on all rows, and how it does on rows that it did not see."""
-    from fgr_accel.report import describe_changes, printable
+    from fgr_accel.report._markdown import printable
+    from fgr_accel.report._summary import describe_changes
 
     if predictions.task == "multilabel":
         return fit_labels(predictions, arguments, data)
@@ -137,7 +133,7 @@ def _fit(
 
 
 def _candidates_table(comparison: Comparison) -> str:
-    from fgr_accel.report import markdown_table
+    from fgr_accel.report._markdown import markdown_table
 
     rows = []
     for trial in comparison.trials:

@@ -3,8 +3,9 @@
 import warnings
 from argparse import Namespace
 
-from fgr_accel.calibrators import Calibrator, PlattScaling, cross_validate, fit_on
-from fgr_accel.hub import Evaluation, results_table
+from fgr_accel.calibrators import Calibrator, PlattScaling, cross_validate
+from fgr_accel.calibrators._validation import fit_on
+from fgr_accel.hub._card_metrics import Evaluation, results_table
 from fgr_accel.predictions import Predictions
 
 
@@ -18,7 +19,7 @@ def require_multilabel_method(arguments: Namespace) -> None:
 
 def fit_labels(predictions: Predictions, arguments: Namespace, data: str) -> tuple[Calibrator, Evaluation]:
     """The calibrator, fitted on all rows, and how it does on rows that it did not see."""
-    from fgr_accel.report import printable
+    from fgr_accel.report._markdown import printable
 
     require_multilabel_method(arguments)
     calibrator = PlattScaling("multilabel")

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fgr_accel._core.inference import split_batch, to_model
 from fgr_accel._core.models import evaluating
-from fgr_accel.calibrators import Calibrator, CalibratorInfo
+from fgr_accel.calibrators import Calibrator
+from fgr_accel.calibrators._registry import CalibratorInfo
 from fgr_accel.data import corrupt
-from fgr_accel.hub import Evaluation, results_table
-from fgr_accel.predictions import Predictions, split_batch, to_model
+from fgr_accel.hub._card_metrics import Evaluation, results_table
+from fgr_accel.predictions import Predictions
 
 # A method that uses labels is measured on a fifth of the images, within these bounds.
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 25, 500

@@ -12,13 +12,14 @@ from typing import Any
 from fgr_accel._core.files import atomic, stamp
 from fgr_accel.cli._runner import running
 from fgr_accel.cli._traffic_job import TrafficJob
-from fgr_accel.deployment import Verdict, check, write_verdict_page
+from fgr_accel.deployment import Verdict, check
+from fgr_accel.deployment._page import write_verdict_page
 
 _STATUS = {"unchanged": 0, "class_shares": 3, "images": 4}
 
 
 def run(arguments: Namespace) -> None:
-    from fgr_accel.report import printable
+    from fgr_accel.report._markdown import printable
 
     if arguments.html is not None and Path(arguments.html).suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--html must end in .html, so that no other file is replaced; got {arguments.html}.")

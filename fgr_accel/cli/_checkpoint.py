@@ -9,23 +9,22 @@ import torch
 from torch import Tensor
 
 from fgr_accel._core.arrays import two_columns
+from fgr_accel._core.inference import to_model
 from fgr_accel._core.models import logits_of, weights_digest
-from fgr_accel._traffic import (
-    FEWEST_FOR_REFERENCE,
-    MOST_IMAGES,
-    Observer,
-    Reference,
-    Sample,
-    UnsupportedHeadError,
-    reference_of,
-)
-from fgr_accel.calibrators import Calibrator, CalibratorInfo
+from fgr_accel.calibrators import Calibrator
+from fgr_accel.calibrators._registry import CalibratorInfo
 from fgr_accel.cli._calibrate_labels import require_multilabel_method
 from fgr_accel.cli._images import HeldOutImages
 from fgr_accel.cli._opening import base_model_of, check_out, open_checkpoint, say_written
 from fgr_accel.cli._runner import Loader, Runner
-from fgr_accel.hub import Contents, Evaluation, ImageDigests, pair, refuse_folded, write_checkpoint
-from fgr_accel.predictions import Predictions, to_model
+from fgr_accel.hub import ImageDigests
+from fgr_accel.hub._card_metrics import Evaluation
+from fgr_accel.hub._pairing import pair, refuse_folded
+from fgr_accel.hub._save import Contents, write_checkpoint
+from fgr_accel.predictions import Predictions
+from fgr_accel.reference._head import UnsupportedHeadError
+from fgr_accel.reference._reference import FEWEST_FOR_REFERENCE, Reference, reference_of
+from fgr_accel.reference._sample import MOST_IMAGES, Observer, Sample
 
 
 class Job:

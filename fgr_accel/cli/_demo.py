@@ -17,7 +17,8 @@ from fgr_accel.data import corrupt
 from fgr_accel.deployment import Reference, adapt, check
 from fgr_accel.metrics import measure
 from fgr_accel.predictions import Predictions, collect
-from fgr_accel.report import markdown_table, write_report
+from fgr_accel.report import write_report
+from fgr_accel.report._markdown import markdown_table
 
 _SIDE, _EPOCHS, _BATCH = 24, 40, 50
 _SPLITS = (700, 300, 797)  # to train, to calibrate, to test

@@ -3,7 +3,8 @@
 from argparse import Namespace
 from pathlib import Path
 
-from fgr_accel.hub import export_onnx, load_calibrated
+from fgr_accel.hub import load_calibrated
+from fgr_accel.hub._onnx import export_onnx
 
 
 def run(arguments: Namespace) -> None:

@@ -13,9 +13,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from fgr_accel._core.arrays import Array
-from fgr_accel._core.image_files import image_files
-from fgr_accel._core.rgb import IMAGE_ERRORS
 from fgr_accel.cli._runner import Runner
+from fgr_accel.data._image_files import image_files
+from fgr_accel.data._rgb import IMAGE_ERRORS
 from fgr_accel.hub import ImageDigests, Preprocessing
 
 

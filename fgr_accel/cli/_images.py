@@ -13,9 +13,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from fgr_accel._core.arrays import Array
-from fgr_accel._core.image_files import image_files
 from fgr_accel.cli._runner import Loader, Runner
-from fgr_accel.hub import PROCESSOR, Checkpoint, Preprocessing
+from fgr_accel.data._image_files import image_files
+from fgr_accel.hub import Checkpoint, Preprocessing
+from fgr_accel.hub._layout import PROCESSOR
 
 T = TypeVar("T")
 
@@ -94,19 +95,22 @@ class HeldOutImages:
         print(text, file=sys.stderr if self._flags.get("json") else sys.stdout)
 
     def _open(self, data: str, splits: Sequence[str], labelled: bool) -> Any:
-        from fgr_accel import _datasets  # it imports the datasets library
+        from fgr_accel.data._classes import renumber_labels
+        from fgr_accel.data._folders import unlabelled_images
+        from fgr_accel.data._multilabel import load_multilabel
+        from fgr_accel.data._tables import data_name, has_parquet, load_labelled
 
-        self.name, folder, split = _datasets.data_name(data), Path(data).expanduser(), self._flags.get("split")
-        if not labelled and split is None and not _datasets.has_parquet(folder) and (files := image_files(folder)):
+        self.name, folder, split = data_name(data), Path(data).expanduser(), self._flags.get("split")
+        if not labelled and split is None and not has_parquet(folder) and (files := image_files(folder)):
             self._say_if_unrecorded("train")
-            return _datasets.unlabelled_images(files)
+            return unlabelled_images(files)
         image, label, domain = (self._flags.get(f"{kind}_column") for kind in ("image", "label", "domain"))
         multilabel = labelled and self._checkpoint.task == "multilabel"
         if multilabel:
             names = self.class_names or [str(index) for index in range(self._checkpoint.num_classes or 0)]
-            parts = _datasets.load_multilabel(data, image, label, domain, names)
+            parts = load_multilabel(data, image, label, domain, names)
         else:
-            parts, names = _datasets.load_labelled(data, image, label, domain, labelled=labelled)
+            parts, names = load_labelled(data, image, label, domain, labelled=labelled)
         split = split or next((name for name in (parts if len(parts) == 1 else splits) if name in parts), splits[0])
         if split not in parts:
             raise ValueError(
@@ -117,7 +121,7 @@ class HeldOutImages:
         if len(parts) > 1:
             self.name += f" ({split})"
         if labelled and not multilabel:
-            match = _datasets.renumber_labels(
+            match = renumber_labels(
                 data,
                 [parts[split]],
                 names,

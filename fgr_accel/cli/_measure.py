@@ -9,10 +9,21 @@ from fgr_accel.cli._scoring import load_sources
 
 
 def run(arguments: Namespace) -> None:
-    from fgr_accel import report
     from fgr_accel._core.files import stamp
-    from fgr_accel.metrics import Table
-    from fgr_accel.predictions import binary_if_two_classes
+    from fgr_accel.metrics._table import Table
+    from fgr_accel.predictions._predictions import binary_if_two_classes
+    from fgr_accel.report._findings import findings
+    from fgr_accel.report._markdown import markdown_table, printable
+    from fgr_accel.report._risk_summary import curve_table, label_table
+    from fgr_accel.report._summary import (
+        compare,
+        describe_changes,
+        difference_table,
+        domain_table,
+        metric_table,
+        summarise,
+        verdict,
+    )
 
     sources = [source for source in (arguments.predictions, arguments.against) if source is not None]
     predictions, *others = (scored.served for scored in load_sources(sources, arguments, quiet=arguments.json))
@@ -26,8 +37,8 @@ def run(arguments: Namespace) -> None:
         (baseline,) = others
         baseline_table = Table.of(baseline, arguments.bins)
         baseline_table.warn_if_near_chance()
-        comparison = report.compare(table, baseline_table) | {"reading": baseline.reading}
-    summary = report.summarise(predictions, table) | {"reading": predictions.reading}
+        comparison = compare(table, baseline_table) | {"reading": baseline.reading}
+    summary = summarise(predictions, table) | {"reading": predictions.reading}
     if arguments.json:
         if comparison is not None:
             summary["against"] = comparison
@@ -35,20 +46,20 @@ def run(arguments: Namespace) -> None:
         return
     parts = []
     if table.task != "multiclass":
-        details = report.label_table(summary) if table.task == "multilabel" else report.curve_table(summary)
-        parts += ["\n".join(map(report.printable, report.findings(table, summary))), report.markdown_table(*details)]
-        parts.append(report.markdown_table(*report.metric_table(summary, of_risks=True)))
+        details = label_table(summary) if table.task == "multilabel" else curve_table(summary)
+        parts += ["\n".join(map(printable, findings(table, summary))), markdown_table(*details)]
+        parts.append(markdown_table(*metric_table(summary, of_risks=True)))
     if table.task == "binary":
         parts.append("The rest is about the top class alone, whose errors can be small while the risk is far off.")
     if table.task != "multilabel":
-        parts += [report.markdown_table(*report.metric_table(summary)), report.verdict(summary)]
+        parts += [markdown_table(*metric_table(summary)), verdict(summary)]
     if summary.get("nll") == math.inf:
         parts.append("The NLL is infinite because some true class has a probability of 0, perhaps from rounding.")
     if "domains" in summary:
-        parts.append(report.markdown_table(*report.domain_table(summary)))
+        parts.append(markdown_table(*domain_table(summary)))
     if comparison is not None:
         parts.append(f"{arguments.predictions} minus {arguments.against}:")
-        parts += [report.markdown_table(*report.difference_table(comparison)), report.describe_changes(comparison)]
+        parts += [markdown_table(*difference_table(comparison)), describe_changes(comparison)]
     print(*parts, sep="\n\n")
 
 

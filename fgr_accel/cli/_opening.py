@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from fgr_accel._core.classes import read_class_names
-from fgr_accel._core.folders import restore_if_interrupted
 from fgr_accel._core.tasks import mark_multilabel
-from fgr_accel.calibrators import FILE_NAME
+from fgr_accel.calibrators._storage import FILE_NAME
 from fgr_accel.cli._images import preprocessing_for
 from fgr_accel.cli._runner import Runner
-from fgr_accel.hub import CONFIG, WEIGHTS, Checkpoint, library_of, load_checkpoint, served_model
+from fgr_accel.hub import Checkpoint, load_checkpoint
+from fgr_accel.hub._calibrated import served_model
+from fgr_accel.hub._folders import restore_if_interrupted
+from fgr_accel.hub._layout import CONFIG, WEIGHTS
+from fgr_accel.hub._model_libraries import library_of
 
 
 def open_checkpoint(source: str, arguments: Namespace) -> Checkpoint:

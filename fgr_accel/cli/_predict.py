@@ -9,14 +9,17 @@ from typing import Any
 import torch
 
 from fgr_accel._core.classes import fold_case
-from fgr_accel.calibrators import apply_to, full_scores, load_calibrator
+from fgr_accel._core.inference import to_model
+from fgr_accel.calibrators import load_calibrator
+from fgr_accel.calibrators._validation import apply_to, full_scores
 from fgr_accel.cli._answers import Answers, print_answers, write_answers
 from fgr_accel.cli._commands import names_a_calibrator
 from fgr_accel.cli._files import Loaded, files_at, load_image, skipped_files
 from fgr_accel.cli._predictions_file import load_predictions, refuse_file_flags
 from fgr_accel.cli._runner import Runner, running
-from fgr_accel.hub import Calibrated, load_calibrated, takes_text
-from fgr_accel.predictions import Predictions, to_model
+from fgr_accel.hub import Calibrated, load_calibrated
+from fgr_accel.hub._text import takes_text
+from fgr_accel.predictions import Predictions
 
 
 def run(arguments: Namespace) -> None:

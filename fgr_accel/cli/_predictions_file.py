@@ -12,7 +12,7 @@ def load_predictions(
 ) -> "Predictions":
     """Read a file as the flags say and, unless `quiet`, print the reading that was taken."""
     from fgr_accel.predictions import Predictions
-    from fgr_accel.report import printable
+    from fgr_accel.report._markdown import printable
 
     classes = arguments.classes
     if classes is not None and len(classes) == 1:

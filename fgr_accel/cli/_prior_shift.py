@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from fgr_accel._core.classes import match_classes
-from fgr_accel.calibrators import Calibrator, PriorShift, full_scores
+from fgr_accel.calibrators import Calibrator, PriorShift
+from fgr_accel.calibrators._validation import full_scores
 from fgr_accel.cli._predictions_file import load_predictions
 from fgr_accel.predictions import Predictions
 
@@ -43,7 +44,7 @@ def unlabelled_scores(arguments: Namespace, labelled: Predictions) -> Tensor:
 
 
 def fit_prior_shift(predictions: Predictions, prevalence: Any, unlabelled: Tensor | None) -> Calibrator:
-    from fgr_accel.report import printable
+    from fgr_accel.report._markdown import printable
 
     scores, from_logits = full_scores(predictions)
     calibrator = PriorShift(prevalence).fit(scores, predictions.labels, from_logits=from_logits, unlabelled=unlabelled)

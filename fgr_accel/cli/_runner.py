@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fgr_accel._core.processes import Processes
 from fgr_accel.cli._flags import MOST_WORKERS
-from fgr_accel.cli._processes import Processes
 
 T = TypeVar("T")
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fgr_accel.calibrators import with_logits
+from fgr_accel._core.inference import to_model
+from fgr_accel.calibrators._validation import with_logits
 from fgr_accel.cli._images import HeldOutImages
 from fgr_accel.cli._opening import open_served
 from fgr_accel.cli._predictions_file import load_predictions, refuse_file_flags
 from fgr_accel.cli._runner import running
-from fgr_accel.predictions import Predictions, to_model
+from fgr_accel.predictions import Predictions
 
 
 class Scored(NamedTuple):

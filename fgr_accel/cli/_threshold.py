@@ -9,8 +9,11 @@ from fgr_accel.cli._images import HeldOutImages
 from fgr_accel.cli._opening import base_model_of, check_out, open_served
 from fgr_accel.cli._runner import running
 from fgr_accel.cli._scoring import score
-from fgr_accel.decisions import AcceptThreshold, Decision, PredictionSets
-from fgr_accel.hub import Checkpoint, Contents, pair, write_checkpoint
+from fgr_accel.decisions import AcceptThreshold, PredictionSets
+from fgr_accel.decisions._base import Decision
+from fgr_accel.hub import Checkpoint
+from fgr_accel.hub._pairing import pair
+from fgr_accel.hub._save import Contents, write_checkpoint
 
 
 def run(arguments: Namespace) -> None:

@@ -2,12 +2,13 @@
 
 from argparse import Namespace
 
-from fgr_accel._traffic import MOST_IMAGES, Head
 from fgr_accel.cli._files import Traffic
 from fgr_accel.cli._images import HeldOutImages
 from fgr_accel.cli._opening import open_served
 from fgr_accel.cli._runner import Loader, Runner
 from fgr_accel.deployment import Reference
+from fgr_accel.reference._head import Head
+from fgr_accel.reference._sample import MOST_IMAGES
 
 
 class TrafficJob:

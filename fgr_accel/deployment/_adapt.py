@@ -9,23 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from fgr_accel._core.inference import split_calibrated
 from fgr_accel._core.models import unwrap
-from fgr_accel._traffic import (
-    Adaptation,
-    Change,
-    ChangeKind,
-    Head,
-    Linear,
-    Reference,
-    Sample,
-    adapt_head,
-    find_change,
-    reference_of,
-    split_calibrated,
-)
-from fgr_accel.calibrators import Calibrator, PriorShift, TemperatureScaling, estimate_shares
+from fgr_accel.calibrators import Calibrator, PriorShift, TemperatureScaling
+from fgr_accel.calibrators._prior_shift import estimate_shares
+from fgr_accel.deployment._change import Change, ChangeKind, find_change
 from fgr_accel.deployment._inputs import labelled_sample, traffic_sample
-from fgr_accel.hub import Calibrated, folded_weights, mark_folded
+from fgr_accel.deployment._refit import Adaptation, adapt_head
+from fgr_accel.hub import Calibrated
+from fgr_accel.hub._model_libraries import folded_weights, mark_folded
+from fgr_accel.reference._head import Head, Linear
+from fgr_accel.reference._reference import Reference, reference_of
+from fgr_accel.reference._sample import Sample
 
 
 def adapt(

@@ -6,9 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from fgr_accel._traffic import ChangeKind, Reference, Sample, class_probabilities, find_change
+from fgr_accel.deployment._change import ChangeKind, find_change
+from fgr_accel.deployment._estimate import class_probabilities
 from fgr_accel.deployment._inputs import GOOD_COUNT, labelled_sample, traffic_sample
 from fgr_accel.metrics import Interval
+from fgr_accel.reference._reference import Reference
+from fgr_accel.reference._sample import Sample
 
 _TO_LABEL, _MOST_UNUSUAL = 50, 24
 _HEADLINES = {

@@ -6,7 +6,9 @@ from typing import Any
 from torch import nn
 
 from fgr_accel._core.classes import warn_if_near_chance
-from fgr_accel._traffic import Change, Reference, Sample, is_other_traffic, observe
+from fgr_accel.deployment._change import Change, is_other_traffic
+from fgr_accel.reference._reference import Reference
+from fgr_accel.reference._sample import Sample, observe
 
 FEWEST_IMAGES, FEWEST_LABELS = 50, 10
 GOOD_COUNT = 300  # of images, in the traffic and in the reference, from which estimates are steady

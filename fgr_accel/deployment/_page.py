@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 from fgr_accel._core.files import StrPath, write_text
-from fgr_accel._core.rgb import to_rgb
+from fgr_accel.data._rgb import to_rgb
 from fgr_accel.deployment._check import Verdict
 
 _THUMBNAIL, _MOST_CLASSES = 160, 12

@@ -7,15 +7,15 @@ import timm.optim
 import torch
 from torch import nn
 
+from fgr_accel._core.inference import to_model
 from fgr_accel._core.models import evaluating
-from fgr_accel._datasets import normalise
-from fgr_accel.calibrators import CalibratorInfo
+from fgr_accel.calibrators._registry import CalibratorInfo
 from fgr_accel.data import DomainBatchSampler
+from fgr_accel.data._pipeline import normalise
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._penalties import PENALTIES
 from fgr_accel.experiments._post_hoc_methods import post_hoc_method
 from fgr_accel.experiments._task import Task
-from fgr_accel.predictions import to_model
 
 
 def calibrators_of(config: Config) -> list[CalibratorInfo]:

@@ -260,7 +260,7 @@ class Config(pydantic.BaseModel):
     @pydantic.field_validator("calibrator")
     @classmethod
     def _known_calibrator(cls, name: str) -> str:
-        from fgr_accel.calibrators import calibrator_info
+        from fgr_accel.calibrators._registry import calibrator_info
 
         calibrator_info(name)
         return name
@@ -306,7 +306,7 @@ class Config(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="after")
     def _check_scoring(self) -> "Config":
-        from fgr_accel._core.image_files import image_files
+        from fgr_accel.data._image_files import image_files
         from fgr_accel.experiments._post_hoc_methods import post_hoc_method
 
         if self.frost is not None and not image_files(Path(self.frost)):

@@ -20,7 +20,8 @@ from fgr_accel.experiments._provenance import device_name, hardware
 from fgr_accel.experiments._results import reliability_figure, results_table
 from fgr_accel.experiments._task import Scores
 from fgr_accel.experiments._tasks import new_accelerator, task_class
-from fgr_accel.hub import check_push, push_to_hub
+from fgr_accel.hub import push_to_hub
+from fgr_accel.hub._remote import check_push
 
 Run = tuple[str, int]  # a method and a seed
 

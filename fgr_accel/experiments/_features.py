@@ -14,9 +14,9 @@ from tqdm.auto import tqdm
 
 from fgr_accel._core.files import check_stamp, read_tensors, write_tensors
 from fgr_accel._core.models import find_head, on_head_input, weights_digest
-from fgr_accel._core.preprocessing import Preprocessing, pixels_of
-from fgr_accel._datasets import Pixels, normalise
-from fgr_accel.calibrators import find_layers, observe
+from fgr_accel.calibrators._shift._layers import find_layers, observe
+from fgr_accel.data._pipeline import Pixels, normalise
+from fgr_accel.data._preprocessing import Preprocessing, pixels_of
 from fgr_accel.experiments._identity import digest
 from fgr_accel.training import DCTLowPass
 

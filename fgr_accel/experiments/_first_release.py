@@ -8,12 +8,12 @@ import timm.data
 import torch
 
 from fgr_accel._core.classes import ClassMatch
-from fgr_accel._core.preprocessing import Preprocessing, complete_data_config
-from fgr_accel._datasets import Images
+from fgr_accel.data._images import Images
+from fgr_accel.data._preprocessing import Preprocessing, complete_data_config
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._identity import DEEP_IMAGES, PREPROCESSING, changed_settings, digest
 from fgr_accel.experiments._model import requested_preprocessing
-from fgr_accel.hub import is_transformers, preprocessing_of
+from fgr_accel.hub._model_libraries import is_transformers, preprocessing_of
 
 _REASONS = {
     PREPROCESSING: "did not use the model's own preprocessing",

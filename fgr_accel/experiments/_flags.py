@@ -96,7 +96,7 @@ def add_flags(
 
 def refuse_unasked_code(stored: Mapping[str, Any], flags: Collection[str], modules: Collection[str]) -> None:
     """A config file may be a stranger's, so a module that it names is imported only if `--import` names it too."""
-    from fgr_accel.calibrators import inside_cord
+    from fgr_accel.calibrators._registry import inside_cord
 
     for key, value in stored.items():
         if isinstance(value, dict):

@@ -12,7 +12,7 @@ import filelock
 import yaml
 
 from fgr_accel._core.files import read_json, stamp, write_json, write_text
-from fgr_accel._datasets import data_name
+from fgr_accel.data._tables import data_name
 from fgr_accel.experiments._checks import calibrators_of
 from fgr_accel.experiments._first_release import is_from_first_release
 from fgr_accel.experiments._identity import (

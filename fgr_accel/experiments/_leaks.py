@@ -7,7 +7,7 @@ import numpy as np
 from accelerate.utils import gather_object
 
 from fgr_accel._core.arrays import Array
-from fgr_accel._datasets import Images
+from fgr_accel.data._images import Images
 
 
 class SplitDigests:

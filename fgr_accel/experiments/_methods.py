@@ -9,7 +9,7 @@ from torch import nn
 
 from fgr_accel import losses
 from fgr_accel._core.plugins import is_plugin_name
-from fgr_accel._datasets import AugMixViews
+from fgr_accel.data._pipeline import AugMixViews
 from fgr_accel.experiments import _objectives
 from fgr_accel.experiments._method_info import FGR_KEYS as FGR_KEYS, Method, Setting, View, fraction, number, switch
 from fgr_accel.experiments._objectives import cross_entropy, dual_focal, dual_focal_with, of_loss, without_projection

@@ -9,19 +9,14 @@ from torch import nn
 
 import fgr_accel.networks  # noqa: F401
 from fgr_accel._core.classes import read_class_names
-from fgr_accel._core.digests import ImageDigests, read_digests
 from fgr_accel._core.models import find_head
-from fgr_accel._core.preprocessing import Preprocessing, processor_for
+from fgr_accel.data._digests import ImageDigests, read_digests
+from fgr_accel.data._preprocessing import Preprocessing, processor_for
 from fgr_accel.experiments._config import Config
-from fgr_accel.hub import (
-    DIGESTS,
-    PROCESSOR,
-    Checkpoint,
-    UnnamedArchitectureError,
-    is_transformers,
-    load_checkpoint,
-    preprocessing_of,
-)
+from fgr_accel.hub import Checkpoint, load_checkpoint
+from fgr_accel.hub._layout import DIGESTS, PROCESSOR
+from fgr_accel.hub._model_libraries import is_transformers, preprocessing_of
+from fgr_accel.hub._weights_file import UnnamedArchitectureError
 
 TRANSFORMERS, _LOCAL_TIMM = "transformers:", "local-dir:"
 

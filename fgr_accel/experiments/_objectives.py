@@ -14,7 +14,8 @@ from torch.nn import functional as F
 
 from fgr_accel import losses
 from fgr_accel._core.plugins import load_plugin
-from fgr_accel.training import Rule, WeightedSum
+from fgr_accel.training import WeightedSum
+from fgr_accel.training._rules import Rule
 
 
 @dataclass

@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fgr_accel._core.inference import to_model
 from fgr_accel._core.models import evaluating, on_head_input
-from fgr_accel._datasets import Pixels, normalise
-from fgr_accel.calibrators import Calibrator, CalibratorInfo, NothingToFitError, TemperatureScaling, fit_on
+from fgr_accel.calibrators import Calibrator, TemperatureScaling
+from fgr_accel.calibrators._on_images import NothingToFitError
+from fgr_accel.calibrators._registry import CalibratorInfo
+from fgr_accel.calibrators._validation import fit_on
+from fgr_accel.data._pipeline import Pixels, normalise
 from fgr_accel.experiments._batches import scoring_batches
 from fgr_accel.experiments._importance import importance_weights
 from fgr_accel.experiments._post_hoc_methods import post_hoc_method
 from fgr_accel.experiments._predict import predict
 from fgr_accel.experiments._task import Task, TestSet
-from fgr_accel.predictions import to_model
 
 _UNLABELLED_IMAGES = 2048  # of each set, for the methods that look at it without its labels
 Batches = Iterator[tuple[Tensor, Tensor]]

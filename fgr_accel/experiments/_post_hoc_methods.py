@@ -8,15 +8,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fgr_accel._core.plugins import is_plugin_name
-from fgr_accel.calibrators import (
-    Calibrator,
-    CalibratorInfo,
-    PseudoCal,
-    TemperatureScaling,
-    calibrator_info,
-    inside_cord,
-    list_calibrators,
-)
+from fgr_accel.calibrators import Calibrator, PseudoCal, TemperatureScaling, list_calibrators
+from fgr_accel.calibrators._registry import CalibratorInfo, calibrator_info, inside_cord
 from fgr_accel.experiments import _importance
 
 if TYPE_CHECKING:

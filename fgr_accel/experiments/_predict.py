@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fgr_accel._core.inference import to_model
 from fgr_accel._core.models import evaluating
-from fgr_accel._datasets import normalise
 from fgr_accel.calibrators import CalibratedOutput, Calibrator
+from fgr_accel.data._pipeline import normalise
 from fgr_accel.experiments._batches import scoring_batches
 from fgr_accel.experiments._task import Task, TestSet
-from fgr_accel.predictions import Predictions, collect, to_model
+from fgr_accel.predictions import Predictions, collect
 
 
 def predict(task: Task, model: nn.Module, test_set: TestSet) -> Any:

@@ -13,9 +13,11 @@ from fgr_accel.experiments._methods import method_info
 from fgr_accel.experiments._post_hoc_methods import post_hoc_title
 from fgr_accel.experiments._scoring import UNCALIBRATED, kind_of_images
 from fgr_accel.experiments._task import CLEAN, UNSEEN
-from fgr_accel.metrics import METRICS
+from fgr_accel.metrics._registry import METRICS
 from fgr_accel.predictions import Predictions
-from fgr_accel.report import diagram_bins, markdown_table, plot_reliability
+from fgr_accel.report import plot_reliability
+from fgr_accel.report._markdown import markdown_table
+from fgr_accel.report._plots import diagram_bins
 
 # The scale and the decimals in tables of what a run records besides the metrics of the registry.
 _OTHER_METRICS = {"tpcr": (100, 2), "worst_group": (100, 1), "macro_f1": (100, 1), "pearson": (100, 1), "mse": (1, 3)}

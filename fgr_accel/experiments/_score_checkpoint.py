@@ -9,7 +9,8 @@ import torch
 
 from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel._core.files import write_json
-from fgr_accel.calibrators import Calibrator, calibrator_info
+from fgr_accel.calibrators import Calibrator
+from fgr_accel.calibrators._registry import calibrator_info
 from fgr_accel.data import CORRUPTIONS
 from fgr_accel.experiments import _flags
 from fgr_accel.experiments._checks import check_calibrators, check_domains

@@ -16,7 +16,10 @@ from fgr_accel.experiments._post_hoc import Fitter
 from fgr_accel.experiments._post_hoc_methods import post_hoc_method
 from fgr_accel.experiments._predict import as_predictions, predict, run_calibrator
 from fgr_accel.experiments._task import CLEAN, UNSEEN, TestSet
-from fgr_accel.metrics import Table, measure, recorded_metrics, table_interval, tpcr
+from fgr_accel.metrics import measure, tpcr
+from fgr_accel.metrics._intervals import table_interval
+from fgr_accel.metrics._registry import recorded_metrics
+from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
 
 UNCALIBRATED = "none"

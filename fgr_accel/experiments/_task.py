@@ -9,7 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from fgr_accel._core.messages import encodable
-from fgr_accel._datasets import BENCHMARKS, RandomShift
+from fgr_accel.data._augmentation import RandomShift
+from fgr_accel.data._benchmarks import BENCHMARKS
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._first_release import Faults
 from fgr_accel.experiments._method_info import Method

@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from fgr_accel._traffic import Head, Reference
-from fgr_accel.decisions import AcceptThreshold, Decision, PredictionSets
+from fgr_accel.decisions import AcceptThreshold, PredictionSets
+from fgr_accel.decisions._base import Decision
 from fgr_accel.hub._layout import ACCEPT, REFERENCE, SETS
+from fgr_accel.reference._head import Head
+from fgr_accel.reference._reference import Reference
 
 DECISION_FILES: dict[type[Decision], str] = {AcceptThreshold: ACCEPT, PredictionSets: SETS}
 

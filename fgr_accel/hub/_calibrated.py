@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._core.digests import ImageDigests, read_digests
 from fgr_accel._core.files import StrPath
-from fgr_accel._core.preprocessing import Preprocessing
-from fgr_accel._traffic import Reference
-from fgr_accel.calibrators import Calibrator, Folded, create_calibrator, load_calibrator
+from fgr_accel.calibrators import Calibrator, create_calibrator, load_calibrator
+from fgr_accel.calibrators._base import Folded
+from fgr_accel.data._digests import ImageDigests, read_digests
+from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.decisions import AcceptThreshold, PredictionSets
 from fgr_accel.hub._attachments import stored_decisions, stored_reference
 from fgr_accel.hub._card_metrics import subject
@@ -24,6 +24,7 @@ from fgr_accel.hub._pairing import pair
 from fgr_accel.hub._remote import locate, push_to_hub
 from fgr_accel.hub._save import Contents, write_checkpoint
 from fgr_accel.hub._text import tokenizer_of
+from fgr_accel.reference._reference import Reference
 
 
 class Calibrated(nn.Module):

@@ -10,17 +10,15 @@ from typing import Any, NamedTuple
 from fgr_accel._core.files import read_json
 from fgr_accel.calibrators import Calibrator
 from fgr_accel.hub._layout import RESULTS
-from fgr_accel.metrics import (
-    METRICS,
-    MetricInfo,
-    Table,
-    count_changes,
-    measure_domains,
-    measure_table,
-    metrics_shown_in,
-    table_interval,
-)
-from fgr_accel.predictions import Predictions, binary_if_two_classes
+from fgr_accel.metrics import measure_domains
+from fgr_accel.metrics._info import MetricInfo
+from fgr_accel.metrics._intervals import table_interval
+from fgr_accel.metrics._measure import measure_table
+from fgr_accel.metrics._registry import METRICS, metrics_shown_in
+from fgr_accel.metrics._table import Table
+from fgr_accel.metrics._tpcr import count_changes
+from fgr_accel.predictions import Predictions
+from fgr_accel.predictions._predictions import binary_if_two_classes
 
 _SHOWN = metrics_shown_in("card")
 
@@ -48,7 +46,7 @@ class Evaluation(NamedTuple):
         }
 
     def figures(self) -> dict[str, Any]:
-        from fgr_accel.report import describe_risk_level
+        from fgr_accel.report._risk_summary import describe_risk_level
 
         groups = {}
         for name, (*sides, averaged) in self.groups().items():
@@ -68,7 +66,8 @@ class Evaluation(NamedTuple):
     def draw(self, path: Path) -> None:
         from matplotlib.figure import Figure
 
-        from fgr_accel.report import diagram_bins, plot_reliability
+        from fgr_accel.report import plot_reliability
+        from fgr_accel.report._plots import diagram_bins
 
         groups = {name: sides for name, sides in self.groups().items() if name != "mean of domains"}
         figure = Figure(figsize=(4.4 * len(groups), 4.4), layout="constrained")
@@ -87,7 +86,7 @@ def _or_none(value: float) -> float | None:
 
 def results_table(figures: dict[str, Any], as_text: Callable[[str], str] = str) -> str:
     """Markdown, which leads with the risk where there is one. `as_text` escapes the sentences that name a class."""
-    from fgr_accel.report import markdown_table
+    from fgr_accel.report._markdown import markdown_table
 
     groups, parts = figures["groups"], []
     for name, group in groups.items():
@@ -111,7 +110,8 @@ def _show(info: MetricInfo, values: dict[str, Any]) -> str:
 
 
 def _risk_results(group: dict[str, Any], title: str, as_text: Callable[[str], str]) -> list[str]:
-    from fgr_accel.report import markdown_table, show_range
+    from fgr_accel.report._markdown import markdown_table
+    from fgr_accel.report._summary import show_range
 
     rows = []
     for info in (info for info in _SHOWN if info.of_risks):

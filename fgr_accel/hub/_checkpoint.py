@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 
 from fgr_accel._core.classes import Order
-from fgr_accel._core.digests import ImageDigests, read_digests
-from fgr_accel._core.preprocessing import Preprocessing
 from fgr_accel._core.tasks import Task, is_multilabel
 from fgr_accel.calibrators import Calibrator, load_calibrator
+from fgr_accel.data._digests import ImageDigests, read_digests
+from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.hub._layout import CALIBRATOR, DIGESTS
 from fgr_accel.hub._model_libraries import output_count
 from fgr_accel.hub._pairing import pair

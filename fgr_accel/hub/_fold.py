@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fgr_accel._core.models import evaluating, last_layers, logits_of, weights_digest
-from fgr_accel.calibrators import Calibrator, Folded
+from fgr_accel.calibrators import Calibrator
+from fgr_accel.calibrators._base import Folded
 from fgr_accel.hub._model_libraries import mark_folded
 
 

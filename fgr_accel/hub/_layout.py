@@ -1,6 +1,6 @@
 """The names of a checkpoint's files."""
 
-from fgr_accel.calibrators import FILE_NAME
+from fgr_accel.calibrators._storage import FILE_NAME
 
 CALIBRATOR = FILE_NAME
 WEIGHTS, CONFIG, PROCESSOR = "model.safetensors", "config.json", "preprocessor_config.json"

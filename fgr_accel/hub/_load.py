@@ -10,10 +10,10 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import nn
 
-from fgr_accel._core.digests import ImageDigests
 from fgr_accel._core.files import StrPath, check_stamp, read_json_object, read_tensors, stamp
-from fgr_accel._core.preprocessing import Preprocessing
 from fgr_accel._core.tasks import MULTILABEL_PROBLEM, mark_multilabel
+from fgr_accel.data._digests import ImageDigests
+from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.hub._checkpoint import TRAINED_ON, Checkpoint
 from fgr_accel.hub._layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, RESULTS, WEIGHTS
 from fgr_accel.hub._model_libraries import (

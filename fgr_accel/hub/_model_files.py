@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from fgr_accel._core.files import read_json_object, write_json
 from fgr_accel._core.models import logits_of, unwrap
-from fgr_accel._core.preprocessing import Preprocessing
 from fgr_accel._core.tasks import MULTILABEL_PROBLEM, is_multilabel
+from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.hub._layout import CONFIG, WEIGHTS
 from fgr_accel.hub._load import load_folder
 from fgr_accel.hub._model_libraries import folded_weights, has_adapters, library_of

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fgr_accel._core.models import unwrap
-from fgr_accel._core.preprocessing import Preprocessing
+from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.hub._layout import CONFIG
 from fgr_accel.hub._text import takes_text
 

@@ -6,7 +6,8 @@ from torch import nn
 
 from fgr_accel._core.models import weights_digest
 from fgr_accel._core.tasks import is_multilabel
-from fgr_accel.calibrators import Calibrator, Folded
+from fgr_accel.calibrators import Calibrator
+from fgr_accel.calibrators._base import Folded
 from fgr_accel.hub._model_libraries import base_model, folded_weights, output_count
 
 

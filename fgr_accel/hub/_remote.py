@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fgr_accel._core.files import StrPath, could_be_hub_id
-from fgr_accel._core.folders import restore_if_interrupted
 from fgr_accel.calibrators import load_calibrator
+from fgr_accel.hub._folders import restore_if_interrupted
 from fgr_accel.hub._layout import (
     ADAPTER_CONFIG,
     ATTACHMENTS,

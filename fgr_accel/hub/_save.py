@@ -12,19 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._core.digests import ImageDigests, read_digests, write_digests
 from fgr_accel._core.files import StrPath, write_json
-from fgr_accel._core.folders import atomic_files, restore_if_interrupted
 from fgr_accel._core.models import unwrap, weights_digest
-from fgr_accel._core.preprocessing import Preprocessing
 from fgr_accel._core.tasks import mark_multilabel
-from fgr_accel._traffic import Reference
-from fgr_accel.calibrators import Calibrator, Folded, apply_to, was_fitted_on
-from fgr_accel.decisions import Decision
+from fgr_accel.calibrators import Calibrator
+from fgr_accel.calibrators._base import Folded
+from fgr_accel.calibrators._validation import apply_to, was_fitted_on
+from fgr_accel.data._digests import ImageDigests, read_digests, write_digests
+from fgr_accel.data._preprocessing import Preprocessing
+from fgr_accel.decisions._base import Decision
 from fgr_accel.hub._attachments import decisions_to_save, stored_reference, write_attachments
 from fgr_accel.hub._card_metrics import Evaluation, stored_results, subject
 from fgr_accel.hub._checkpoint import TRAINED_ON
 from fgr_accel.hub._fold import fold_into
+from fgr_accel.hub._folders import atomic_files, restore_if_interrupted
 from fgr_accel.hub._layout import (
     ATTACHMENTS,
     CALIBRATOR,
@@ -51,6 +52,7 @@ from fgr_accel.hub._model_libraries import (
 from fgr_accel.hub._pairing import pair
 from fgr_accel.hub._text import takes_text, text_probe, tokenizer_of, write_tokenizer
 from fgr_accel.predictions import Predictions
+from fgr_accel.reference._reference import Reference
 
 
 def save_calibrated(

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fgr_accel._core.files import read_tensors
-from fgr_accel._core.preprocessing import Preprocessing
 from fgr_accel._core.tasks import mark_multilabel
+from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.hub._checkpoint import Checkpoint
 from fgr_accel.hub._model_libraries import class_names, preprocessing_of
 

@@ -13,14 +13,9 @@ Domains are a tensor of whole numbers, or a list of numbers or names. Finding a 
 from fgr_accel.losses._brier import BrierLoss
 from fgr_accel.losses._domains import CLOvE, DeepCORAL, IRMv1
 from fgr_accel.losses._focal import BSCEGRALoss, DualFocalLoss, FLSD53Loss, FocalLoss
-from fgr_accel.losses._inputs import (
-    check_label_targets as check_label_targets,
-    check_target as check_target,
-    label_targets as label_targets,
-)
 from fgr_accel.losses._maxent import MaxEntLoss
 from fgr_accel.losses._mmce import MMCEPenalty
-from fgr_accel.losses._soft_ece import SoftBins as SoftBins, SoftECE
+from fgr_accel.losses._soft_ece import SoftECE
 
 __all__ = [
     "BSCEGRALoss",

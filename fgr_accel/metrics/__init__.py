@@ -13,45 +13,17 @@ edges as it is stored: float32 0.6 is slightly above 0.6. For speed, `ece` takes
 in float32, which moves it by less than 1e-6 and puts no row in another bin.
 """
 
-from fgr_accel.metrics._bins import Bins as Bins, check_bins as check_bins, width_edges as width_edges
-from fgr_accel.metrics._classwise import ace, class_columns as class_columns, classwise_ece
-from fgr_accel.metrics._info import MetricInfo as MetricInfo
+from fgr_accel.metrics._classwise import ace, classwise_ece
 from fgr_accel.metrics._integrations import compute_metrics, module_path
-from fgr_accel.metrics._intervals import (
-    Interval,
-    ece_floor,
-    interval,
-    paired_interval,
-    require_pairing as require_pairing,
-    table_difference as table_difference,
-    table_floor as table_floor,
-    table_interval as table_interval,
-)
+from fgr_accel.metrics._intervals import Interval, ece_floor, interval, paired_interval
 from fgr_accel.metrics._kernel import mmce, smooth_ece
-from fgr_accel.metrics._measure import (
-    by_domain as by_domain,
-    measure,
-    measure_domains,
-    measure_labels,
-    measure_table as measure_table,
-    measure_table_labels as measure_table_labels,
-    over_domains as over_domains,
-)
+from fgr_accel.metrics._measure import measure, measure_domains, measure_labels
 from fgr_accel.metrics._proper import brier, nll
-from fgr_accel.metrics._registry import (
-    METRICS as METRICS,
-    list_metrics,
-    metric_info as metric_info,
-    metrics_shown_in as metrics_shown_in,
-    recorded_metrics as recorded_metrics,
-)
-from fgr_accel.metrics._risk import risk_curve as risk_curve
+from fgr_accel.metrics._registry import list_metrics
 from fgr_accel.metrics._selective import aurc, error_auroc
-from fgr_accel.metrics._statistics import proportion_interval as proportion_interval
 from fgr_accel.metrics._streaming import Accumulator
-from fgr_accel.metrics._table import Table as Table, scores_of as scores_of
 from fgr_accel.metrics._top_label import accuracy, adaptive_ece, debiased_ece, ece, overconfidence
-from fgr_accel.metrics._tpcr import count_changes as count_changes, prediction_changes, tpcr
+from fgr_accel.metrics._tpcr import prediction_changes, tpcr
 
 __all__ = [
     "Accumulator",

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fgr_accel.metrics import Table
+from fgr_accel.metrics._table import Table
 from fgr_accel.report._plots import worst_classes
 from fgr_accel.report._risk_summary import risk_findings
 

@@ -13,8 +13,10 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from fgr_accel._core.files import StrPath, write_text
-from fgr_accel.metrics import METRICS, Table
-from fgr_accel.predictions import Predictions, binary_if_two_classes
+from fgr_accel.metrics._registry import METRICS
+from fgr_accel.metrics._table import Table
+from fgr_accel.predictions import Predictions
+from fgr_accel.predictions._predictions import binary_if_two_classes
 from fgr_accel.report import _plots, _risk_summary, _summary
 from fgr_accel.report._findings import findings, main_error
 

@@ -8,7 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fgr_accel.metrics import METRICS, Table, measure_domains, proportion_interval
+from fgr_accel.metrics import measure_domains
+from fgr_accel.metrics._registry import METRICS
+from fgr_accel.metrics._statistics import proportion_interval
+from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
 from fgr_accel.report._risk_plots import draw_risk_curve
 

@@ -7,7 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 
 from fgr_accel._core.arrays import IGNORE
-from fgr_accel.metrics import Table, proportion_interval, risk_curve
+from fgr_accel.metrics._risk import risk_curve
+from fgr_accel.metrics._statistics import proportion_interval
+from fgr_accel.metrics._table import Table
 
 _TICKS = (0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999)
 _LEAST = 2e-4  # a share of 0 has no log-odds, and is drawn here

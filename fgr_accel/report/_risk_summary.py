@@ -3,16 +3,12 @@
 import math
 from typing import Any
 
-from fgr_accel.metrics import (
-    METRICS,
-    Table,
-    measure_table,
-    measure_table_labels,
-    proportion_interval,
-    risk_curve,
-    table_floor,
-    table_interval,
-)
+from fgr_accel.metrics._intervals import table_floor, table_interval
+from fgr_accel.metrics._measure import measure_table, measure_table_labels
+from fgr_accel.metrics._registry import METRICS
+from fgr_accel.metrics._risk import risk_curve
+from fgr_accel.metrics._statistics import proportion_interval
+from fgr_accel.metrics._table import Table
 
 _LABEL_COLUMNS = ("prevalence", "mean_risk", "calibration_slope", "risk_ece", "high_risk_ece", "risk_brier", "auroc")
 

@@ -4,19 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fgr_accel.metrics import (
-    METRICS,
-    Table,
-    by_domain,
-    count_changes,
-    measure_table,
-    metrics_shown_in,
-    over_domains,
-    require_pairing,
-    table_difference,
-    table_floor,
-    table_interval,
-)
+from fgr_accel.metrics._intervals import require_pairing, table_difference, table_floor, table_interval
+from fgr_accel.metrics._measure import by_domain, measure_table, over_domains
+from fgr_accel.metrics._registry import METRICS, metrics_shown_in
+from fgr_accel.metrics._table import Table
+from fgr_accel.metrics._tpcr import count_changes
 from fgr_accel.predictions import Predictions
 from fgr_accel.report._risk_summary import risk_details
 

@@ -1,9 +1,9 @@
 """FGR training: views of a batch, and gradient rectification."""
 
-from fgr_accel.training._lowpass import DCTLowPass, PrecomputedLowPass as PrecomputedLowPass
+from fgr_accel.training._lowpass import DCTLowPass
 from fgr_accel.training._perturbation import RandomPerturbation
 from fgr_accel.training._rectifier import GradientRectifier
 from fgr_accel.training._rectify import rectify
-from fgr_accel.training._rules import CAGrad, PCGrad, Rule as Rule, WeightedSum
+from fgr_accel.training._rules import CAGrad, PCGrad, WeightedSum
 
 __all__ = ["CAGrad", "DCTLowPass", "GradientRectifier", "PCGrad", "RandomPerturbation", "WeightedSum", "rectify"]

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fgr_accel._core.devices import to_device
-from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1, SoftBins, SoftECE, check_label_targets, check_target
+from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1, SoftECE
+from fgr_accel.losses._inputs import check_label_targets, check_target
+from fgr_accel.losses._soft_ece import SoftBins
 from fgr_accel.training._distributed import process_count
 from fgr_accel.training._projection import MOST_CONSTRAINTS, wide
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fgr_accel._core.arrays import IGNORE
 from fgr_accel._core.models import logits_of, unwrap
 from fgr_accel._core.tasks import is_multilabel
-from fgr_accel.losses import label_targets
+from fgr_accel.losses._inputs import label_targets
 
 # Each model that has a rectifier, and its host. The model's hooks keep the host alive.
 _hosts: weakref.WeakKeyDictionary[nn.Module, weakref.ref["Host"]] = weakref.WeakKeyDictionary()

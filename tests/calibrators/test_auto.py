@@ -6,7 +6,9 @@ import pytest
 import torch
 from scipy import stats
 
-from fgr_accel.calibrators import calibrator_info, compare_calibrators, cross_validate
+from fgr_accel.calibrators import cross_validate
+from fgr_accel.calibrators._auto import compare_calibrators
+from fgr_accel.calibrators._registry import calibrator_info
 from fgr_accel.predictions import Predictions
 from tests.helpers import synthetic
 

@@ -16,14 +16,14 @@ from fgr_accel.calibrators import (
     CalibratedOutput,
     Calibrator,
     ImageCalibrator,
-    NothingToFitError,
     PseudoCal,
     TemperatureScaling,
-    calibrator_info,
     create_calibrator,
     list_calibrators,
     load_calibrator,
 )
+from fgr_accel.calibrators._on_images import NothingToFitError
+from fgr_accel.calibrators._registry import calibrator_info
 from tests.helpers import synthetic
 
 LOGITS, LABELS = synthetic(400, 3)

@@ -5,14 +5,8 @@ from scipy.optimize import minimize, minimize_scalar
 from sklearn.calibration import _sigmoid_calibration
 
 from fgr_accel import metrics
-from fgr_accel.calibrators import (
-    PlattScaling,
-    PriorShift,
-    TemperatureScaling,
-    compare_calibrators,
-    cross_validate,
-    load_calibrator,
-)
+from fgr_accel.calibrators import PlattScaling, PriorShift, TemperatureScaling, cross_validate, load_calibrator
+from fgr_accel.calibrators._auto import compare_calibrators
 from fgr_accel.predictions import Predictions
 from tests.helpers import risks, synthetic
 

@@ -10,13 +10,13 @@ from PIL import Image
 from torch import nn
 
 from fgr_accel import Calibrated, load_calibrated, metrics, save_calibrated
-from fgr_accel._datasets._pipeline import Pixels
-from fgr_accel._datasets._splits import load_splits
 from fgr_accel.calibrators import CORD, ShiftAwareTemperature, TemperatureScaling, cross_validate, load_calibrator
 from fgr_accel.calibrators._shift._layers import find_layers, observe
 from fgr_accel.calibrators._shift._signals import Gaussian, spectrum
 from fgr_accel.cli import main
 from fgr_accel.data import corrupt
+from fgr_accel.data._pipeline import Pixels
+from fgr_accel.data._splits import load_splits
 from fgr_accel.predictions import Predictions, collect
 from tests.helpers import ROOT
 

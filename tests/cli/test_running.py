@@ -9,9 +9,9 @@ import threading
 import pytest
 import torch
 
+from fgr_accel._core.processes import Processes
 from fgr_accel.calibrators import _storage
 from fgr_accel.cli import main
-from fgr_accel.cli._processes import Processes
 from fgr_accel.cli._runner import Runner, choose_device
 from fgr_accel.hub import load_checkpoint
 from tests.cli.helpers import checkpoint_and_photos, json_lines

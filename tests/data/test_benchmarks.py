@@ -7,9 +7,11 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from fgr_accel._datasets import BENCHMARKS, locate, renumber_labels, write_miniature
-from fgr_accel._datasets._corrupted import Corrupted
-from fgr_accel._datasets._splits import load_splits
+from fgr_accel.data._benchmarks import BENCHMARKS
+from fgr_accel.data._catalogue import locate, write_miniature
+from fgr_accel.data._classes import renumber_labels
+from fgr_accel.data._corrupted import Corrupted
+from fgr_accel.data._splits import load_splits
 
 
 @pytest.fixture

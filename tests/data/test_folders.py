@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fgr_accel._core.rgb import to_rgb
-from fgr_accel._datasets import load_labelled, renumber_labels
+from fgr_accel.data._classes import renumber_labels
+from fgr_accel.data._rgb import to_rgb
+from fgr_accel.data._tables import load_labelled
 from fgr_accel.hub import ImageDigests
 
 RAMP = np.tile(np.linspace(0, 1, 32), (4, 1))

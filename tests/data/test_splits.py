@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fgr_accel._datasets._splits import load_splits
+from fgr_accel.data._splits import load_splits
 
 
 def fill(folder, classes, count=6):

@@ -5,10 +5,10 @@ from sklearn.linear_model import LogisticRegression
 
 from fgr_accel import Calibrated, load_calibrated, save_calibrated
 from fgr_accel._core.models import logits_of, weights_digest
-from fgr_accel._traffic._refit import _ridge_softmax
 from fgr_accel.calibrators import Isotonic, TemperatureScaling, VectorScaling
 from fgr_accel.decisions import AcceptThreshold
 from fgr_accel.deployment import Reference, adapt, check
+from fgr_accel.deployment._refit import _ridge_softmax
 from fgr_accel.hub import load_checkpoint
 from fgr_accel.metrics import ece
 from tests.deployment import world

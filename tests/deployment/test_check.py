@@ -7,10 +7,11 @@ from scipy.stats import beta
 from torch import nn
 
 from fgr_accel import Calibrated
-from fgr_accel._traffic import Sample, _sample
 from fgr_accel.calibrators import TemperatureScaling
 from fgr_accel.decisions import AcceptThreshold, PredictionSets
 from fgr_accel.deployment import Reference, adapt, check
+from fgr_accel.reference import _sample
+from fgr_accel.reference._sample import Sample
 from tests.deployment import world
 from tests.deployment.world import SKEWED, accuracy, draw, foggy
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState
 
-from fgr_accel._datasets import write_miniature
+from fgr_accel.data._catalogue import write_miniature
 from fgr_accel.experiments import evaluate_checkpoint, reproduce
 from fgr_accel.experiments._batches import TrainingBatches
 from tests.device.simulated import DEVICE, no_waits

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from fgr_accel._datasets import Pixels
+from fgr_accel.data._pipeline import Pixels
 from fgr_accel.experiments import _loop, _state
 from tests.experiments.common import TINY, train, trained_weights
 

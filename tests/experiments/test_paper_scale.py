@@ -10,10 +10,10 @@ import shutil
 import pytest
 import transformers
 
-from fgr_accel._datasets import write_miniature
 from fgr_accel._papers._plan import Plan
 from fgr_accel._papers._studies import colored_mnist
 from fgr_accel._papers._study_jobs import Study
+from fgr_accel.data._catalogue import write_miniature
 from fgr_accel.experiments import Config, SweepExperiment, read_settings, run_experiment
 from tests.helpers import ROOT
 

@@ -6,7 +6,9 @@ import timm
 import torch
 
 from fgr_accel import RandomPerturbation
-from fgr_accel._datasets import Images, Pixels, write_miniature
+from fgr_accel.data._catalogue import write_miniature
+from fgr_accel.data._images import Images
+from fgr_accel.data._pipeline import Pixels
 from fgr_accel.experiments import Config, _methods, parse_config
 from fgr_accel.experiments._optimizer import create_optimizer
 from tests.experiments.common import train, trained_weights

@@ -7,6 +7,8 @@ from fgr_accel import metrics, report
 from fgr_accel.cli import main
 from fgr_accel.metrics import _statistics
 from fgr_accel.metrics._info import MetricInfo, Streaming
+from fgr_accel.metrics._registry import METRICS, recorded_metrics
+from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
 from tests.helpers import ROOT, synthetic
 
@@ -26,7 +28,7 @@ def test_a_new_record_reaches_every_reader(monkeypatch, tmp_path, capsys):
         recorded="at_end",
         shown_in=("intervals", "domains"),
     )
-    monkeypatch.setitem(metrics.METRICS, info.name, info)
+    monkeypatch.setitem(METRICS, info.name, info)
     confidence = LOGITS.softmax(1).amax(1).numpy()
     accumulator = metrics.Accumulator(from_logits=True)
     for rows in (slice(50), slice(50, None)):
@@ -38,7 +40,7 @@ def test_a_new_record_reaches_every_reader(monkeypatch, tmp_path, capsys):
     worst = min(confidence[::2].mean(), confidence[1::2].mean())
     assert metrics.measure_domains(SAMPLE)["worst"]["sharpness"] == pytest.approx(worst)
     assert metrics.list_metrics("sharp*") == ["sharpness"]
-    assert set(metrics.recorded_metrics(final=True)) - set(metrics.recorded_metrics(final=False)) >= {"sharpness"}
+    assert set(recorded_metrics(final=True)) - set(recorded_metrics(final=False)) >= {"sharpness"}
     SAMPLE.save(tmp_path / "p.safetensors")
     assert main(["measure", str(tmp_path / "p.safetensors"), "--against", str(tmp_path / "p.safetensors")]) == 0
     assert capsys.readouterr().out.count("Sharpness") == 3  # the list, the domains and the differences
@@ -48,7 +50,7 @@ def test_a_new_record_reaches_every_reader(monkeypatch, tmp_path, capsys):
 
 @pytest.mark.parametrize("name", metrics.list_metrics())
 def test_each_record_is_true(name):
-    info, table = metrics.METRICS[name], metrics.Table.of(SAMPLE)
+    info, table = METRICS[name], Table.of(SAMPLE)
     value = info.compute(table)
     assert info.bounds[0] <= value <= info.bounds[1]
     if info.interval is not None:
@@ -70,8 +72,8 @@ def test_an_unknown_name_gets_the_nearest():
 
 
 def test_the_scores_are_read_once_a_file(monkeypatch, tmp_path):
-    build, calls = metrics.Table.of_scores, []
-    monkeypatch.setattr(metrics.Table, "of_scores", lambda *arguments: calls.append(1) or build(*arguments))
+    build, calls = Table.of_scores, []
+    monkeypatch.setattr(Table, "of_scores", lambda *arguments: calls.append(1) or build(*arguments))
     models = {name: Predictions(logits=LOGITS * scale, labels=LABELS) for name, scale in (("a", 1), ("b", 2))}
     report.write_report(models, tmp_path / "r.html")
     assert len(calls) == 2

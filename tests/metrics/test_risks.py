@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from torchmetrics.functional import classification as torchmetrics
 
 from fgr_accel import metrics
+from fgr_accel.metrics._registry import METRICS
 from fgr_accel.predictions import Predictions
 from tests.helpers import ROOT, risks
 
@@ -67,7 +68,7 @@ def test_each_record_is_true(name, task):
     labels = LABELS.masked_fill(torch.rand(LABELS.shape) < 0.1, -100)
     columns = slice(None) if task == "multilabel" else 2
     predictions = Predictions(logits=LOGITS[:, columns], labels=labels[:, columns], task=task)
-    info, value = metrics.METRICS[name], metrics.measure(predictions)[name]
+    info, value = METRICS[name], metrics.measure(predictions)[name]
     assert value == pytest.approx(np.mean([label[name] for label in metrics.measure_labels(predictions).values()]))
     if info.interval is not None:
         found = metrics.interval(predictions, name, resamples=100)

@@ -9,6 +9,7 @@ import torch
 from matplotlib.figure import Figure
 
 from fgr_accel import metrics, report
+from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
 from fgr_accel.report._plots import draw_precision
 from tests.helpers import synthetic
@@ -105,5 +106,5 @@ def test_the_page_opens_with_three_answers(tmp_path):
 
 def test_precision_against_coverage():
     top = Predictions(confidences=[0.9] * 20 + [0.5] * 20, predictions=[0] * 40, labels=[0] * 30 + [1] * 10)
-    ax = draw_precision(metrics.Table.of(top), Figure().subplots(), None, None)
+    ax = draw_precision(Table.of(top), Figure().subplots(), None, None)
     assert ax.lines[0].get_xydata().tolist() == [[0.5, 1], [1, 0.75]]

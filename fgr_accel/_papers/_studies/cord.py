@@ -13,10 +13,12 @@ from matplotlib.figure import Figure
 
 from fgr_accel import metrics
 from fgr_accel._papers._gather import difference
-from fgr_accel.calibrators import CORD, apply_to, calibrator_info, create_calibrator, fit_on, full_scores
+from fgr_accel.calibrators import CORD, create_calibrator
+from fgr_accel.calibrators._registry import calibrator_info
+from fgr_accel.calibrators._validation import apply_to, fit_on, full_scores
 from fgr_accel.experiments import post_hoc_title, scale_of
 from fgr_accel.predictions import Predictions
-from fgr_accel.report import markdown_table
+from fgr_accel.report._markdown import markdown_table
 
 _MEASURES: dict[str, Any] = {
     "accuracy": metrics.accuracy,

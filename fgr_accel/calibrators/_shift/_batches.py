@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from fgr_accel._core.arrays import IGNORE
 from fgr_accel._core.devices import to_device
+from fgr_accel._core.inference import model_device, split_batch
 from fgr_accel.calibrators._shift._perturb import Perturbations
-from fgr_accel.predictions import model_device, split_batch
 
 MIN_IMAGES = 100
 Channels = float | Iterable[float] | None

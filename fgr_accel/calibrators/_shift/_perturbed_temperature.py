@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fgr_accel._core.inference import to_model
 from fgr_accel._core.models import logits_of
 from fgr_accel.calibrators._on_images import ImageCalibrator
 from fgr_accel.calibrators._shift._batches import MIN_IMAGES, Channels, image_settings, perturbed_batches
 from fgr_accel.calibrators._temperature import Scaled, TemperatureScaling
-from fgr_accel.predictions import to_model
 
 
 class PerturbedTemperature(Scaled, ImageCalibrator, kind="perturbed_temperature"):

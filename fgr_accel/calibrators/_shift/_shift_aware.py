@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fgr_accel._core.devices import to_device
+from fgr_accel._core.inference import to_model
 from fgr_accel._core.models import images_of
 from fgr_accel.calibrators._base import CalibratedOutput, Calibrator
 from fgr_accel.calibrators._on_images import ImageCalibrator, logits_are_not_enough
@@ -19,7 +20,6 @@ from fgr_accel.calibrators._shift._observations import Views, gather
 from fgr_accel.calibrators._shift._signals import Gaussian, margins, spectrum
 from fgr_accel.calibrators._temperature import TemperatureScaling
 from fgr_accel.calibrators._tensors import as_logits, keep_top, two_columns
-from fgr_accel.predictions import to_model
 
 
 class ShiftAwareTemperature(ImageCalibrator, kind="shift_aware"):

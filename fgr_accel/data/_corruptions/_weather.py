@@ -9,9 +9,9 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from fgr_accel._core.image_files import image_files
-from fgr_accel._core.rgb import to_rgb
 from fgr_accel.data._corruptions._tools import Random, colour, convolve, gaussian, luma, smear, zoom
+from fgr_accel.data._image_files import image_files
+from fgr_accel.data._rgb import to_rgb
 
 
 def snow(

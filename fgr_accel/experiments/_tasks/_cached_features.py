@@ -14,7 +14,7 @@ from fgr_accel.experiments._identity import PREPROCESSING
 from fgr_accel.experiments._method_info import Method
 from fgr_accel.experiments._task import Scores, TrainingSet
 from fgr_accel.experiments._tasks._images import ImageTask
-from fgr_accel.training import PrecomputedLowPass
+from fgr_accel.training._lowpass import PrecomputedLowPass
 
 
 class CachedFeatureTask(ImageTask):

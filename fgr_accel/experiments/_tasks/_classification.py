@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fgr_accel.calibrators import calibrator_info
+from fgr_accel.calibrators._registry import calibrator_info
 from fgr_accel.experiments._method_info import Method
 from fgr_accel.experiments._objectives import Objective
 from fgr_accel.experiments._post_hoc import Fitter

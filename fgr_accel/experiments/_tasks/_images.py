@@ -15,23 +15,15 @@ from fgr_accel._core.arrays import Array
 from fgr_accel._core.classes import ClassMatch
 from fgr_accel._core.files import read_json
 from fgr_accel._core.models import weights_digest
-from fgr_accel._datasets import (
-    BENCHMARKS,
-    DIGITS,
-    Corrupted,
-    Images,
-    Pixels,
-    Splits,
-    Unshifted,
-    data_name,
-    find_folder,
-    load_splits,
-    locate,
-    normalise,
-    plain,
-    renumber_labels,
-)
-from fgr_accel._traffic import FEWEST_FOR_REFERENCE, MOST_IMAGES, Reference, UnsupportedHeadError, observe, reference_of
+from fgr_accel.data._benchmarks import BENCHMARKS
+from fgr_accel.data._catalogue import find_folder, locate
+from fgr_accel.data._classes import renumber_labels
+from fgr_accel.data._corrupted import Corrupted
+from fgr_accel.data._folders import plain
+from fgr_accel.data._images import Images
+from fgr_accel.data._pipeline import Pixels, Unshifted, normalise
+from fgr_accel.data._splits import Splits, load_splits
+from fgr_accel.data._tables import DIGITS, data_name
 from fgr_accel.experiments._batches import scoring_batches
 from fgr_accel.experiments._checks import check_calibrators, check_input_size, needs_domains
 from fgr_accel.experiments._config import Config
@@ -43,7 +35,11 @@ from fgr_accel.experiments._methods import method_info
 from fgr_accel.experiments._model import ModelSource
 from fgr_accel.experiments._task import Scores, TestSet, TrainingSet
 from fgr_accel.experiments._tasks._classification import ClassificationTask
-from fgr_accel.hub import Checkpoint, ImageDigests, output_count, save_calibrated
+from fgr_accel.hub import Checkpoint, ImageDigests, save_calibrated
+from fgr_accel.hub._model_libraries import output_count
+from fgr_accel.reference._head import UnsupportedHeadError
+from fgr_accel.reference._reference import FEWEST_FOR_REFERENCE, Reference, reference_of
+from fgr_accel.reference._sample import MOST_IMAGES, observe
 from fgr_accel.training import DCTLowPass, GradientRectifier
 
 _SPLIT_KEYS = {"image_column", "label_column", "holdout", "test_domain", "train_domain", "validate_in_domain"}

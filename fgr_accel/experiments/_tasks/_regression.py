@@ -12,8 +12,12 @@ from torch import nn
 
 from fgr_accel._core.arrays import Array
 from fgr_accel._core.models import evaluating
-from fgr_accel._datasets import FOLDS, Images, locate, read_official, read_poverty
-from fgr_accel.calibrators import calibrator_info, hardest_mixture
+from fgr_accel.calibrators._isotonic import hardest_mixture
+from fgr_accel.calibrators._registry import calibrator_info
+from fgr_accel.data._benchmarks.poverty import FOLDS, read_poverty
+from fgr_accel.data._catalogue import locate
+from fgr_accel.data._images import Images
+from fgr_accel.data._tables import read_official
 from fgr_accel.experiments._batches import scoring_batches
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._method_info import Method

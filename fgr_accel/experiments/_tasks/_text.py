@@ -5,7 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fgr_accel._datasets import locate, read_civilcomments, read_official
+from fgr_accel.data._benchmarks.civilcomments import read_civilcomments
+from fgr_accel.data._catalogue import locate
+from fgr_accel.data._tables import read_official
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._model import TRANSFORMERS
 from fgr_accel.experiments._tasks._classification import ClassificationTask

@@ -1,0 +1,115 @@
+"""From decoded images to batches: resizing, augmentation and normalisation."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import timm.data
+import torch
+from PIL import Image
+from timm.data import auto_augment
+from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor, to_pil_image
+from tqdm.auto import tqdm
+
+from fgr_accel.data._augmentation import Augment, shift_for
+from fgr_accel.data._images import Images
+from fgr_accel.data._preprocessing import Preprocessing
+
+_CACHE_BYTES = 2 << 30
+
+
+class Pixels(torch.utils.data.Dataset[tuple[Tensor, int]]):
+    """uint8 images [C, H, W] and their labels. A set that fits in 2 GiB is decoded once, when first used.
+
+    Without augmentation these are the `pixels` of `preprocessing`, which may be given as timm's data config.
+    An `augment` that shifts and flips them is in `shift`, and `margin` replaces its padding.
+    """
+
+    def __init__(
+        self,
+        images: Images,
+        preprocessing: Preprocessing | Mapping[str, Any],
+        augment: Augment = "none",
+        margin: int | None = None,
+    ) -> None:
+        self.images, self.epoch = images, 0
+        self.preprocessing = Preprocessing(preprocessing) if isinstance(preprocessing, Mapping) else preprocessing
+        self.shape = self.preprocessing.input_size
+        self.shift = shift_for(augment, min(self.shape[1:]), margin)
+        self.transform: Callable[[Any], Tensor] = self.preprocessing.pixels
+        if augment == "resized_crop":
+            self.transform = timm.data.create_transform(
+                **self.preprocessing.data_config, is_training=True, scale=(0.35, 1), color_jitter=None, normalize=False
+            )
+        self.in_memory = augment != "resized_crop" and bool(len(images) * np.prod(self.shape) <= _CACHE_BYTES)
+
+    @functools.cached_property
+    def cache(self) -> Tensor:
+        table, uncropped = self.images.table, self.preprocessing.data_config["crop_pct"] == 1
+        if isinstance(table, np.ndarray) and uncropped and table.shape[1:] == (*self.shape[1:], self.shape[0]):
+            return torch.from_numpy(table[self.images.rows]).permute(0, 3, 1, 2).contiguous()
+        cache = torch.empty(len(self.images), *self.shape, dtype=torch.uint8)
+        for index in tqdm(range(len(self.images)), desc="Decoding", leave=False, disable=None):
+            cache[index] = self._decode(index)
+        return cache
+
+    def _decode(self, index: int) -> Tensor:
+        return self.transform(self.images.open(index, self.shape[0]))
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image, label = self.unshifted(index)
+        if self.shift is not None:
+            image = self.shift(image[None], torch.tensor([self.shift.draw(index, self.epoch)]))[0]
+        return image, label
+
+    def unshifted(self, index: int) -> tuple[Tensor, int]:
+        return self.cache[index] if self.in_memory else self._decode(index), int(self.images.labels[index])
+
+
+class Unshifted(torch.utils.data.Dataset[tuple[Tensor, int]]):
+    """The rows of `pixels` before its `shift`, for a loop that applies that to whole batches."""
+
+    def __init__(self, pixels: Pixels) -> None:
+        self.pixels, self.in_memory = pixels, pixels.in_memory
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.pixels.unshifted(index)
+
+
+class AugMixViews(torch.utils.data.Dataset[tuple[Tensor, int]]):
+    """Each image with two AugMix views of it (arXiv 1912.02781), as [3, 3, H, W]."""
+
+    in_memory = False  # the views are worth loader processes
+
+    def __init__(self, pixels: Pixels) -> None:
+        # timm's default list adds contrast and brightness, which the paper leaves out because they are test shifts.
+        names = ["AutoContrast", "Equalize", "PosterizeIncreasing", "SolarizeIncreasing", "Rotate"]
+        names += ["ShearX", "ShearY", "TranslateXRel", "TranslateYRel"]
+        settings = {"magnitude_std": math.inf, "translate_pct": 1 / 3, "img_mean": (0, 0, 0)}
+        operations = auto_augment.augmix_ops(3, settings | {"interpolation": Image.Resampling.BILINEAR}, names)
+        self.pixels, self.mix = pixels, auto_augment.AugMixAugment(operations)
+        pixels[0]  # decode before the loader processes are forked
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image, label = self.pixels[index]
+        picture = to_pil_image(image)
+        return torch.stack([image, pil_to_tensor(self.mix(picture)), pil_to_tensor(self.mix(picture))]), label
+
+
+def normalise(pixels: Tensor, preprocessing: Preprocessing | Mapping[str, Any]) -> Tensor:
+    """A batch of pixels [N, C, H, W] as the model's input, in the channels-last layout."""
+    if isinstance(preprocessing, Mapping):
+        preprocessing = Preprocessing(preprocessing)
+    return preprocessing.normalise(pixels).contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,1 @@
+"""The steps from a model and images to a calibrated checkpoint."""
