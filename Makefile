@@ -27,10 +27,10 @@ gpu: .venv/installed
 	else echo "The GPU benchmarks are skipped: there is no GPU."; fi
 
 results: .venv/installed
-	$(BIN)/python docs/fill_results.py
+	$(BIN)/python tools/fill_results.py
 
 examples: .venv/installed
-	$(BIN)/python docs/fill_examples.py
+	$(BIN)/python tools/fill_examples.py
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -16,7 +16,7 @@ def words_and_numbers(text):
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if "```python" in page])
 def test_each_example_prints_what_its_page_shows(name):
     """Numbers may differ a little, as they do between processors."""
-    examples = runpy.run_path(str(ROOT / "docs" / "fill_examples.py"))
+    examples = runpy.run_path(str(ROOT / "tools" / "fill_examples.py"))
     shown = [text for _, _, text in examples["EXAMPLE"].findall(PAGES[name])]
     assert any(shown)
     for printed, expected in zip(examples["outputs"](PAGES[name]), shown, strict=True):
@@ -41,6 +41,6 @@ def test_links_lead_to_files_and_headings(page):
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/results*.md")], ids=lambda page: page.name)
 def test_results_are_those_of_the_committed_files(page, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "docs")
-    filled, text = runpy.run_path(str(ROOT / "docs" / "fill_results.py"))["filled"], page.read_text(encoding="utf-8")
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    filled, text = runpy.run_path(str(ROOT / "tools" / "fill_results.py"))["filled"], page.read_text(encoding="utf-8")
     assert filled(text) == text, "run `make results`"

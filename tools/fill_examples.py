@@ -12,7 +12,7 @@ import torch
 
 from fgr_accel._core.files import write_text
 
-DOCS = Path(__file__).parent
+DOCS = Path(__file__).parent.parent / "docs"
 EXAMPLE = re.compile(r"(```python\n(.*?)```\n)(?:\n```text\n(.*?)```\n)?", re.DOTALL)
 
 

@@ -10,7 +10,7 @@ from fgr_accel._core.files import read_json, write_text
 from fgr_accel._papers import describe, draw
 
 TABLES, PICTURES = views_results.TABLES | traffic_results.TABLES, views_results.PICTURES
-DOCS = Path(__file__).parent
+DOCS = Path(__file__).parent.parent / "docs"
 SWEEP = re.compile(r"(<!-- from results/(\w+)\.json -->\n).*?(<!-- end -->)", re.DOTALL)
 TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
