@@ -1,9 +1,10 @@
-"""A JPEG round trip on tensors, without the lossless entropy coding.
+"""The discrete cosine transform, and a JPEG round trip on tensors without the lossless entropy coding.
 
 The tables are those of ITU-T T.81, Annex K. Padding and rounding follow libjpeg, stage by stage, because one
 grey level before quantisation can move a coefficient by a whole step.
 """
 
+import math
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -47,6 +48,20 @@ def quantisation_tables() -> np.ndarray:
     """Step sizes [100, 2, 64], by quality − 1, then luma or chroma."""
     scale = np.array([5000 // q if q < 50 else 200 - 2 * q for q in range(1, 101)])
     return ((np.array([_LUMA, _CHROMA]) * scale[:, None, None] + 50) // 100).clip(1, 255)
+
+
+def dct_matrix(size: int, device: torch.device) -> Tensor:
+    """The orthonormal DCT [size, size], with one frequency in each row."""
+    index = torch.arange(size, device=device)
+    # The angle is reduced in integers, where it is exact.
+    angle = (2 * index + 1) * index[:, None] % (4 * size) * (math.pi / (2 * size))
+    return angle.cos() * torch.where(index[:, None] == 0, math.sqrt(1 / size), math.sqrt(2 / size))
+
+
+def frequencies(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The vertical and horizontal frequency of each DCT coefficient, where 1 is the highest possible."""
+    down, across = (torch.arange(size, device=device) / size for size in (height, width))
+    return down[:, None], across[None]
 
 
 def jpeg_round_trip(pixels: Tensor, quality: np.ndarray | Tensor, subsample: bool) -> Tensor:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,16 +15,12 @@ from fgr_accel._core.files import StrPath
 from fgr_accel._core.models import logits_of, weights_digest
 from fgr_accel._core.score_maps import Ignored, as_maps, as_maps_again, mark_ignored, pixel_rows, sample_pixels
 from fgr_accel._core.tasks import Task, label_scores
-from fgr_accel._core.torch_private import KeepsDtypes
 from fgr_accel.calibrators import _rows
-from fgr_accel.calibrators._fitted_rows import row_keys
-from fgr_accel.calibrators._rows import Rows
-from fgr_accel.calibrators._storage import register_kind, save_calibrator
+from fgr_accel.calibrators._rows import Rows, row_keys
+from fgr_accel.calibrators._storage import Storable, save_calibrator
 from fgr_accel.calibrators._tensors import as_logits, keep_top, row_blocks, two_columns
 from fgr_accel.predictions._predictions import domain_array
 
-# A subclass that was written for version 0.1.0 overrides the names on the right. Both spellings work.
-_FORMER_NAMES = {"fit_values": "_fit", "log_proba": "_log_proba", "affine": "_affine"}
 _MOST_PIXELS = 500_000
 
 
@@ -42,7 +38,7 @@ class CalibratedOutput(NamedTuple):
     unfamiliarity: Tensor | None = None
 
 
-class Calibrator(KeepsDtypes):
+class Calibrator(Storable):
     """A map from a classifier's logits to calibrated probabilities, and the base class for your own.
 
     `fit` learns it, `predict_proba` gives probabilities, and calling it gives log-probabilities, so that it can
@@ -93,9 +89,7 @@ class Calibrator(KeepsDtypes):
         tensor([[0.7500, 0.2500]])
     """
 
-    kind: ClassVar[str]
     task: Task = "multiclass"
-    class_names: list[str] | None = None
     preserves_prediction = False
     foldable = False
     needs_domains = False
@@ -107,36 +101,17 @@ class Calibrator(KeepsDtypes):
     max_classes = 1_000_000
     max_scores = 2_000_000_000
 
-    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
     _fitted_rows: Array | None = None  # not saved
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
-        super().__init_subclass__()
-        cls.kind = kind or f"{cls.__module__}:{cls.__qualname__}"
-        register_kind(cls)
+        super().__init_subclass__(kind)
         defined = vars(cls)
-        for name, former in _FORMER_NAMES.items():
-            if name in defined:
-                setattr(cls, former, defined[name])
-            elif former in defined:
-                setattr(cls, name, defined[former])
         # What a parent promises about its map does not hold for a subclass that replaces the map.
         if "log_proba" in defined or "forward" in defined:
             cls.preserves_prediction = defined.get("preserves_prediction", False)
             cls.foldable = defined.get("foldable", False)
         if "affine" in defined:
             cls.foldable = True
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        calibrator = super().__new__(cls)
-        calibrator._arguments = args, kwargs  # so that a subclass can be saved without listing them
-        return calibrator
-
-    def __init__(self, **settings: Any) -> None:
-        super().__init__()
-        self.settings = settings
-        self.num_classes: int | None = None
-        self.weights_digest: str | None = None
 
     def fit(
         self,
@@ -415,7 +390,7 @@ class Calibrator(KeepsDtypes):
             )
 
     def _trial(self) -> Tensor:
-        """The output on fixed logits, which tests a file: every fitted value must be in place for it."""
+        self.check_size(1, self.num_classes or 0)
         if self.reads_model:
             return torch.zeros(0)
         logits = torch.randn(4, self.num_classes or 0, generator=torch.Generator().manual_seed(0))

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fgr_accel.calibrators import _logistic
+from fgr_accel.calibrators import _solvers
 from fgr_accel.calibrators._base import Calibrator, Rows, describe_values
 from fgr_accel.calibrators._rows import unusually_wide_rows
-from fgr_accel.calibrators._temperature_solver import fit_inverse_temperature
+from fgr_accel.calibrators._solvers import fit_inverse_temperature
 from fgr_accel.calibrators._tensors import beside, fold_numbers, row_blocks, widened
 
 _MOST_MATRIX_CLASSES = 2000
@@ -38,7 +38,7 @@ class _Linear(Calibrator):
     def log_proba(self, logits: Tensor) -> Tensor:
         # A full matrix sums terms that nearly cancel, which float32 would blur.
         features = self._features(logits if self.diagonal else widened(logits))
-        return _logistic.scores(features, beside(self.coefficients, features)).log_softmax(1)
+        return _solvers.scores(features, beside(self.coefficients, features)).log_softmax(1)
 
     def _table(self, logits: Tensor, diagonal: float, others: float, bias: float) -> Tensor:
         """One number for each coefficient."""
@@ -52,7 +52,7 @@ class _Linear(Calibrator):
         """Where the data leave the minimum at infinity, every coefficient is held near temperature scaling."""
         start = self._table(features, scale, 0, 0)
         bounded = bool(ridge.all()) or _has_every_class_and_an_error(features, labels)
-        solution = _logistic.solve(features, labels, start, ridge) if bounded else None
+        solution = _solvers.solve(features, labels, start, ridge) if bounded else None
         if solution is None or solution.separated:
             warnings.warn(
                 f"The calibration rows are separable or lack a class, so {type(self).__name__} has no finite best "
@@ -60,10 +60,10 @@ class _Linear(Calibrator):
                 stacklevel=2,
             )
             ridge = torch.maximum(ridge, _structured_ridge(self, features))
-            solution = _logistic.solve(features, labels, start, ridge)
+            solution = _solvers.solve(features, labels, start, ridge)
         if not solution.converged:
             warnings.warn(
-                f"{type(self).__name__} did not converge in {_logistic.MAX_ITERATIONS} iterations, which suggests "
+                f"{type(self).__name__} did not converge in {_solvers.MAX_ITERATIONS} iterations, which suggests "
                 "too few rows for its coefficients. Use a structured method.",
                 stacklevel=2,
             )
@@ -190,7 +190,7 @@ class Dirichlet(_Linear, kind="dirichlet"):
             for held in (folds == fold for fold in range(3)):
                 with warnings.catch_warnings(action="ignore"):
                     coefficients = self._solve(features[~held], labels[~held], scale, strength * unit)
-                loss += float(F.cross_entropy(_logistic.scores(features[held], coefficients), labels[held]))
+                loss += float(F.cross_entropy(_solvers.scores(features[held], coefficients), labels[held]))
             if loss > lowest + 0.01:  # weaker penalties only overfit more, and are the slowest to solve
                 break
             if loss < lowest:

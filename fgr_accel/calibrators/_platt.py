@@ -14,7 +14,7 @@ from fgr_accel._core.models import weights_digest
 from fgr_accel._core.score_maps import Ignored
 from fgr_accel._core.tasks import Risks, label_scores
 from fgr_accel.calibrators._base import Calibrator, Rows, describe_values, rows_to_fit
-from fgr_accel.calibrators._fitted_rows import row_keys
+from fgr_accel.calibrators._rows import row_keys
 from fgr_accel.calibrators._tensors import beside
 
 _LEAST_SCALE = 1e-3

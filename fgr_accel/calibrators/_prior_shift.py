@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fgr_accel._core.arrays import IGNORE, Scores, Values, as_array, as_tensor
 from fgr_accel._core.score_maps import Ignored
 from fgr_accel.calibrators._base import Calibrator, Rows, describe_values
-from fgr_accel.calibrators._temperature_solver import fit_inverse_temperature
+from fgr_accel.calibrators._solvers import fit_inverse_temperature
 from fgr_accel.calibrators._tensors import beside, row_blocks
 
 _MOST_ROUNDS, _TOLERANCE = 10_000, 1e-8
@@ -143,26 +143,28 @@ def _temperature_and_bias(logits: Tensor, labels: Tensor) -> tuple[float, Tensor
     return start * float(np.exp(point[0])), torch.from_numpy(point[1:])
 
 
-def em_round(likelihoods: Tensor, shares: Tensor, before: Tensor) -> Tensor:
-    """The next class shares [K], given probabilities [M, K] that were divided by the old shares `before`.
+def estimate_shares(logits: Tensor, before: Tensor, rounds: int | None = None) -> Tensor:
+    """Estimate the prevalence of each class by EM. K samples with the old prevalence keep every class above 0.
 
-    K rows with the old shares are added, so that no class falls to 0.
+    Args:
+        logits: logits or log-probabilities [M, K] that are calibrated for the prevalence `before`.
+        before: the old prevalence [K].
+        rounds: stop after this many rounds at the latest, with no warning. By default it runs until it converges.
+
+    Returns:
+        The prevalence [K], in float64. Each round takes time in proportion to M × K.
     """
-    expected = shares * (likelihoods.T @ (1 / (likelihoods @ shares)))
-    return (expected + len(before) * before) / (len(likelihoods) + len(before))
-
-
-def estimate_shares(logits: Tensor, before: Tensor) -> Tensor:
-    """The class shares [K] of rows whose `logits` [M, K] are calibrated for the shares `before`, in float64."""
     before = shares = before.double()
-    likelihoods = logits.double().softmax(1) / before
-    for _ in range(_MOST_ROUNDS):
-        previous, shares = shares, em_round(likelihoods, shares, before)
+    likelihoods = logits.softmax(1, dtype=torch.float64).div_(before)
+    for _ in range(rounds or _MOST_ROUNDS):
+        expected = shares * (likelihoods.T @ (1 / (likelihoods @ shares)))
+        previous, shares = shares, (expected + len(before) * before) / (len(likelihoods) + len(before))
         if (shares - previous).abs().max() < _TOLERANCE:
             return shares
-    warnings.warn(
-        "The estimate of the class shares did not settle, as the scores hardly tell the classes apart. Give the "
-        "prevalence if you know it.",
-        stacklevel=3,
-    )
+    if rounds is None:
+        warnings.warn(
+            "The estimate of the prevalence did not converge, as the scores hardly tell the classes apart. Give the "
+            "prevalence if you know it.",
+            stacklevel=3,
+        )
     return shares

@@ -1,4 +1,4 @@
-"""The calibrators by name, with what each needs and offers."""
+"""The calibrators by name or from a file, with what each needs and offers."""
 
 import dataclasses
 import difflib
@@ -6,14 +6,12 @@ import fnmatch
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+from fgr_accel._core.files import StrPath
 from fgr_accel._core.plugins import is_plugin_name, load_plugin, source_digest
 from fgr_accel.calibrators._base import Calibrator
 from fgr_accel.calibrators._cord import CORD
-from fgr_accel.calibrators._histogram import HistogramBinning
-from fgr_accel.calibrators._identity import Uncalibrated
-from fgr_accel.calibrators._isotonic import Isotonic
 from fgr_accel.calibrators._linear import (
     Dirichlet,
     MatrixScaling,
@@ -21,11 +19,14 @@ from fgr_accel.calibrators._linear import (
     StructuredVectorScaling,
     VectorScaling,
 )
+from fgr_accel.calibrators._nonparametric import HistogramBinning, Isotonic
+from fgr_accel.calibrators._on_images import PseudoCal
 from fgr_accel.calibrators._platt import PlattScaling
 from fgr_accel.calibrators._prior_shift import PriorShift
-from fgr_accel.calibrators._pseudocal import PseudoCal
-from fgr_accel.calibrators._shift import PerturbedTemperature, ShiftAwareTemperature
-from fgr_accel.calibrators._temperature import EnsembleTemperature, TemperatureScaling
+from fgr_accel.calibrators._shift._perturb import PerturbedTemperature
+from fgr_accel.calibrators._shift._shift_aware import ShiftAwareTemperature
+from fgr_accel.calibrators._storage import read_calibrator
+from fgr_accel.calibrators._temperature import EnsembleTemperature, TemperatureScaling, Uncalibrated
 
 SizeRule = Callable[[int, int], bool]
 _CORD_PREFIX = "cord_"
@@ -201,6 +202,30 @@ def create_calibrator(name: str, **settings: Any) -> Calibrator:
         VectorScaling()
     """
     return calibrator_info(name).factory(**settings)
+
+
+def load_calibrator(path: StrPath) -> Calibrator:
+    """Read a calibrator. No code from the file is run, and no module that it names is imported.
+
+    Args:
+        path: a file that `Calibrator.save` wrote, or a checkpoint folder.
+
+    Returns:
+        The fitted calibrator, on the CPU, as an instance of the class that was saved.
+
+    Raises:
+        ValueError: if the file is damaged, or holds a subclass whose module has not been imported.
+
+    Examples:
+        >>> import tempfile
+        >>> from fgr_accel.calibrators import TemperatureScaling
+        >>> calibrator = TemperatureScaling().fit([[4.0, 0.0]] * 4, [0, 0, 0, 1])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     calibrator.save(f"{folder}/calibrator.safetensors")
+        ...     print(load_calibrator(folder).summary())
+        temperature 3.641
+    """
+    return cast(Calibrator, read_calibrator(path))
 
 
 def list_calibrators(pattern: str = "*", **required: bool) -> list[str]:

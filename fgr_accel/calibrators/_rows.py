@@ -1,17 +1,19 @@
-"""The rows that a calibrator is fitted on, and the two repairs that keep a few of them from deciding the fit.
+"""The samples that a calibrator is fitted on: two repairs of them, and keys by which to recognise them later.
 
 The NLL grows without bound as the label's score falls. One masked logit, or one probability that was rounded to 0,
-would therefore outweigh thousands of ordinary rows.
+would therefore outweigh thousands of ordinary samples.
 """
 
 import math
 import warnings
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fgr_accel.calibrators._temperature_solver import fit_inverse_temperature
+from fgr_accel._core.arrays import Array, as_array
+from fgr_accel.calibrators._solvers import fit_inverse_temperature
 from fgr_accel.calibrators._tensors import as_logits, row_blocks
 
 # A distance between two logits is extreme if it exceeds both of these: a number, and a multiple of a usual distance.
@@ -20,6 +22,10 @@ _MASKED_DISTANCE = 1e30
 # Where probabilities as small as this occur, a 0 is an underflow or a mask, and does not come from rounding.
 _FINEST_ROUNDING = 1e-20
 _SAMPLE_ROWS = 2000
+_COLUMNS = 8
+# Rounded scores repeat by chance. Past this share of repeats among the fitted rows, a match proves nothing.
+_MOST_REPEATS = 0.01
+_FEWEST_MATCHES = 0.05
 
 
 class Rows(NamedTuple):
@@ -148,3 +154,21 @@ def fill_zeros(probs: Tensor, zero_logit: float) -> Tensor:
         floor = logits[rows].masked_fill(zeros, 0).amin(1, keepdim=True).clamp_max(zero_logit)
         logits[rows] = torch.where(zeros, floor, logits[rows])
     return logits
+
+
+def row_keys(scores: Tensor) -> Array:
+    """64 bits [N] that stand for the first columns of each row of `scores` [N, K], as float32."""
+    bits = np.ascontiguousarray(as_array(scores[:, :_COLUMNS].float())).view(np.uint32).astype(np.uint64)
+    keys = np.zeros(len(bits), np.uint64)
+    for column in bits.T:
+        keys = keys * np.uint64(0x9E3779B97F4A7C15) + column
+    return keys
+
+
+def matching_rows(fitted: Array | None, scores: Tensor) -> Array:
+    """A mask [N] of the rows of `scores` that have one of the keys `fitted`. All False if chance explains them."""
+    none = np.zeros(len(scores), bool)
+    if fitted is None or len(np.unique(fitted)) < (1 - _MOST_REPEATS) * len(fitted):
+        return none
+    matches = np.isin(row_keys(scores), fitted)
+    return matches if matches.mean() >= _FEWEST_MATCHES else none

@@ -3,18 +3,16 @@
 import inspect
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from fgr_accel._core.files import StrPath, check_stamp, read_tensors, write_tensors
-
-if TYPE_CHECKING:
-    from fgr_accel.calibrators._base import Calibrator
+from fgr_accel._core.torch_private import KeepsDtypes
 
 FILE_NAME = "calibrator.safetensors"
-_CLASSES: dict[str, type["Calibrator"]] = {}
+_CLASSES: dict[str, type["Storable"]] = {}
 _JSON_KEYS = ("settings", "parts", "arguments", "class_names")
 _BUILD_ERRORS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -23,15 +21,38 @@ class _UnknownKind(Exception):
     """A file names a class that has not been imported."""
 
 
-def register_kind(cls: type["Calibrator"]) -> None:
-    """Let files of the kind `cls.kind` load as `cls`. A class may be defined again, as happens in a notebook."""
-    known = _CLASSES.get(cls.kind, cls)
-    if known.__qualname__ != cls.__qualname__ or _is_built_in(known) != _is_built_in(cls):
-        raise TypeError(f"The kind {cls.kind!r} belongs to {known.__name__}. Give {cls.__name__} another, or none.")
-    _CLASSES[cls.kind] = cls
+class Storable(KeepsDtypes):
+    """The part of a `Calibrator` that its file describes. Files of a subclass's `kind` load as that subclass."""
+
+    kind: ClassVar[str]
+    class_names: list[str] | None = None
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        super().__init_subclass__()
+        cls.kind = kind or f"{cls.__module__}:{cls.__qualname__}"
+        known = _CLASSES.get(cls.kind, cls)  # a class may be defined again, as happens in a notebook
+        if known.__qualname__ != cls.__qualname__ or _is_built_in(known) != _is_built_in(cls):
+            raise TypeError(f"The kind {cls.kind!r} belongs to {known.__name__}. Give {cls.__name__} another, or none.")
+        _CLASSES[cls.kind] = cls
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        calibrator = super().__new__(cls)
+        calibrator._arguments = args, kwargs  # so that a subclass can be saved without listing them
+        return calibrator
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self.settings = settings
+        self.num_classes: int | None = None
+        self.weights_digest: str | None = None
+
+    def _trial(self) -> Tensor:
+        """The output on fixed logits, which tests a file: every fitted value must be in place for it."""
+        raise NotImplementedError
 
 
-def save_calibrator(calibrator: "Calibrator", path: StrPath) -> None:
+def save_calibrator(calibrator: Storable, path: StrPath) -> None:
     """Write the file. A user's class is first rebuilt from what would be written, to see that nothing is lost."""
     header = {
         key: value if isinstance(value, str) else json.dumps(value, default=_as_list)
@@ -43,27 +64,8 @@ def save_calibrator(calibrator: "Calibrator", path: StrPath) -> None:
     write_tensors(path, "calibrator", tensors, header)
 
 
-def load_calibrator(path: StrPath) -> "Calibrator":
-    """Read a calibrator. No code from the file is run, and no module that it names is imported.
-
-    Args:
-        path: a file that `Calibrator.save` wrote, or a checkpoint folder.
-
-    Returns:
-        The fitted calibrator, on the CPU, as an instance of the class that was saved.
-
-    Raises:
-        ValueError: if the file is damaged, or holds a subclass whose module has not been imported.
-
-    Examples:
-        >>> import tempfile
-        >>> from fgr_accel.calibrators import TemperatureScaling
-        >>> calibrator = TemperatureScaling().fit([[4.0, 0.0]] * 4, [0, 0, 0, 1])
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     calibrator.save(f"{folder}/calibrator.safetensors")
-        ...     print(load_calibrator(folder).summary())
-        temperature 3.641
-    """
+def read_calibrator(path: StrPath) -> Storable:
+    """Rebuild the calibrator in a file or a checkpoint folder, and check that it runs."""
     path = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
     if not path.is_file():
         raise FileNotFoundError(f"There is no calibrator at {path}. Fit one with `fgr-accel calibrate`.")
@@ -90,7 +92,7 @@ def _is_built_in(cls: type) -> bool:
     return cls.__module__.startswith("fgr_accel.")
 
 
-def _parts(calibrator: "Calibrator") -> dict[str, Any]:
+def _parts(calibrator: Storable) -> dict[str, Any]:
     return {name: part for name, part in calibrator.named_children() if type(part) in _CLASSES.values()}
 
 
@@ -103,7 +105,7 @@ def _as_list(value: Any) -> Any:
     return value.tolist()
 
 
-def _describe(calibrator: "Calibrator") -> dict[str, Any]:
+def _describe(calibrator: Storable) -> dict[str, Any]:
     parts = _parts(calibrator)
     description: dict[str, Any] = {
         "kind": calibrator.kind,
@@ -120,7 +122,7 @@ def _describe(calibrator: "Calibrator") -> dict[str, Any]:
     return description
 
 
-def _named_arguments(calibrator: "Calibrator", parts: dict[str, Any]) -> dict[str, Any]:
+def _named_arguments(calibrator: Storable, parts: dict[str, Any]) -> dict[str, Any]:
     """The constructor's arguments by name. A wrapped calibrator is given as {"calibrator_part": its attribute}."""
     args, kwargs = calibrator._arguments
     names = list(inspect.signature(type(calibrator).__init__).parameters)[1:]
@@ -132,9 +134,10 @@ def _named_arguments(calibrator: "Calibrator", parts: dict[str, Any]) -> dict[st
     }
 
 
-def _restore(header: dict[str, str], tensors: dict[str, Tensor]) -> "Calibrator":
+def _restore(header: dict[str, str], tensors: dict[str, Tensor]) -> Storable:
     calibrator = _build(header | {key: json.loads(header[key]) for key in _JSON_KEYS if key in header})
-    for name, tensor in tensors.items():
+    for name, mapped in tensors.items():
+        tensor = mapped.clone()  # safetensors maps the file into memory, so a later write to it would show
         owner_name, _, leaf = name.rpartition(".")
         owner = calibrator.get_submodule(owner_name)
         if isinstance(getattr(owner, leaf, None), nn.Parameter):
@@ -144,7 +147,7 @@ def _restore(header: dict[str, str], tensors: dict[str, Tensor]) -> "Calibrator"
     return calibrator
 
 
-def _build(description: dict[str, Any]) -> "Calibrator":
+def _build(description: dict[str, Any]) -> Storable:
     if description["kind"] not in _CLASSES:
         raise _UnknownKind(description["kind"])
     cls, settings = _CLASSES[description["kind"]], description.get("settings", {})
@@ -157,20 +160,19 @@ def _build(description: dict[str, Any]) -> "Calibrator":
     else:
         calibrator = cls(**parts, **settings)
     calibrator.num_classes = int(description["num_classes"])
-    calibrator.check_size(1, calibrator.num_classes)
     calibrator.weights_digest = description.get("weights") or None
     if "class_names" in description:
         calibrator.class_names = [str(name) for name in description["class_names"]]
     return calibrator
 
 
-def _argument(value: Any, parts: dict[str, "Calibrator"]) -> Any:
+def _argument(value: Any, parts: dict[str, Storable]) -> Any:
     if isinstance(value, dict) and "calibrator_part" in value:
         return parts[value["calibrator_part"]]
     return value
 
 
-def _check_round_trip(calibrator: "Calibrator", header: dict[str, str], tensors: dict[str, Tensor]) -> None:
+def _check_round_trip(calibrator: Storable, header: dict[str, str], tensors: dict[str, Tensor]) -> None:
     try:
         restored = _restore(header, tensors)._trial()
         if not torch.allclose(restored, calibrator._trial().cpu(), atol=1e-5):

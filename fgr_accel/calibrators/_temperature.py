@@ -1,4 +1,4 @@
-"""Temperature scaling, alone and in an ensemble."""
+"""Temperature scaling, alone and in an ensemble, and the choice of no calibrator."""
 
 import warnings
 from typing import Literal
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fgr_accel.calibrators._base import Calibrator, Rows
-from fgr_accel.calibrators._temperature_solver import fit_inverse_temperature
+from fgr_accel.calibrators._solvers import fit_inverse_temperature
 from fgr_accel.calibrators._tensors import beside, row_blocks
 from fgr_accel.metrics import ece
 
@@ -146,3 +146,16 @@ def _best_for_the_worst(parts: list[tuple[Tensor, Tensor]]) -> float:
         return max(float(F.cross_entropy(z.double().clamp_min(-1e6) * inverse, y)) for z, y in parts)
 
     return float(optimize.minimize_scalar(worst, bounds=(min(optima), max(optima)), options={"xatol": 1e-8}).x)
+
+
+class Uncalibrated(Scaled, kind="none"):
+    """Leaves the model's probabilities as they are. It is saved and folded like any other calibrator."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def fit_values(self, rows: Rows) -> dict[str, Tensor | float]:
+        return {"inverse_temperature": 1.0}
+
+    def summary(self) -> str:
+        return "the model's probabilities stay as they are"

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgr_accel.calibrators._prior_shift import em_round
+from fgr_accel.calibrators._prior_shift import estimate_shares
 from fgr_accel.reference._summary import Summary
 
 ChangeKind = Literal["unchanged", "class_shares", "images"]
@@ -49,7 +49,7 @@ class Change:
 
 def find_change(summary: Summary, features: Tensor) -> Change:
     logits = summary.head(features)
-    shares = _shares_by_em(logits, summary.class_shares)
+    shares = estimate_shares(logits, summary.class_shares, _EM_ROUNDS).to(logits)
     standard, means = ((values - summary.mean) / summary.scale for values in (features, summary.class_means))
     move, distance, limit = _unexplained_move(summary, standard, means, shares)
     kind: ChangeKind = "images" if distance > limit else "unchanged"
@@ -70,14 +70,6 @@ def is_other_traffic(summary: Summary, traffic: Tensor, change: Change, few: Ten
             if near.mean() < 0.3 * far.mean() and far.mean() - near.mean() > 6 * standard_error:
                 return True
     return False
-
-
-def _shares_by_em(logits: Tensor, before: Tensor) -> Tensor:
-    """A fixed number of rounds keeps `check` quick."""
-    likelihoods, shares = logits.softmax(1) / before, before
-    for _ in range(_EM_ROUNDS):
-        shares = em_round(likelihoods, shares, before)
-    return shares
 
 
 def _unexplained_move(summary: Summary, standard: Tensor, means: Tensor, shares: Tensor) -> tuple[Tensor, float, float]:

@@ -1,8 +1,10 @@
-"""Finds things in the autograd graph, and runs a second backward pass through it."""
+"""Works in the autograd graph: ties a loss to its forward pass, and runs a second backward pass."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
@@ -39,13 +41,13 @@ def gradients_from(edge: GradientEdge, gradient: Tensor, parameters: list[Tensor
     return torch.autograd.grad([edge], parameters, [gradient], retain_graph=True, allow_unused=True)
 
 
-def notes(edge: GradientEdge) -> Any:
+def _notes(edge: GradientEdge) -> Any:
     """A dict that lives as long as the graph does."""
     return edge.node.metadata
 
 
-def find_notes(tensor: Tensor, key: object) -> list[Any]:
-    """What is stored under `key` in the `notes` of the nearest nodes that `tensor` was computed from."""
+def _find_notes(tensor: Tensor, key: object) -> list[Any]:
+    """What is stored under `key` in the `_notes` of the nearest nodes that `tensor` was computed from."""
     found: dict[int, Any] = {}
     seen: set[Any] = set()
     pending: list[Any] = [tensor.grad_fn]
@@ -67,3 +69,58 @@ def after_backward(callback: Callable[[], None]) -> None:
     DDP writes its averaged gradients back in a callback that is queued later than ours, hence the two stages.
     """
     torch_private.queue_after_backward(lambda: torch_private.queue_after_backward(callback))
+
+
+@dataclass
+class Mark:
+    """What one forward pass leaves for its loss. It lives as long as the graph does."""
+
+    clean: np.ndarray | None  # whether each row is unchanged; None before the rectifier starts
+    deferred: bool  # under DDP's no_sync
+
+
+class Marks:
+    def __init__(self) -> None:
+        self.pending: Mark | None = None  # of the forward pass that is running
+        self._key = object()
+
+    def begin(self, rows: int, started: bool, deferred: bool) -> Mark:
+        self.pending = Mark(np.ones(rows, dtype=bool) if started else None, deferred)
+        return self.pending
+
+    def put(self, output: Any, logits: Tensor, features: Tensor | None) -> None:
+        """Leave the pending mark on the model's output, and the head's input on its logits."""
+        mark, self.pending = self.pending, None
+        for part in output if isinstance(output, tuple | list) else [logits]:
+            if isinstance(part, Tensor) and part.grad_fn is not None:
+                _notes(origin(part))[self._key] = mark
+        edge = origin(logits)
+        _notes(edge)[self._key, edge.output_nr] = features
+
+    def features(self, logits: Tensor) -> Tensor | None:
+        """What `put` was given, unless the caller has reworked the model's output."""
+        edge = origin(logits)
+        return _notes(edge).get((self._key, edge.output_nr))
+
+    def find(self, logits: Tensor, training: bool) -> Mark | None:
+        """The mark of the one forward pass behind `logits`. Outside training there may be none."""
+        marks = _find_notes(logits, self._key)
+        if not marks and not training:
+            return None
+        if not marks:
+            raise ValueError(
+                "These logits do not come from a training-mode call of the model that the rectifier is attached to. "
+                "Call model(images) itself, not forward() or forward_head(), and attach before its first call."
+            )
+        if len(marks) > 1:
+            raise ValueError(
+                "These logits combine two forward passes, so it is unknown which rows are clean. Call the criterion "
+                "once for each forward pass and add the losses, or concatenate the images."
+            )
+        (mark,) = marks
+        if mark.clean is not None and len(mark.clean) != len(logits):
+            raise ValueError(
+                f"The model saw {len(mark.clean)} rows but the loss got {len(logits)}, so it is unknown which rows are "
+                "clean. Pass all rows, and label those to leave out as -100."
+            )
+        return mark

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fgr_accel._core.dct import jpeg_round_trip
 from fgr_accel._core.devices import to_device
-from fgr_accel.training._views import PixelView, as_list
+from fgr_accel.training._augmentation import PixelView, as_list
 
 
 class DCTLowPass(PixelView):

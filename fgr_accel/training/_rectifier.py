@@ -20,16 +20,14 @@ from torch import Tensor
 
 from fgr_accel._core import torch_private
 from fgr_accel._core.models import images_of, logits_of
-from fgr_accel.training import _graph, _marks
+from fgr_accel.training import _graph
+from fgr_accel.training._augmentation import as_view
 from fgr_accel.training._constraint import Constraints, Loss, Rows
 from fgr_accel.training._distributed import defers_reduction, total_over_shards
 from fgr_accel.training._hosts import Hook, Hooks, Host
 from fgr_accel.training._rules import Rule, check_rule, combine_
-from fgr_accel.training._schedule import Schedule
 from fgr_accel.training._scope import Scope, ScopeLike
-from fgr_accel.training._statistics import Statistics
-from fgr_accel.training._steps import Steps
-from fgr_accel.training._views import as_view
+from fgr_accel.training._steps import Schedule, Statistics, Steps
 from fgr_accel.training._watchdog import Watchdog
 
 
@@ -166,7 +164,7 @@ class GradientRectifier:
         self._scope = Scope(self._host.model, scope)
         self._statistics = Statistics(self._constraints.name)
         self._steps = Steps(self._scope, self._schedule, self._statistics, self._constraints.count)
-        self._marks = _marks.Marks()
+        self._marks = _graph.Marks()
         self._checked_first_batch = False
         self._attach(criterion)
 

@@ -1,24 +1,123 @@
-"""Keeps `.grad` rectified over the backward passes of an optimizer step, without being told which is the last.
+"""Counts optimizer steps, and keeps `.grad` rectified over a step's backward passes without knowing which is the last.
 
 Each backward pass ends with a projection of all that has accumulated. If another follows, it first takes that
 correction back out. A step is over once the loop has touched the weights or the gradients.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fgr_accel._core import torch_private
 from fgr_accel.training import _graph
-from fgr_accel.training._distributed import fill_gradients, sum_over_processes
+from fgr_accel.training._distributed import fill_gradients, process_index, sum_over_processes
+from fgr_accel.training._projection import Projection
 from fgr_accel.training._rules import Correction
-from fgr_accel.training._schedule import Schedule
 from fgr_accel.training._scope import Scope
-from fgr_accel.training._snapshot import Snapshot
-from fgr_accel.training._statistics import Statistics
+from fgr_accel.training._watchdog import Snapshot
 
 Stacks = dict[Tensor, Tensor]  # for each parameter, the gradients [M, ...] of the M constraints
+
+
+class Schedule:
+    """Where a run stands, and the random numbers that follow from that. This is all that a resumed run needs."""
+
+    def __init__(self, start_step: int, start_epoch: int, refresh: int, seed: int) -> None:
+        if min(start_step, start_epoch, seed) < 0:
+            raise ValueError("start_step, start_epoch and seed must not be negative.")
+        if not isinstance(refresh, int) or refresh < 1:
+            raise ValueError(f"refresh must be an integer of at least 1, got {refresh!r}.")
+        self.start_step, self.start_epoch, self.refresh, self.seed = start_step, start_epoch, refresh, seed
+        self.step = 0  # finished optimizer steps
+        self.epoch: int | None = None
+        self._epoch_start = 0  # the step at which the epoch began
+        self._draws = 0  # batches that have drawn random numbers
+
+    def started(self) -> bool:
+        return self.step >= self.start_step and (self.epoch or 0) >= self.start_epoch
+
+    def refresh_is_due(self) -> bool:
+        """An epoch starts with fresh constraint gradients, as a resumed run must."""
+        return (self.step - self._epoch_start) % self.refresh == 0
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.epoch != epoch:
+            self.epoch, self._epoch_start = epoch, self.step
+
+    def set_position(self, step: int, epoch: int, batches_per_step: int) -> None:
+        self.step, self.epoch, self._draws = step, epoch, step * batches_per_step
+
+    def draw(self, rows: int, columns: int) -> np.ndarray:
+        """Uniform numbers [rows, columns] for the next batch.
+
+        They are this process's part of one stream for the global batch, so they do not depend on how that is split.
+        """
+        stream = np.random.PCG64([self.seed, self._draws])
+        stream.advance(rows * columns * process_index())
+        self._draws += 1
+        return np.random.Generator(stream).random((rows, columns))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": 1,
+            "step": self.step,
+            "epoch": self.epoch,
+            "seed": self.seed,
+            "draws": self._draws,
+            "epoch_start": self._epoch_start,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("format_version") != 1:
+            raise ValueError("This is not a GradientRectifier's state, or a newer fgr-accel wrote it. Upgrade.")
+        self.step, self.epoch, self.seed = state["step"], state["epoch"], state["seed"]
+        self._draws, self._epoch_start = state["draws"], state.get("epoch_start", 0)
+
+
+class Statistics:
+    """The running sums behind `GradientRectifier.stats`. They stay on the device until `summary` reads them."""
+
+    def __init__(self, constraint_name: str) -> None:
+        self._constraint_name = constraint_name
+        self.reset()
+
+    def reset(self) -> None:
+        # Each holds the number of steps, of conflicts, and the sum of the cosines.
+        self._finished_steps: Tensor | float = 0.0
+        self._open_step: Tensor | float = 0.0
+        self._constraint_sum: Tensor | float = 0.0
+        self._batches = self._changed_rows = 0
+
+    def add_changed_rows(self, count: int) -> None:
+        self._changed_rows += count
+
+    def add_constraint(self, values: Tensor) -> None:
+        self._constraint_sum = self._constraint_sum + values
+        self._batches += 1
+
+    def set_open_step(self, done: Projection) -> None:
+        """Under accumulation, a step's last projection replaces its earlier ones."""
+        self._open_step = torch.stack([torch.ones_like(done.cosine), done.conflict, done.cosine])
+
+    def close_step(self) -> None:
+        self._finished_steps, self._open_step = self._finished_steps + self._open_step, 0.0
+
+    def close_step_unless(self, continues: Tensor) -> None:
+        self._finished_steps = self._finished_steps + self._open_step * ~continues
+        self._open_step = self._open_step * continues
+
+    def summary(self) -> dict[str, float]:
+        steps, conflicts, cosines = torch.as_tensor(self._finished_steps + self._open_step).expand(3).tolist()
+        return {
+            "steps": int(steps),
+            "conflict_rate": conflicts / max(steps, 1),
+            "cosine": cosines / max(steps, 1),
+            self._constraint_name: float(torch.as_tensor(self._constraint_sum).mean()) / max(self._batches, 1),
+            "filtered_rows": self._changed_rows,
+        }
 
 
 class Steps:

@@ -112,7 +112,7 @@ def test_other_refusals():
 
 
 def test_a_solver_that_runs_out_says_so(monkeypatch):
-    monkeypatch.setattr("fgr_accel.calibrators._logistic.MAX_ITERATIONS", 1)
+    monkeypatch.setattr("fgr_accel.calibrators._solvers.MAX_ITERATIONS", 1)
     with pytest.warns(UserWarning, match="did not converge"):
         fitted("matrix")
     with pytest.warns(UserWarning, match="stopped at its limit"):

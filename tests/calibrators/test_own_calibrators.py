@@ -113,15 +113,6 @@ def test_a_subclass_comes_back_as_itself_with_its_arguments(tmp_path):
     assert torch.equal(reloaded(layered, tmp_path)(LOGITS), layered(LOGITS))
 
 
-def test_a_subclass_with_the_former_method_names(tmp_path):
-    class Former(TemperatureScaling):
-        def _log_proba(self, logits):
-            return super()._log_proba(2 * logits)
-
-    expected = TemperatureScaling().fit(LOGITS, LABELS)(2 * LOGITS)
-    assert torch.allclose(reloaded(Former().fit(LOGITS, LABELS), tmp_path)(LOGITS), expected)
-
-
 def test_state_that_a_file_would_lose_is_refused_when_saving(tmp_path):
     calibrator = Shifted().fit(LOGITS, LABELS)
     calibrator.shift = torch.tensor([1.0, 0, 0])

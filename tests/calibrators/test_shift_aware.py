@@ -173,7 +173,7 @@ def test_layers_are_found_in_timm_and_transformers_models():
 
 
 def test_any_module_with_named_layers_one_logit_grey_images_and_many_rows(monkeypatch):
-    monkeypatch.setattr("fgr_accel.calibrators._shift._observations._FOR_GAUSSIANS", 100)
+    monkeypatch.setattr("fgr_accel.calibrators._shift._signals._FOR_GAUSSIANS", 100)
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(4 * 6 * 7, 1))
     images, labels = torch.rand(400, 1, 8, 9) * 2 - 1, torch.arange(400) % 2
     labels[:20] = -100

@@ -8,7 +8,7 @@ import torch
 
 from fgr_accel import Calibrated, load_calibrated, metrics, save_calibrated
 from fgr_accel.calibrators import CORD, Calibrator, create_calibrator, list_calibrators, load_calibrator
-from fgr_accel.calibrators._shift._batches import image_settings, perturbed_batches
+from fgr_accel.calibrators._shift._perturb import image_settings, perturbed_batches
 from fgr_accel.predictions import Predictions, collect
 from tests.device.simulated import DEVICE, no_waits, record_waits
 from tests.helpers import synthetic

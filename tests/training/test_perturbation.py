@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fgr_accel import DCTLowPass, GradientRectifier, RandomPerturbation
-from fgr_accel.training import _kinds
+from fgr_accel.training import _perturbation
 from tests.training import reference as ref, stacks
 
 KINDS = RandomPerturbation.KINDS
@@ -31,7 +31,7 @@ def seeded(view, images):
 
 
 def draws(*columns):
-    return _kinds.Draws(np.array([columns]))
+    return _perturbation.Draws(np.array([columns]))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -92,16 +92,18 @@ def test_low_pass_and_blocks_equal_scipys_dct():
     images = photos(32, 1)[..., :24]
     cutoff, frequency = 0.8, np.hypot(np.arange(32)[:, None] / 32, np.arange(24) / 24)
     spectrum = scipy.fft.dctn(images.numpy(), axes=(2, 3)) / (1 + (frequency / cutoff) ** 4)
-    assert np.allclose(_kinds.low_pass(images, draws(1, 0.5, 0.5)), scipy.fft.idctn(spectrum, axes=(2, 3)), atol=1e-5)
+    assert np.allclose(
+        _perturbation.low_pass(images, draws(1, 0.5, 0.5)), scipy.fft.idctn(spectrum, axes=(2, 3)), atol=1e-5
+    )
     images = photos(32, 1)
     blocks = scipy.fft.dctn(images.numpy().reshape(3, 4, 8, 4, 8), axes=(2, 4), norm="ortho")
     expected = scipy.fft.idctn((blocks / 0.35).round() * 0.35, axes=(2, 4), norm="ortho").reshape(images.shape)
-    assert np.allclose(_kinds.blocks(images, draws(1)), expected, atol=1e-5)
+    assert np.allclose(_perturbation.blocks(images, draws(1)), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("tilt", [0, 0.5, 1])
 def test_noise_has_the_level_that_was_drawn_whatever_its_spectrum(tilt):
-    noise = _kinds.noise(torch.zeros(1, 3, 32, 32), draws(0.9, 0.123, 1, tilt))
+    noise = _perturbation.noise(torch.zeros(1, 3, 32, 32), draws(0.9, 0.123, 1, tilt))
     assert noise.std() == pytest.approx(0.13, rel=0.1)
 
 
@@ -155,7 +157,7 @@ def test_the_rectifier_resumes_exactly_and_reads_no_global_generator():
 
 def test_each_process_gets_its_part_of_the_global_batch(monkeypatch):
     (whole,), _ = seen_by_model(RandomPerturbation(), photos(16, 64))
-    monkeypatch.setattr("fgr_accel.training._schedule.process_index", lambda: 1)
+    monkeypatch.setattr("fgr_accel.training._steps.process_index", lambda: 1)
     (second_half,), _ = seen_by_model(RandomPerturbation(), photos(16, 32))
     assert (second_half - whole[32:]).abs().mean() < 1e-4
 

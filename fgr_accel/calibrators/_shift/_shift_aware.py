@@ -14,10 +14,9 @@ from fgr_accel.calibrators._base import CalibratedOutput, Calibrator
 from fgr_accel.calibrators._on_images import ImageCalibrator, logits_are_not_enough
 from fgr_accel.calibrators._rows import extreme_rows
 from fgr_accel.calibrators._shift import _network
-from fgr_accel.calibrators._shift._batches import MIN_IMAGES, Channels, image_settings, normalisation, perturbed_batches
 from fgr_accel.calibrators._shift._layers import find_layers, observe
-from fgr_accel.calibrators._shift._observations import Views, gather
-from fgr_accel.calibrators._shift._signals import Gaussian, margins, spectrum
+from fgr_accel.calibrators._shift._perturb import MIN_IMAGES, Channels, image_settings, normalisation, perturbed_batches
+from fgr_accel.calibrators._shift._signals import Gaussian, Views, gather, margins, spectrum
 from fgr_accel.calibrators._temperature import TemperatureScaling
 from fgr_accel.calibrators._tensors import as_logits, keep_top, two_columns
 

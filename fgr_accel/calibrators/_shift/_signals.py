@@ -1,27 +1,20 @@
-"""The few numbers for each image that its temperature is a function of."""
+"""The few numbers for each image that its temperature is a function of, and the pass that gathers them for a fit."""
 
 import functools
-import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fgr_accel._core.arrays import Scores
+from fgr_accel._core.dct import dct_matrix, frequencies
+from fgr_accel.calibrators._shift._perturb import PerturbedBatch
+from fgr_accel.calibrators._tensors import two_columns
+
 BANDS, _RANK = 8, 64
-
-
-def dct_matrix(size: int, device: torch.device) -> Tensor:
-    """Orthonormal, with one frequency a row."""
-    index = torch.arange(size, device=device)
-    # The angle is reduced in integers, where it is exact.
-    angle = (2 * index + 1) * index[:, None] % (4 * size) * (math.pi / (2 * size))
-    return angle.cos() * torch.where(index[:, None] == 0, math.sqrt(1 / size), math.sqrt(2 / size))
-
-
-def frequencies(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The vertical and horizontal frequency of each DCT coefficient, where 1 is the highest possible."""
-    down, across = (torch.arange(size, device=device) / size for size in (height, width))
-    return down[:, None], across[None]
+Observer = Callable[[Tensor], tuple[Tensor, list[Tensor]]]  # images to logits and pooled activations
+_FOR_GAUSSIANS, _FOLDS = 2000, 5
 
 
 def spectrum(grey: Tensor) -> Tensor:
@@ -75,3 +68,60 @@ class Gaussian(NamedTuple):
         leading = (rows @ self.directions).square()
         rest = (rows.square().sum(1) - leading.sum(1)).clamp_min(0)
         return (((leading / self.variances[:-1]).sum(1) + rest / self.variances[-1]) / rows.shape[1] + 1e-6).log()
+
+
+class Views(NamedTuple):
+    """Tensors [V, N, ...] of V views of N images, the clean one first."""
+
+    logits: Tensor
+    signals: Tensor
+    labels: Tensor  # [N]
+    gaussians: list[Gaussian]
+    size: Tensor  # of the images
+
+
+def gather(observer: Observer, batches: Iterable[PerturbedBatch]) -> Views:
+    """Run the model on every view. Activations are held only until the Gaussians are fitted, on the first images."""
+    logits, spectra, distances, labels = [], [], [], []
+    held: list[list[Tensor]] = []
+    gaussians: list[Gaussian] = []
+    for batch in batches:
+        outputs, activations = zip(*map(observer, batch.inputs()), strict=True)
+        labels.append(torch.tensor(Scores(outputs[0], batch.labels, True).check().labels))
+        logits.append(torch.stack([two_columns(output).float().cpu() for output in outputs]))
+        spectra.append(torch.stack([spectrum(view.mean(1)).cpu() for view in batch.views]))
+        pooled = [torch.stack(layer).cpu() for layer in zip(*activations, strict=True)]
+        if gaussians:
+            distances.append(_distances(gaussians, pooled))
+            continue
+        held.append(pooled)
+        if sum(map(len, labels)) >= _FOR_GAUSSIANS:
+            gaussians, distances = _cross_fit(held)
+            held.clear()
+    if not gaussians:
+        gaussians, distances = _cross_fit(held)
+    joined = torch.cat(logits, dim=1)
+    leads = margins(joined.flatten(0, 1)).unflatten(0, joined.shape[:2])
+    signals = torch.cat([leads, torch.cat(spectra, dim=1), torch.cat(distances, dim=1)], dim=2)
+    if not signals.isfinite().all():
+        raise ValueError("The model gives NaN or infinite values on perturbed images. Run it in float32 or bfloat16.")
+    return Views(joined, signals, torch.cat(labels), gaussians, torch.tensor(batch.views[0].shape[2:]))
+
+
+def _distances(gaussians: Sequence[Gaussian], pooled: Sequence[Tensor]) -> Tensor:
+    pairs = zip(gaussians, pooled, strict=True)
+    return torch.stack([g.log_distance(rows.flatten(0, 1)).view(rows.shape[:2]) for g, rows in pairs], dim=2)
+
+
+def _cross_fit(held: list[list[Tensor]]) -> tuple[list[Gaussian], list[Tensor]]:
+    """An image is closer to a Gaussian that was fitted on it than a new image will be, so folds are held out."""
+    gaussians, columns = [], []
+    for parts in zip(*held, strict=True):
+        rows = torch.cat(parts, dim=1)
+        folds = torch.randperm(rows.shape[1], generator=torch.Generator().manual_seed(0)) % _FOLDS
+        column = rows.new_empty(*rows.shape[:2], 1)
+        for fold in range(_FOLDS):
+            column[:, folds == fold] = _distances([Gaussian.fit(rows[0, folds != fold])], [rows[:, folds == fold]])
+        gaussians.append(Gaussian.fit(rows[0]))
+        columns.append(column)
+    return gaussians, [torch.cat(columns, dim=2)]

@@ -12,7 +12,7 @@ from torch import nn
 
 from fgr_accel._core.arrays import Array
 from fgr_accel._core.models import evaluating
-from fgr_accel.calibrators._isotonic import hardest_mixture
+from fgr_accel.calibrators._nonparametric import hardest_mixture
 from fgr_accel.calibrators._registry import calibrator_info
 from fgr_accel.data._benchmarks.poverty import FOLDS, read_poverty
 from fgr_accel.data._catalogue import locate
