@@ -95,8 +95,8 @@ class HeldOutImages:
         print(text, file=sys.stderr if self._flags.get("json") else sys.stdout)
 
     def _open(self, data: str, splits: Sequence[str], labelled: bool) -> Any:
-        from fgr_accel.data._classes import renumber_labels
         from fgr_accel.data._folders import unlabelled_images
+        from fgr_accel.data._labelled import renumber_labels
         from fgr_accel.data._multilabel import load_multilabel
         from fgr_accel.data._tables import data_name, has_parquet, load_labelled
 

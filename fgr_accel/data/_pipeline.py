@@ -113,3 +113,25 @@ def normalise(pixels: Tensor, preprocessing: Preprocessing | Mapping[str, Any]) 
     if isinstance(preprocessing, Mapping):
         preprocessing = Preprocessing(preprocessing)
     return preprocessing.normalise(pixels).contiguous(memory_format=torch.channels_last)
+
+
+class Inputs(torch.utils.data.Dataset[tuple[Tensor, Any]]):
+    """Stands in for `Pixels`: token ids if there is a tokenizer, and else the bands of a satellite image."""
+
+    in_memory = False
+
+    def __init__(self, images: Images, tokenizer: Any = None) -> None:
+        self.images, self.tokenizer = images, tokenizer
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
+        item, label = self.images.table[self.images.rows[index]], self.images.labels[index]
+        if self.tokenizer is not None:
+            return torch.tensor(self.tokenizer(item, truncation=True, padding="max_length")["input_ids"]), label
+        try:
+            with np.load(item) as stored:
+                return torch.from_numpy(stored["x"]).float(), label
+        except (EOFError, KeyError, OSError, ValueError) as error:
+            raise ValueError(f"The image {item} cannot be read ({error}). Unpack the data set again.") from None

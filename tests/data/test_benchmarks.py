@@ -9,8 +9,8 @@ from PIL import Image
 
 from fgr_accel.data._benchmarks import BENCHMARKS
 from fgr_accel.data._catalogue import locate, write_miniature
-from fgr_accel.data._classes import renumber_labels
 from fgr_accel.data._corrupted import Corrupted
+from fgr_accel.data._labelled import renumber_labels
 from fgr_accel.data._splits import load_splits
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fgr_accel.data._classes import renumber_labels
+from fgr_accel.data._labelled import renumber_labels
 from fgr_accel.data._rgb import to_rgb
 from fgr_accel.data._tables import load_labelled
 from fgr_accel.hub import ImageDigests

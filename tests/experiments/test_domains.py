@@ -9,8 +9,7 @@ from sklearn.isotonic import IsotonicRegression
 
 from fgr_accel._papers._studies import colored_mnist
 from fgr_accel.calibrators import TemperatureScaling
-from fgr_accel.data._benchmarks.civilcomments import read_civilcomments
-from fgr_accel.data._benchmarks.poverty import read_poverty
+from fgr_accel.data._benchmarks.wilds import read_civilcomments, read_poverty
 from fgr_accel.data._catalogue import write_miniature
 from fgr_accel.data._splits import load_splits
 from fgr_accel.experiments import Config, _importance, run_experiment

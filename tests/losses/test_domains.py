@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from fgr_accel.data import DomainBatchSampler
-from fgr_accel.data._benchmarks.mnist import colour
+from fgr_accel.data._benchmarks.domainbed import colour
 from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1
 from tests.helpers import python
 

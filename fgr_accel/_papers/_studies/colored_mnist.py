@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from fgr_accel._core.files import atomic
 from fgr_accel.calibrators import select_model
-from fgr_accel.data._benchmarks.mnist import colour
+from fgr_accel.data._benchmarks.domainbed import colour
 from fgr_accel.data._catalogue import locate
 from fgr_accel.data._tables import load_labelled
 from fgr_accel.experiments import spread

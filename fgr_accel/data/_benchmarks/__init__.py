@@ -1,29 +1,9 @@
-"""The data sets that are known by name. Each has a file here with its `Benchmark` record, and a line in this list."""
+"""The data sets that are known by name. Each has a `Benchmark` record in a file here, and a place in this list."""
 
-from fgr_accel.data._benchmarks import (
-    camelyon17,
-    cifar,
-    civilcomments,
-    fmow,
-    iwildcam,
-    mnist,
-    office_home,
-    pacs,
-    poverty,
-    tiny_imagenet,
-)
+from fgr_accel.data._benchmarks.cifar import CIFAR_10, CIFAR_100
+from fgr_accel.data._benchmarks.domainbed import MNIST, OFFICE_HOME, PACS
+from fgr_accel.data._benchmarks.tiny_imagenet import TINY_IMAGENET
+from fgr_accel.data._benchmarks.wilds import CAMELYON17, CIVILCOMMENTS, FMOW, IWILDCAM, POVERTY
 
-_RECORDS = (
-    cifar.CIFAR_10,
-    cifar.CIFAR_100,
-    tiny_imagenet.TINY_IMAGENET,
-    camelyon17.CAMELYON17,
-    iwildcam.IWILDCAM,
-    fmow.FMOW,
-    civilcomments.CIVILCOMMENTS,
-    poverty.POVERTY,
-    mnist.MNIST,
-    office_home.OFFICE_HOME,
-    pacs.PACS,
-)
-BENCHMARKS = {benchmark.name: benchmark for benchmark in _RECORDS}
+_ALL = CIFAR_10, CIFAR_100, TINY_IMAGENET, CAMELYON17, IWILDCAM, FMOW, CIVILCOMMENTS, POVERTY, MNIST, OFFICE_HOME, PACS
+BENCHMARKS = {benchmark.name: benchmark for benchmark in _ALL}

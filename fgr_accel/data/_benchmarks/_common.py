@@ -13,8 +13,6 @@ from PIL import Image
 from fgr_accel.data._folders import file_table
 from fgr_accel.data._images import IN_DOMAIN, Images, Parts
 
-WILDS_ROLES = {"train": "train", "val": "validation", "test": "test", "id_test": IN_DOMAIN}
-
 
 @dataclass(frozen=True)
 class Benchmark:
@@ -51,13 +49,6 @@ class Benchmark:
     write_corrupted_miniature: Callable[[Path], None] | None = None
 
 
-def wilds_source(name: str) -> str:
-    return (
-        f'someone who has it, or from https://wilds.stanford.edu or wilds.get_dataset("{name}", download=True) if '
-        "their server is back (it was down for months in 2026: github.com/p-lambda/wilds/issues/174)"
-    )
-
-
 def has_all(*patterns: str) -> Callable[[Path], bool]:
     """A test of whether a folder has an entry for each of the glob `patterns`."""
     return lambda folder: all(any(folder.glob(pattern)) for pattern in patterns)
@@ -76,7 +67,7 @@ def split_files(
     files, labels, roles = list(files), np.asarray(labels, np.int64), np.asarray(roles, str)
     whole = Images(file_table(files, folder), np.arange(len(files)), labels, groups=groups)
     whole.domains = None if domains is None else np.asarray(domains).astype(str)
-    parts: Mapping[str, Images] = {role: whole.subset(roles == role) for role in WILDS_ROLES.values()}
+    parts = {role: whole.subset(roles == role) for role in ("train", "validation", "test", IN_DOMAIN)}
     for part in parts.values():
         if (part.labels < 0).any():
             raise ValueError(f"{folder / files[part.rows[part.labels.argmin()]]} has no known class")

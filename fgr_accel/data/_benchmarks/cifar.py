@@ -9,11 +9,8 @@ from typing import Any
 import numpy as np
 from torchvision.datasets import CIFAR10, CIFAR100
 
-from fgr_accel.data import CORRUPTIONS
-from fgr_accel.data._benchmarks._common import (
-    Benchmark,
-    has_all,
-)
+from fgr_accel.data._benchmarks._common import Benchmark, has_all
+from fgr_accel.data._corruptions import CORRUPTIONS
 from fgr_accel.data._images import Images, Parts
 
 _SOURCE = "https://www.cs.toronto.edu/~kriz/cifar.html"

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from fgr_accel.data import CORRUPTIONS
 from fgr_accel.data._benchmarks._common import Benchmark, has_all, read_table, split_files, write_image
+from fgr_accel.data._corruptions import CORRUPTIONS
 from fgr_accel.data._image_files import image_files
 from fgr_accel.data._images import Parts
 

@@ -17,10 +17,10 @@ from fgr_accel._core.files import read_json
 from fgr_accel._core.models import weights_digest
 from fgr_accel.data._benchmarks import BENCHMARKS
 from fgr_accel.data._catalogue import find_folder, locate
-from fgr_accel.data._classes import renumber_labels
 from fgr_accel.data._corrupted import Corrupted
 from fgr_accel.data._folders import plain
 from fgr_accel.data._images import Images
+from fgr_accel.data._labelled import renumber_labels
 from fgr_accel.data._pipeline import Pixels, Unshifted, normalise
 from fgr_accel.data._splits import Splits, load_splits
 from fgr_accel.data._tables import DIGITS, data_name

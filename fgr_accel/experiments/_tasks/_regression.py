@@ -14,7 +14,7 @@ from fgr_accel._core.arrays import Array
 from fgr_accel._core.models import evaluating
 from fgr_accel.calibrators._nonparametric import hardest_mixture
 from fgr_accel.calibrators._registry import calibrator_info
-from fgr_accel.data._benchmarks.poverty import FOLDS, read_poverty
+from fgr_accel.data._benchmarks.wilds import FOLDS, read_poverty
 from fgr_accel.data._catalogue import locate
 from fgr_accel.data._images import Images
 from fgr_accel.data._tables import read_official

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fgr_accel.data._benchmarks.civilcomments import read_civilcomments
+from fgr_accel.data._benchmarks.wilds import read_civilcomments
 from fgr_accel.data._catalogue import locate
 from fgr_accel.data._tables import read_official
 from fgr_accel.experiments._config import Config

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fgr_accel.data._images import IN_DOMAIN, Images
-from fgr_accel.data._other_inputs import Inputs
+from fgr_accel.data._pipeline import Inputs
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._task import Task
 

@@ -1,9 +1,9 @@
-"""MNIST, and the coloured environments that are made from it."""
+"""The benchmarks of DomainBed: Colored MNIST, and Office-Home and PACS as <domain>/<class>/<image>."""
 
 import torch
 from torch import Tensor
 
-from fgr_accel.data._benchmarks._common import Benchmark
+from fgr_accel.data._benchmarks._common import Benchmark, write_domain_folders
 
 MNIST = Benchmark(
     name="mnist", folder="mnist", source="https://huggingface.co/datasets/ylecun/mnist", hub="ylecun/mnist"
@@ -22,3 +22,23 @@ def colour(
     second = labels ^ (torch.rand(len(digits), generator=generator) < beta)
     pixels = images[:, ::2, ::2].flatten(1) / 255
     return torch.cat([pixels * ~second[:, None], pixels * second[:, None]], dim=1), labels.long()
+
+
+OFFICE_HOME = Benchmark(
+    name="office_home",
+    folder="OfficeHomeDataset_10072016",
+    source="https://www.hemanthdv.org/officeHomeDataset.html",
+    hub="flwrlabs/office-home",
+    write_miniature=lambda folder: write_domain_folders(folder, ["Art", "Clipart", "Product", "Real World"], each=5),
+)
+
+
+PACS = Benchmark(
+    name="pacs",
+    folder="PACS",
+    source="https://huggingface.co/datasets/flwrlabs/pacs",
+    hub="flwrlabs/pacs",
+    write_miniature=lambda folder: write_domain_folders(
+        folder, ["art_painting", "cartoon", "photo", "sketch"], each=50
+    ),
+)
