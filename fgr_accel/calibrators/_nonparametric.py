@@ -12,7 +12,7 @@ from fgr_accel.calibrators._base import Calibrator, Rows
 from fgr_accel.calibrators._solvers import fit_inverse_temperature
 from fgr_accel.calibrators._tensors import beside, normalise_mapped, row_blocks, tiny, widened
 from fgr_accel.metrics._bins import check_bins
-from fgr_accel.metrics._classwise import class_columns
+from fgr_accel.metrics._full_scores import class_columns
 
 _FLOOR = 0.1  # as a share of the calibrated probability of a class that was rounded to 0
 

@@ -11,10 +11,9 @@ from fgr_accel._core.files import read_json
 from fgr_accel.calibrators import Calibrator
 from fgr_accel.hub._layout import RESULTS
 from fgr_accel.metrics import measure_domains
-from fgr_accel.metrics._info import MetricInfo
 from fgr_accel.metrics._intervals import table_interval
 from fgr_accel.metrics._measure import measure_table
-from fgr_accel.metrics._registry import METRICS, metrics_shown_in
+from fgr_accel.metrics._registry import METRICS, MetricInfo, metrics_shown_in
 from fgr_accel.metrics._table import Table
 from fgr_accel.metrics._tpcr import count_changes
 from fgr_accel.predictions import Predictions

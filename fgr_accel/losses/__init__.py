@@ -10,11 +10,8 @@ Each follows its original definition. The FGR code's FLSD-53, weighted MMCE and 
 Domains are a tensor of whole numbers, or a list of numbers or names. Finding a batch's domains waits for the device.
 """
 
-from fgr_accel.losses._brier import BrierLoss
-from fgr_accel.losses._domains import CLOvE, DeepCORAL, IRMv1
-from fgr_accel.losses._focal import BSCEGRALoss, DualFocalLoss, FLSD53Loss, FocalLoss
-from fgr_accel.losses._maxent import MaxEntLoss
-from fgr_accel.losses._mmce import MMCEPenalty
+from fgr_accel.losses._penalties import CLOvE, DeepCORAL, IRMv1, MMCEPenalty
+from fgr_accel.losses._per_sample import BrierLoss, BSCEGRALoss, DualFocalLoss, FLSD53Loss, FocalLoss, MaxEntLoss
 from fgr_accel.losses._soft_ece import SoftECE
 
 __all__ = [

@@ -31,8 +31,6 @@ class SoftECE(nn.Module):
         tensor(0.4000)
     """
 
-    task = "multiclass"  # for a module that an earlier release pickled
-
     def __init__(
         self,
         bins: int = 15,

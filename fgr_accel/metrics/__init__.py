@@ -13,16 +13,22 @@ edges as it is stored: float32 0.6 is slightly above 0.6. For speed, `ece` takes
 in float32, which moves it by less than 1e-6 and puts no row in another bin.
 """
 
-from fgr_accel.metrics._classwise import ace, classwise_ece
-from fgr_accel.metrics._integrations import compute_metrics, module_path
+from fgr_accel.metrics._full_scores import ace, brier, classwise_ece, nll
 from fgr_accel.metrics._intervals import Interval, ece_floor, interval, paired_interval
-from fgr_accel.metrics._kernel import mmce, smooth_ece
-from fgr_accel.metrics._measure import measure, measure_domains, measure_labels
-from fgr_accel.metrics._proper import brier, nll
+from fgr_accel.metrics._measure import compute_metrics, measure, measure_domains, measure_labels, module_path
 from fgr_accel.metrics._registry import list_metrics
-from fgr_accel.metrics._selective import aurc, error_auroc
 from fgr_accel.metrics._streaming import Accumulator
-from fgr_accel.metrics._top_label import accuracy, adaptive_ece, debiased_ece, ece, overconfidence
+from fgr_accel.metrics._top_label import (
+    accuracy,
+    adaptive_ece,
+    aurc,
+    debiased_ece,
+    ece,
+    error_auroc,
+    mmce,
+    overconfidence,
+    smooth_ece,
+)
 from fgr_accel.metrics._tpcr import prediction_changes, tpcr
 
 __all__ = [

@@ -9,7 +9,7 @@ from fgr_accel.metrics._bins import width_edges
 from fgr_accel.metrics._registry import METRICS, metric_info
 from fgr_accel.metrics._statistics import Statistic, calibrated_errors, tails
 from fgr_accel.metrics._table import Table
-from fgr_accel.metrics._top_label_inputs import top_label
+from fgr_accel.metrics._top_label import top_label
 from fgr_accel.predictions import Predictions
 
 # A resample has at most this many rows. Its deviation is scaled down to that of the whole by the root of their ratio.

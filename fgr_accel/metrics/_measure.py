@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
@@ -121,3 +122,33 @@ def by_domain(predictions: Predictions) -> Iterator[tuple[str, Predictions]]:
     rows = dict(zip(map(str, names), np.split(kept[np.argsort(codes, kind="stable")], counts.cumsum()), strict=False))
     for name in sorted(rows, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold())):
         yield name, predictions[rows[name]]
+
+
+def compute_metrics(prediction: Any) -> dict[str, float]:
+    """`measure` for a transformers classifier: `Trainer(..., compute_metrics=compute_metrics)`.
+
+    Args:
+        prediction: the Trainer's `EvalPrediction`: logits [N, K], or a tuple that starts with them, and labels [N].
+            Labels [N, K] mean a multi-label task, as they do to transformers.
+
+    Returns:
+        The result of `measure`. The Trainer puts `eval_` before each key.
+    """
+    outputs, labels = prediction[0], prediction[1]
+    logits = outputs[0] if isinstance(outputs, tuple) else outputs
+    several = np.ndim(labels) == 2 and np.shape(labels)[1] > 1
+    return measure(Predictions(logits=logits, labels=labels, task="multilabel" if several else "multiclass"))
+
+
+def module_path(name: Literal["ece", "ace", "tpcr"]) -> str:
+    """Where an `evaluate` module lies in this package: `evaluate.load(module_path("ece"))` needs no network.
+
+    Args:
+        name: "ece", "ace" or "tpcr".
+
+    Returns:
+        The path of the module's Python file.
+    """
+    if name not in ("ece", "ace", "tpcr"):
+        raise ValueError(f'The evaluate modules are "ece", "ace" and "tpcr", not {name!r}.')
+    return str(Path(__file__).parent / "spaces" / name / f"{name}.py")

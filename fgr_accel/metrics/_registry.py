@@ -1,27 +1,243 @@
-"""The metrics of `measure`, in the order in which they are shown."""
+"""One record for each metric of `measure`, which says what it needs and offers."""
 
 import difflib
 import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from fgr_accel._core.tasks import Task, check_task
-from fgr_accel.metrics import _statistics
+from fgr_accel._core.arrays import Array
+from fgr_accel._core.tasks import Label, Task, check_task
+from fgr_accel.metrics import _risk, _statistics
 from fgr_accel.metrics._bins import Bins, mass_edges, width_edges
-from fgr_accel.metrics._classwise import ace_of, classwise_error
-from fgr_accel.metrics._info import MetricInfo, Place, Streaming
-from fgr_accel.metrics._kernel import mmce, smooth_ece
-from fgr_accel.metrics._risk_records import RISK_RECORDS
-from fgr_accel.metrics._selective import aurc, error_auroc
-from fgr_accel.metrics._top_label import accuracy, adaptive_ece, debiased_ece, overconfidence
+from fgr_accel.metrics._full_scores import ace_of, classwise_error
+from fgr_accel.metrics._statistics import Statistic
+from fgr_accel.metrics._table import Table
+from fgr_accel.metrics._top_label import (
+    accuracy,
+    adaptive_ece,
+    aurc,
+    debiased_ece,
+    error_auroc,
+    mmce,
+    overconfidence,
+    smooth_ece,
+)
+
+Place = Literal["intervals", "domains", "card"]
+
+
+class Streaming(NamedTuple):
+    """How a metric is computed without keeping the rows.
+
+    Attributes:
+        sums: an array of a fixed shape for a batch, which may have no rows. Those of all batches are added up.
+        value: the metric, from the total of those arrays and the number of rows.
+    """
+
+    sums: Callable[[Table], Array]
+    value: Callable[[Array, int], float]
+
+    @classmethod
+    def mean(cls, values: Callable[[Table], Array]) -> "Streaming":
+        """For a metric that is the mean of one value a row."""
+        return cls(lambda table: np.array(values(table).sum(), np.float64), lambda total, rows: float(total / rows))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricInfo:
+    """One metric of `measure`.
+
+    Attributes:
+        name: its key in results.
+        title: its name in tables and plots.
+        meaning: one sentence for a reader who does not know it.
+        compute: its value on a table of rows.
+        better: which values are good: "lower", "higher", those near "zero" or "one", or "neither".
+        percent: whether it is shown as a percentage. It is always stored as a fraction.
+        digits: the decimals that it gets in tables of training runs, in the unit in which it is shown.
+        bounds: the least and the most that it can be.
+        needs_all_scores: whether it needs every class's score, and not only the top label and its confidence.
+        of_risks: whether it is a metric of a binary or multi-label task, and not of the top class.
+        interval: how it is resampled, or None if it has no interval.
+        streaming: how an `Accumulator` adds it up, or None if it needs all rows at once.
+        recorded: when the recipe records it: after "every_epoch" and at the end, only "at_end", or "never".
+        shown_in: where it appears besides the full list. "intervals" means that the commands work out its interval
+            and its paired differences; "domains" is the table by domain; "card" is a checkpoint's card.
+    """
+
+    name: str
+    title: str
+    meaning: str
+    compute: Callable[[Table], float]
+    better: Literal["lower", "higher", "zero", "one", "neither"] = "lower"
+    percent: bool = True
+    digits: int = 1
+    bounds: tuple[float, float] = (0, 1)
+    needs_all_scores: bool = False
+    of_risks: bool = False
+    interval: Callable[[Table], Statistic] | None = None
+    streaming: Streaming | None = None
+    recorded: Literal["every_epoch", "at_end", "never"] = "never"
+    shown_in: tuple[Place, ...] = ()
+
+    @property
+    def scale(self) -> int:
+        """The factor from a stored value to the unit in which it is shown."""
+        return 100 if self.percent else 1
+
+    @property
+    def direction(self) -> str:
+        """Which values are better, in words."""
+        return {"zero": "nearer 0", "one": "nearer 1", "neither": ""}.get(self.better, self.better)
+
+    def applies_to(self, table: Table) -> bool:
+        """Whether the table holds what this metric needs."""
+        return self.suits(table.task) and (table.full_scores is not None or not self.needs_all_scores)
+
+    def suits(self, task: Task) -> bool:
+        """A binary task has the metrics of both kinds."""
+        return task != ("multiclass" if self.of_risks else "multilabel")
+
+    def worst(self, values: Iterable[float]) -> float:
+        """The worst of the values."""
+        if self.better in ("zero", "one"):
+            return max(values, key=lambda value: abs(value - (self.better == "one")))
+        return min(values) if self.better == "higher" else max(values)
+
+    def format(self, value: float | None, *, signed: bool = False) -> str:
+        """A value as the commands, the report and the cards print it."""
+        if value is None or math.isnan(value):
+            return "n/a"
+        sign = "+" if signed or self.better == "zero" else ""
+        return f"{value:{sign}.2%}" if self.percent else f"{value:{sign}.4f}"
+
+
+def _estimated(estimate: Callable[[Label], _risk.Estimate]) -> dict[str, Any]:
+    return {
+        "compute": lambda table: _risk.over_labels(table.risks, estimate).value,
+        "interval": lambda table: _statistics.linearised(*_risk.over_labels(table.risks, estimate)),
+    }
+
+
+def _mean(values: _risk.RowValues, **others: Any) -> dict[str, Any]:
+    streaming = Streaming(
+        lambda table: _risk.row_sums(table.risks, values), lambda sums, _: _risk.mean_of_row_sums(sums)
+    )
+    return _estimated(_risk.mean_of(values)) | {"streaming": streaming} | others
+
+
+def _binned(above: float = -1.0) -> dict[str, Any]:
+    streaming = Streaming(
+        lambda table: _risk.bin_sums(table.risks, table.bins, above=above),
+        lambda sums, _: _risk.mean_binned_error(sums),
+    )
+    return {"compute": lambda table: streaming.value(streaming.sums(table), len(table)), "streaming": streaming}
+
+
+def _prevalence_interval(table: Table) -> _statistics.Statistic:
+    if table.task == "binary":
+        return _statistics.proportion(table.label == 1)
+    return _statistics.linearised(*_risk.over_labels(table.risks, _risk.mean_of(lambda label: label.present)))
+
+
+# The metrics of a binary or multi-label task. With several labels, each is a mean over them.
+_OF_RISKS = (
+    MetricInfo(
+        name="prevalence",
+        title="Prevalence",
+        meaning="The share of rows that are positive.",
+        better="neither",
+        shown_in=("intervals", "domains", "card"),
+        **_mean(lambda label: label.present, interval=_prevalence_interval),
+    ),
+    MetricInfo(
+        name="mean_risk",
+        title="Mean risk",
+        meaning="The mean predicted probability of a positive. It should equal the prevalence.",
+        better="neither",
+        shown_in=("intervals", "domains", "card"),
+        **_mean(lambda label: label.risk),
+    ),
+    MetricInfo(
+        name="risk_gap",
+        title="Risk - prevalence",
+        meaning="Positive if the risk is over-predicted on the whole, and negative if it is under-predicted.",
+        better="zero",
+        bounds=(-1, 1),
+        shown_in=("intervals",),
+        **_mean(lambda label: label.risk - label.present),
+    ),
+    MetricInfo(
+        name="calibration_intercept",
+        title="Calibration intercept",
+        meaning="What must be added to the log-odds to get the prevalence right. Below 0, risks are too high.",
+        better="zero",
+        percent=False,
+        bounds=(-math.inf, math.inf),
+        shown_in=("intervals", "card"),
+        **_estimated(_risk.intercept),
+    ),
+    MetricInfo(
+        name="calibration_slope",
+        title="Calibration slope",
+        meaning="What the log-odds must be multiplied by. Below 1, high risks are too high and low ones too low.",
+        better="one",
+        percent=False,
+        bounds=(-math.inf, math.inf),
+        shown_in=("intervals", "domains", "card"),
+        **_estimated(_risk.slope),
+    ),
+    MetricInfo(
+        name="risk_ece",
+        title="ECE of the risk",
+        meaning="The mean gap between the risk and the share of positives, over bins of equal width.",
+        interval=_statistics.risk_error,
+        shown_in=("intervals", "domains", "card"),
+        **_binned(),
+    ),
+    MetricInfo(
+        name="high_risk_ece",
+        title="ECE of risks above 50%",
+        meaning="The same gap among the rows that are called positive, where easy negatives cannot hide it.",
+        **_binned(above=0.5),
+    ),
+    MetricInfo(
+        name="risk_brier",
+        title="Brier of the risk",
+        meaning="The mean squared difference between the risk and the outcome.",
+        percent=False,
+        shown_in=("intervals", "card"),
+        **_mean(_risk.squared_errors),
+    ),
+    MetricInfo(
+        name="risk_nll",
+        title="NLL of the risk",
+        meaning="Binary cross-entropy. It punishes confident mistakes most.",
+        percent=False,
+        bounds=(0, math.inf),
+        shown_in=("intervals", "card"),
+        **_mean(_risk.log_losses),
+    ),
+    MetricInfo(
+        name="auroc",
+        title="AUROC",
+        meaning="The chance that a positive row has a higher risk than a negative one.",
+        better="higher",
+        shown_in=("intervals", "domains", "card"),
+        **_estimated(_risk.auroc),
+    ),
+)
 
 
 def _from_bin_sums(norm: str) -> Streaming:
     return Streaming(lambda table: np.array(table.binned, np.float64), lambda sums, _: Bins(*sums).error(norm))
 
 
-_RECORDS = (
+_OF_CLASSES = (
     MetricInfo(
         name="accuracy",
         title="Accuracy",
@@ -159,7 +375,8 @@ _RECORDS = (
     ),
 )
 
-METRICS = {info.name: info for info in (*RISK_RECORDS, *_RECORDS)}
+# In the order in which they are shown.
+METRICS = {info.name: replace(info, of_risks=True) for info in _OF_RISKS} | {info.name: info for info in _OF_CLASSES}
 
 
 def list_metrics(pattern: str = "*", *, task: Task = "multiclass") -> list[str]:

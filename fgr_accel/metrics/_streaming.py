@@ -1,5 +1,6 @@
-"""Metrics over more rows than memory holds, and over several processes."""
+"""Metrics over more samples than memory holds, and over several processes."""
 
+import zlib
 from typing import Any, Self
 
 import numpy as np
@@ -9,15 +10,17 @@ from fgr_accel._core.arrays import IGNORE, Array, Values, as_tensor
 from fgr_accel._core.score_maps import Ignored, as_maps, as_rows, mark_ignored
 from fgr_accel._core.tasks import Task, check_task
 from fgr_accel.metrics._bins import check_bins
-from fgr_accel.metrics._image_resamples import ImageResamples
 from fgr_accel.metrics._intervals import Interval
-from fgr_accel.metrics._map_table import map_table
 from fgr_accel.metrics._measure import measure
-from fgr_accel.metrics._registry import METRICS, metric_info
+from fgr_accel.metrics._registry import METRICS, MetricInfo, metric_info
 from fgr_accel.metrics._risk import mean_binned_error
-from fgr_accel.metrics._table import Table
-from fgr_accel.metrics._top_label_inputs import top_label_or_empty
+from fgr_accel.metrics._statistics import gap_excess, tails
+from fgr_accel.metrics._table import Table, map_table
+from fgr_accel.metrics._top_label import top_label_or_empty
 from fgr_accel.predictions import Predictions
+
+_RESAMPLES, _FEWEST_IMAGES = 1000, 10
+_BINNED = ("ece", "risk_ece")
 
 
 class Accumulator:
@@ -219,3 +222,60 @@ class Accumulator:
         if not state.end_of_dataloader or state.remainder <= 0:
             return rows
         return max(state.remainder - accelerator.process_index * rows, 0)
+
+
+class ImageResamples:
+    """A bootstrap over whole images: the streamed sums of every metric that has an interval, once for each resample.
+
+    Each image joins each resample a Poisson(1) number of times, which needs no knowledge of the other images.
+    """
+
+    def __init__(self) -> None:
+        self.images = 0
+        self.pixels = 0
+        self.sums: dict[str, Array] = {}
+
+    def add_image(self, sums: dict[str, Array]) -> None:
+        kept = {name: values for name, values in sums.items() if name == "rows" or METRICS[name].interval is not None}
+        # The image seeds its own counts, so neither the order nor the division among processes matters.
+        seed = zlib.crc32(b"".join(values.tobytes() for values in kept.values()))
+        counts = np.random.default_rng(seed).poisson(1, _RESAMPLES)
+        with np.errstate(invalid="ignore"):  # an infinite NLL
+            self._add({name: np.multiply.outer(counts, values) for name, values in kept.items()})
+        self.images += int(sums["rows"] > 0)
+        self.pixels += int(sums["rows"])
+
+    def merge(self, other: "ImageResamples") -> None:
+        self._add(other.sums)
+        self.images, self.pixels = self.images + other.images, self.pixels + other.pixels
+
+    def interval(self, info: MetricInfo, totals: dict[str, Array], level: float) -> Interval:
+        """`totals` are the sums of all images, each taken once."""
+        if self.pixels != totals["rows"] or self.images < _FEWEST_IMAGES:
+            raise ValueError(
+                f"This interval resamples score maps. It needs {_FEWEST_IMAGES} of them or more, and no other rows; "
+                f"there are {self.images}. For rows, use fgr_accel.metrics.interval."
+            )
+        if info.streaming is None or info.name not in self.sums:
+            raise ValueError(f"There is no interval for {info.name!r}. Choose one of {list(self.sums)[1:]}.")
+        value, filled = info.streaming.value(totals[info.name], self.pixels), self.sums["rows"] > 0
+        resamples, rows = self.sums[info.name][filled], self.sums["rows"][filled]
+        if info.name in _BINNED:
+            gaps, drawn = _gaps(totals[info.name]), np.array([_gaps(sums) for sums in resamples])
+            standard_errors = drawn.std(0)
+            least, most = np.array([gap_excess(gaps, one, standard_errors) for one in drawn]).T
+        else:
+            least = most = value - np.array(list(map(info.streaming.value, resamples, rows)))
+        lower, upper = tails(level)
+        ends = min(value - np.quantile(most, upper), value), max(value - np.quantile(least, lower), value)
+        return Interval(value, *np.clip(ends, *info.bounds).tolist())
+
+    def _add(self, sums: dict[str, Array]) -> None:
+        self.sums |= {name: self.sums.get(name, 0) + values for name, values in sums.items()}
+
+
+def _gaps(sums: Array) -> Array:
+    """The weighted gaps whose absolute values add up to the ECE, from bin sums [3, bins] or [labels, 3, bins]."""
+    count, score, hits = np.moveaxis(sums.reshape(-1, *sums.shape[-2:]), 1, 0)
+    rows = count.sum(1, keepdims=True)
+    return ((hits - score) / np.maximum(rows, 1) / np.count_nonzero(rows)).ravel()

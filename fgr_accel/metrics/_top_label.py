@@ -1,15 +1,133 @@
-"""Metrics of the top class's confidence and whether it was right."""
+"""Metrics of the top class's confidence and whether it was right: binned, with a kernel, and by rank."""
 
+import math
 from statistics import fmean
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
 
-from fgr_accel._core.arrays import IGNORE, Values
-from fgr_accel._core.score_maps import Ignored
-from fgr_accel._core.tasks import Task
+from fgr_accel._core.arrays import (
+    BLOCK_ENTRIES,
+    IGNORE,
+    NO_LABELS,
+    Array,
+    Scores,
+    Values,
+    as_array,
+    fractions,
+    pick,
+    softmax,
+    vector,
+)
+from fgr_accel._core.score_maps import Ignored, as_rows
+from fgr_accel._core.tasks import Risks, Task
 from fgr_accel.metrics._bins import Bins, mass_edges, width_edges
-from fgr_accel.metrics._top_label_inputs import TopLabel, forecasts
+
+# Confidences worked out in float32 are off by far less than this.
+_FLOAT32_MARGIN = 1e-5
+# If a row's largest logit is no farther than this from 0, exp neither overflows nor underflows where it matters.
+_LARGEST_PLAIN_LOGIT = 60
+
+
+class TopLabel(NamedTuple):
+    confidence: Array  # float64
+    correct: Array  # bool
+
+
+def forecasts(
+    probs: Values | None,
+    labels: Values | None,
+    from_logits: bool,
+    confidence: Values | None,
+    correct: Values | None,
+    task: Task,
+    ignore_index: Ignored,
+    *,
+    edges: Array | None = None,
+) -> list[TopLabel]:
+    """What a metric averages over: the top class, or else each label's risk with whether the label is present."""
+    if probs is None or labels is None or confidence is not None or correct is not None:
+        if task != "multiclass" or ignore_index != IGNORE:
+            raise ValueError("task and ignore_index are about probs and labels. Give those two.")
+        return [top_label(probs, labels, from_logits, confidence, correct)]
+    probs, labels = as_rows(probs, labels, task, ignore_index)
+    if task == "multiclass":
+        return [top_label(probs, labels, from_logits, None, None, edges=edges)]
+    risks = Risks.of(probs, labels, from_logits, task).require_rows()
+    return [TopLabel(label.risk, label.present) for label in risks.labels()]
+
+
+def top_label(
+    probs: Values | None,
+    labels: Values | None,
+    from_logits: bool,
+    confidence: Values | None,
+    correct: Values | None,
+    *,
+    edges: Array | None = None,
+) -> TopLabel:
+    """Each row's confidence and correctness, from either form of input. There is at least one row.
+
+    A caller that only sums the confidences within bins can give the bins' `edges`, which allows a faster softmax.
+    """
+    rows = top_label_or_empty(probs, labels, from_logits, confidence, correct, edges=edges)
+    if not len(rows.correct):
+        raise ValueError(NO_LABELS)
+    return rows
+
+
+def top_label_or_empty(
+    probs: Values | None,
+    labels: Values | None,
+    from_logits: bool,
+    confidence: Values | None,
+    correct: Values | None,
+    *,
+    edges: Array | None = None,
+) -> TopLabel:
+    """`top_label`, for a batch in which every row may be ignored."""
+    if probs is not None and labels is not None and confidence is None and correct is None:
+        scores = Scores(probs, labels, from_logits)
+        large = scores.classes >= 32 and len(scores) * scores.classes > BLOCK_ENTRIES
+        if edges is not None and from_logits and large and scores.matrix.dtype != torch.float64:
+            return _in_float32(scores, edges)
+        result = TopLabel(np.empty(len(scores)), np.empty(len(scores), bool))
+        for rows, block, top in scores.probabilities():
+            result.confidence[rows] = np.minimum(pick(block, top), 1)
+            result.correct[rows] = top == scores.labels[rows]
+        return result
+    if probs is not None or labels is not None or confidence is None or correct is None or from_logits:
+        raise ValueError("Give either probs and labels (with from_logits=True for logits), or confidence and correct.")
+    values = fractions(confidence, "confidence")
+    outcomes = vector(correct, "correct", len(values))
+    if outcomes.dtype == bool:
+        return TopLabel(values, outcomes)
+    if not np.isin(outcomes, (0, 1, IGNORE)).all():
+        raise ValueError("correct must hold booleans, or 0 and 1: whether each prediction was right.")
+    kept = outcomes != IGNORE
+    return TopLabel(values[kept], outcomes[kept] == 1)
+
+
+def _in_float32(scores: Scores, edges: Array) -> TopLabel:
+    """Confidences to about 1e-7. Rows near an edge are redone in float64, so that none lands in another bin."""
+    confidence, prediction = np.empty(len(scores)), np.empty(len(scores), np.int64)
+    scratch = torch.empty(max(BLOCK_ENTRIES, scores.classes), dtype=torch.float32, device="cpu")
+    for rows, block, top in scores.blocks():
+        largest, powers = pick(block, top), scratch[: block.size].view(block.shape)
+        if np.abs(largest).max() > _LARGEST_PLAIN_LOGIT:
+            torch.sub(torch.from_numpy(block), torch.from_numpy(largest)[:, None], out=powers).exp_()
+        else:
+            torch.exp(torch.from_numpy(block), out=powers)
+        confidence[rows], prediction[rows] = pick(powers.numpy(), top) / powers.sum(1).numpy(), top
+    below, above = (np.searchsorted(edges, confidence + step) for step in (-_FLOAT32_MARGIN, _FLOAT32_MARGIN))
+    near, size = np.flatnonzero(below != above), max(1, BLOCK_ENTRIES // scores.classes)
+    for start in range(0, len(near), size):
+        chosen = near[start : start + size]
+        source = chosen if scores.kept is None else scores.kept[chosen]
+        confidence[chosen] = pick(softmax(as_array(scores.matrix[torch.from_numpy(source)])), prediction[chosen])
+    return TopLabel(np.minimum(confidence, 1), prediction == scores.labels)
+
 
 Norm = Literal["l1", "l2", "max"]
 
@@ -201,3 +319,163 @@ def _debiased_error(rows: TopLabel, bins: int) -> float:
     count, score, hits = (values[binned.count > 1] for values in binned)
     squared = (hits - score) ** 2 / count - hits * (1 - hits / count) / (count - 1)
     return float(np.sqrt(max(squared.sum(), 0) / len(rows.correct)))
+
+
+_CELLS = 1 << 14
+_NARROWEST = 1e-3
+
+
+def smooth_ece(
+    probs: Values | None = None,
+    labels: Values | None = None,
+    *,
+    from_logits: bool = False,
+    confidence: Values | None = None,
+    correct: Values | None = None,
+    task: Task = "multiclass",
+    ignore_index: Ignored = IGNORE,
+) -> float:
+    """Smooth ECE (Błasiok and Nakkiran, arXiv 2309.12236), which has no bin count to choose.
+
+    Correctness − confidence is smoothed over [0, 1] with a Gaussian of width σ, reflected at both ends, and its
+    absolute value is integrated. The result is that integral at the σ which equals it, or at σ = 0.001 if it is
+    smaller still. relplot treats the ends differently, and reads higher when confidences pile up near 1.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        from_logits: whether `probs` holds logits.
+        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
+        correct: whether each prediction was right, [N].
+        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+
+    Returns:
+        A fraction from 0 to 1. Lower is better.
+    """
+    return fmean(map(_smooth_error, forecasts(probs, labels, from_logits, confidence, correct, task, ignore_index)))
+
+
+def _smooth_error(rows: TopLabel) -> float:
+    from scipy import fft, optimize
+
+    residual = (rows.correct - rows.confidence) / len(rows.correct)
+    fraction, cell = np.modf(rows.confidence * _CELLS)
+    cell = cell.astype(np.int64)
+    mass = np.bincount(cell, residual * (1 - fraction), _CELLS + 2) + np.bincount(
+        cell + 1, residual * fraction, _CELLS + 2
+    )
+    mass[[0, _CELLS]] *= 2  # each end meets its own mirror image
+    # A reflected Gaussian damps each cosine of [0, 1] by a factor of its own.
+    spectrum, frequency = fft.dct(mass[:-1], 1), np.pi * np.arange(_CELLS + 1)
+
+    def error(sigma: float) -> float:
+        return float(np.trapezoid(np.abs(fft.idct(spectrum * np.exp(-0.5 * (sigma * frequency) ** 2), 1))))
+
+    if error(_NARROWEST) <= _NARROWEST:
+        return error(_NARROWEST)
+    return min(float(optimize.brentq(lambda sigma: error(sigma) - sigma, _NARROWEST, 1.01, xtol=1e-9)), 1.0)
+
+
+def mmce(
+    probs: Values | None = None,
+    labels: Values | None = None,
+    *,
+    from_logits: bool = False,
+    confidence: Values | None = None,
+    correct: Values | None = None,
+    task: Task = "multiclass",
+    ignore_index: Ignored = IGNORE,
+) -> float:
+    """Maximum mean calibration error (Kumar et al., ICML 2018), unweighted.
+
+    The root of the mean over all pairs of rows of r_i r_j exp(−|c_i − c_j| / 0.4), where c is the confidence and
+    r is correctness − c. It is exact, and takes a sort where netcal builds the N × N matrix.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        from_logits: whether `probs` holds logits.
+        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
+        correct: whether each prediction was right, [N].
+        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+
+    Returns:
+        A fraction from 0 to 1. Lower is better.
+    """
+    return fmean(map(_kernel_error, forecasts(probs, labels, from_logits, confidence, correct, task, ignore_index)))
+
+
+def _kernel_error(rows: TopLabel) -> float:
+    order = np.argsort(rows.confidence)
+    residual, growth = (rows.correct - rows.confidence)[order], np.exp(rows.confidence[order] / 0.4)
+    total = 2 * (residual / growth) @ np.cumsum(residual * growth) - residual @ residual
+    return float(np.sqrt(max(total, 0)) / len(order))
+
+
+def aurc(
+    probs: Values | None = None,
+    labels: Values | None = None,
+    *,
+    from_logits: bool = False,
+    confidence: Values | None = None,
+    correct: Values | None = None,
+    ignore_index: Ignored = IGNORE,
+) -> float:
+    """Area under the risk-coverage curve: the mean over k = 1..N of the error rate of the k most confident rows.
+
+    Lower is better. Tied rows count as the average over their orders. torch-uncertainty integrates the same curve
+    by the trapezoid rule and takes ties as they come.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        from_logits: whether `probs` holds logits.
+        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
+        correct: whether each prediction was right, [N].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+
+    Returns:
+        A fraction from 0 to 1.
+    """
+    count, errors = _ties(*forecasts(probs, labels, from_logits, confidence, correct, "multiclass", ignore_index))
+    expected = np.repeat(errors / count, count).cumsum()
+    return float((expected / np.arange(1, len(expected) + 1)).mean())
+
+
+def error_auroc(
+    probs: Values | None = None,
+    labels: Values | None = None,
+    *,
+    from_logits: bool = False,
+    confidence: Values | None = None,
+    correct: Values | None = None,
+    ignore_index: Ignored = IGNORE,
+) -> float:
+    """The chance that a right answer is more confident than a wrong one, a tie counting half. Higher is better.
+
+    It equals scikit-learn's `roc_auc_score(correct, confidence)`, and is NaN if all answers are right or all wrong.
+
+    Args:
+        probs: probabilities [N, K], or one column [N] that scores class 1.
+        labels: class indices [N]. Rows labelled −100 are left out.
+        from_logits: whether `probs` holds logits.
+        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
+        correct: whether each prediction was right, [N].
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+
+    Returns:
+        A fraction from 0 to 1, where 0.5 means that confidence tells nothing about errors.
+    """
+    count, errors = _ties(*forecasts(probs, labels, from_logits, confidence, correct, "multiclass", ignore_index))
+    right = count - errors
+    pairs = right.sum() * errors.sum()
+    return float(errors @ (right.cumsum() - right / 2) / pairs) if pairs else math.nan
+
+
+def _ties(rows: TopLabel) -> tuple[Array, Array]:
+    """The rows and the errors at each distinct confidence, from the highest down."""
+    values, count = np.unique(rows.confidence, return_counts=True)
+    errors = np.bincount(np.searchsorted(values, np.sort(rows.confidence[~rows.correct])), minlength=len(values))
+    return count[::-1], errors[::-1].astype(np.float64)

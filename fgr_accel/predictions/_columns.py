@@ -1,17 +1,24 @@
-"""Finds a file's columns by name and role, and chooses those of the true and the predicted classes."""
+"""Chooses which of a file's columns hold the scores, the true classes and the predicted classes."""
 
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import expit, softmax
 
-from fgr_accel._core.classes import fold_case
+from fgr_accel._core.arrays import are_probabilities
+from fgr_accel._core.classes import fold_case, natural_key
 from fgr_accel.predictions._cells import Column, one_hot_classes, stack
-from fgr_accel.predictions._names import Role
-from fgr_accel.predictions._options import FileOptions
+from fgr_accel.predictions._names import Role, number_of
+from fgr_accel.predictions._options import FileOptions, Kind
 
 ROW_NAMES = ("filename", "file_name", "file", "path", "image", "image_id", "id")
+_KINDS: dict[Role | None, Kind] = {"logits": "logits", "probs": "probs", "confidence": "confidence"}
+# Columns such as logit_max sum up a row. They stand for no class, unless a label has that name.
+_SUMMARIES = {"max", "min", "mean", "sum", "std", "norm", "margin", "diff", "entropy", "top", "top1", "pred", "label"}
 
 
 def listing(columns: Sequence[Column]) -> str:
@@ -136,3 +143,164 @@ def _holds_classes(column: Column) -> bool:
 
 def _numbers_the_rows(column: Column) -> bool:
     return column.is_numeric and column.values.ndim == 1 and len(np.unique(column.values)) == len(column.values) > 2
+
+
+class ScoreColumns(NamedTuple):
+    """The columns of scores, the kind that their names give them, and the class that each is named after."""
+
+    columns: list[Column]
+    kind: Kind | None
+    members: list[str] | None
+
+    @classmethod
+    def of(cls, columns: Sequence[Column], *, named_after_classes: bool = False) -> "ScoreColumns":
+        """Numbered columns are put in the order of their numbers."""
+        meanings = [column.meaning for column in columns]
+        one_family = len({(meaning.role, meaning.family) for meaning in meanings}) == 1 and not named_after_classes
+        kind = _KINDS.get(meanings[0].role) if one_family else None
+        if len(columns) == 1 and (meanings[0].member is None or columns[0].values.ndim == 2):
+            return cls(list(columns), kind, None)
+        members = [(column.meaning.member if one_family else None) or column.name for column in columns]
+        numbers = [number_of(member) for member in members]
+        seen: dict[int | str, Column] = {}
+        for column, member, number in zip(columns, members, numbers, strict=True):
+            if (earlier := seen.setdefault(member if number is None else number, column)) is not column:
+                raise ValueError(f"It has both {earlier.name!r} and {column.name!r}. Remove or rename one.")
+        order = range(len(columns)) if None in numbers else np.argsort(np.array(numbers))
+        return cls([columns[at] for at in order], kind, [members[at] for at in order])
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether there is more than one score for each row."""
+        return len(self.columns) > 1 or self.columns[0].values.ndim == 2
+
+    @property
+    def title(self) -> str:
+        """The columns' names, for a message."""
+        names = [column.name for column in self.columns]
+        return ", ".join(names) if len(names) <= 3 else f"{names[0]} ... {names[-1]}"
+
+    def sum_to_one(self) -> bool:
+        """Whether every row lies in [0, 1] and sums to 1."""
+        numeric = self.is_matrix and all(column.is_numeric for column in self.columns)
+        return numeric and are_probabilities(stack(self.columns))
+
+
+def find_scores(columns: Sequence[Column], labels: Column, options: FileOptions) -> ScoreColumns:
+    """The columns of scores. `columns` lacks the labels."""
+    if options.score_columns is not None:
+        return ScoreColumns.of([column for name in options.score_columns for column in matching(columns, name)])
+    names = {fold_case(name) for name in np.unique(labels.classes).astype(str)}
+    logits, probs = (_named_scores(columns, role, names) for role in ("logits", "probs"))
+    confidence = preferred(with_role(columns, "confidence"), "--score-columns")
+    top = None if confidence is None else ScoreColumns.of([confidence])
+    by_kind = {"logits": logits, "probs": probs, "confidence": top}
+    if options.scores is not None and (chosen := by_kind[options.scores]) is not None:
+        return chosen
+    if logits is not None and probs is not None:
+        return _logits_or_probs(logits, probs)
+    if (chosen := logits or probs) is not None:
+        return chosen
+    unnamed = _unnamed_scores(columns, names)
+    if top is not None and options.scores is None and with_role(columns, "prediction") + with_role(columns, "label"):
+        return top
+    if (chosen := unnamed or top) is not None:
+        return chosen
+    raise ValueError(
+        f"It has no scores among {listing(columns)}. Name them logit_0, logit_1, ... or prob_0, prob_1, ..., or give "
+        "--score-columns and --scores."
+    )
+
+
+def matching(columns: Sequence[Column], pattern: str) -> list[Column]:
+    if "*" not in pattern:
+        return [named(columns, pattern)]
+    if not (found := [column for column in columns if fnmatchcase(fold_case(column.name), fold_case(pattern))]):
+        raise ValueError(f"No column among {listing(columns)} matches {pattern!r}.")
+    if len({column.name.rstrip("0123456789") for column in found}) == 1:  # out2 comes before out10
+        found.sort(key=lambda column: natural_key(column.name))
+    return found
+
+
+def _named_scores(columns: Sequence[Column], role: Role, label_names: set[str]) -> ScoreColumns | None:
+    """The columns whose names say that they hold logits, or that they hold probabilities."""
+    whole = preferred(with_role(columns, role), "--score-columns")
+    if whole is not None and whole.values.ndim == 2:
+        return ScoreColumns.of([whole])
+    for family in families(columns, role):
+        found = _classes_of(family, label_names)
+        if found is not None and (found.is_matrix or whole is None):
+            return found
+    return None if whole is None else ScoreColumns.of([whole])
+
+
+def _classes_of(family: list[Column], label_names: set[str]) -> ScoreColumns | None:
+    """The members of a family that stand for classes, or None if nothing shows that any does."""
+    members = {column: fold_case(column.meaning.member or "") for column in family}
+    numbered = [column for column, member in members.items() if number_of(member) is not None]
+    known = [column for column, member in members.items() if member in label_names]
+    known = list(dict.fromkeys(numbered + known))
+    possible = [column for column in family if members[column] not in _SUMMARIES or members[column] in label_names]
+    if len(numbered) < 2:
+        for choice in (possible, known):
+            if len(choice) > 1 and (found := ScoreColumns.of(choice)).sum_to_one():
+                return found
+        if known and not numbered:  # a class that no row has as its label still has its column
+            return ScoreColumns.of(possible)
+    return ScoreColumns.of(known) if known else None
+
+
+def _logits_or_probs(logits: ScoreColumns, probs: ScoreColumns) -> ScoreColumns:
+    """Of a file with both, the logits, which lose nothing to rounding. The two must agree."""
+    if logits.is_matrix != probs.is_matrix:
+        return logits if logits.is_matrix else probs
+    scores, given = stack(logits.columns).astype(np.float64), stack(probs.columns)
+    implied = softmax(scores, axis=1) if logits.is_matrix else expit(scores)
+    if implied.shape != given.shape or not np.allclose(implied, given, rtol=0, atol=0.011):
+        raise ValueError("It holds both logits and probabilities, and they disagree. Choose with --scores.")
+    return logits
+
+
+def _unnamed_scores(columns: Sequence[Column], label_names: set[str]) -> ScoreColumns | None:
+    """The likeliest scores where no name says their kind and classes: the first that sum to 1, or else the first."""
+    first = None
+    for candidate, convincing in _candidates(columns, label_names):
+        if candidate.sum_to_one():
+            return candidate
+        if first is None and convincing:
+            first = candidate
+    return first
+
+
+def _candidates(columns: Sequence[Column], label_names: set[str]) -> Iterator[tuple[ScoreColumns, bool]]:
+    """Each set of columns that could be the scores, and whether it is worth taking even if it does not sum to 1."""
+    whole = [column for column in with_role(columns, "scores") if column.is_numeric]
+    whole += [column for column in with_role(columns, "prediction") if column.has_fractions]
+    for column in whole:
+        if column.values.ndim == 2:
+            yield ScoreColumns.of([column]), True
+    for role in ("logits", "probs"):
+        for family in families(columns, role):
+            yield ScoreColumns.of([c for c in family if c.meaning.member not in _SUMMARIES] or family), len(family) > 1
+    for family in families(columns, "scores"):
+        if len(family) > 1 and (found := _classes_of(family, label_names)) is not None:
+            yield found, True
+    # Columns that bear only the names of the classes.
+    free = [column for column in columns if column.meaning.role is None or column.meaning.member is not None]
+    free += filter(scores_the_class_true, columns)
+    free = [column for column in free if _is_a_column_of_numbers(column)]
+    labelled = [column for column in free if fold_case(column.name) in label_names]
+    fractional = [column for column in free if column.has_fractions or fold_case(column.name) in label_names]
+    in_range = [column for column in fractional if np.nanmin(column.numbers) >= 0 and np.nanmax(column.numbers) <= 1]
+    for choice in (fractional, in_range, labelled):
+        if len(choice) > 1:
+            yield ScoreColumns.of(choice, named_after_classes=True), len(labelled) == len(fractional)
+    for column in whole + [column for column in fractional if column.meaning.role in ("logits", "probs", "scores")]:
+        yield ScoreColumns.of([column]), True
+
+
+def _is_a_column_of_numbers(column: Column) -> bool:
+    try:
+        return column.is_numeric and column.numbers.ndim == 1
+    except ValueError:  # pickled, or with gaps
+        return False

@@ -1,16 +1,21 @@
-"""Turns the classes in a file's columns into class indices."""
+"""Gives each score its true class: joins a file of labels, and turns a column's classes into class indices."""
 
 import difflib
 import re
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from fgr_accel._core.arrays import IGNORE, Array
 from fgr_accel._core.classes import fold_case, match_classes, natural_key
 from fgr_accel.predictions._cells import Column
-from fgr_accel.predictions._names import number_of
+from fgr_accel.predictions._columns import ROW_NAMES, find_labels
+from fgr_accel.predictions._formats import Layout, open_text, read_columns
+from fgr_accel.predictions._names import UNNAMED, number_of
+from fgr_accel.predictions._options import FileOptions
 
 # What R, pandas and spreadsheets write for a missing value.
 _MISSING = {"na", "nan", "n/a", "#n/a", "<na>", "null"}
@@ -157,3 +162,25 @@ def _refuse_offset(labels: Column, prediction: Column) -> None:
                 f"{high.name} runs from 1 to {highs[-1]}, but {low.name} from 0 to {lows[-1]}. Number the classes "
                 "alike in both."
             )
+
+
+def read_true_labels(path: Path, scores_file: Sequence[Column], options: FileOptions) -> Column:
+    """The labels for the rows of `scores_file`: matched by a file name or id if both files have one, else in order."""
+    if path.suffix.lower() == ".txt" and options.label_column is None:
+        with open_text(path, options.encoding) as file:
+            lines = np.array([line.strip() for line in file if line.strip()], object)
+        return Column(path.name, lines.copy)
+    columns = read_columns(path, Layout(options.encoding, None, options.named_columns()))
+    columns = [column for column in columns if column.name != UNNAMED]
+    labels = columns[0] if len(columns) == 1 else find_labels(columns, options)
+    theirs, ours = ({fold_case(column.name): column for column in side} for side in (columns, scores_file))
+    key = next((name for name in ROW_NAMES if name in theirs and name in ours), None)
+    if key is None or np.array_equal(theirs[key].text, ours[key].text):
+        return Column(path.name, labels.values.copy, labels.place)
+    index = pd.Index(theirs[key].text)
+    if index.has_duplicates:
+        raise theirs[key].error(int(index.duplicated().argmax()), "which occurs twice, so the rows cannot be matched.")
+    rows = index.get_indexer(ours[key].text)
+    if (rows < 0).any():
+        raise ValueError(f"It has no label for the {key} {str(ours[key].text[(rows < 0).argmax()])!r}.")
+    return Column(f"{path.name} (matched by {key})", labels.values[rows].copy, lambda row: labels.place(rows[row]))

@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,9 @@ from fgr_accel._core.arrays import IGNORE, Array
 from fgr_accel._core.classes import fold_case, label_sets
 from fgr_accel._core.tasks import Task
 from fgr_accel.predictions._cells import Column, stack
-from fgr_accel.predictions._columns import ROW_NAMES, families, listing, preferred, with_role
+from fgr_accel.predictions._columns import ROW_NAMES, ScoreColumns, families, listing, matching, preferred, with_role
+from fgr_accel.predictions._formats import Layout, read_columns
 from fgr_accel.predictions._options import FileOptions
-from fgr_accel.predictions._readers import read_columns
-from fgr_accel.predictions._score_columns import ScoreColumns, matching
 
 _LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,;|\[\]'"]+)""")
 
@@ -55,7 +53,9 @@ def multilabel_fields(columns: list[Column], options: FileOptions) -> tuple[dict
 
     others = [column for column in columns if column not in scores.columns]
     if options.true_labels is not None:
-        others = _aligned(read_columns(Path(options.true_labels), replace(options, sheet=None)), columns)
+        others = _aligned(
+            read_columns(Path(options.true_labels), Layout(options.encoding, None, options.named_columns())), columns
+        )
     known_as = [classes or [], names or [], [str(number) for number in range(matrix.shape[1])]]
     found = _find_labels(others, known_as, options)
     if found is not None:

@@ -60,6 +60,11 @@ _FAMILY_PATTERNS[2:2] = [
     for role in ("logits", "probs")
 ]
 _NUMBERED = re.compile(r"(?:(?:class|label)[\s._-]*)?([0-9]{1,18})(?:\.0)?", re.IGNORECASE)
+_SAMPLE_NAME = re.compile(
+    r"(?:.*[\W_])?(?i:u*ids?|idx|key|file(?:name|path)?|fname|path|image|img|name|index)|.*[a-z]U?I[dD]"
+)
+
+UNNAMED = "(first column)"  # pandas and R write a table's index without a heading
 
 
 class Meaning(NamedTuple):
@@ -92,6 +97,11 @@ def meaning_of(name: str) -> Meaning:
             family = match["word"].lower() if role == "scores" else role
             return Meaning(role, family=family, member=match["member"] or match["enclosed"])
     return Meaning()
+
+
+def names_samples(name: str) -> bool:
+    """Whether it is the name of a column of ids or file names, such as `image_id`, `PatientID` or `Image Index`."""
+    return name == UNNAMED or (meaning_of(name).role is None and _SAMPLE_NAME.fullmatch(name) is not None)
 
 
 def number_of(member: str) -> int | None:

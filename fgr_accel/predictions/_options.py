@@ -1,4 +1,4 @@
-"""What a user can say about a predictions file, and the limits on its size."""
+"""What a user can say about a predictions file."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,10 +8,6 @@ from fgr_accel._core.files import StrPath
 from fgr_accel._core.tasks import Task
 
 Kind = Literal["logits", "probs", "confidence"]
-
-MOST_VALUES = 2_000_000_000  # in one array or column; ImageNet's training set has 1.3 billion scores
-MOST_BYTES_OF_CSV = 2 << 30
-MOST_BYTES_OF_JSON_OR_XLSX = 1 << 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,15 +36,3 @@ class FileOptions:
         """All columns that the user named."""
         single = (self.label_column, self.prediction_column, self.domain_column)
         return [*(self.score_columns or ()), *(name for name in single if name is not None)]
-
-
-def check_values(name: str, count: int) -> None:
-    """Refuse an array that is too large, before it is read."""
-    if count > MOST_VALUES:
-        raise ValueError(f"{name} has {count:,} values; the limit is {MOST_VALUES:,}. Use a sample of the rows.")
-
-
-def check_bytes(size: int, limit: int) -> None:
-    """Refuse a text file or workbook that is too large, before it is parsed."""
-    if size > limit:
-        raise ValueError(f"It holds more than {limit:,} bytes, the limit for its format. Save it as Parquet or .npz.")

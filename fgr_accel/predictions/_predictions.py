@@ -204,7 +204,8 @@ class Predictions:
             >>> predictions.classes, predictions.labels
             (['dog', 'cat'], tensor([1]))
         """
-        from fgr_accel.predictions._reading import read_fields, reading_file  # it imports pandas
+        from fgr_accel.predictions._formats import reading_file  # these import pandas
+        from fgr_accel.predictions._reading import read_fields
 
         options = FileOptions(
             scores=scores,

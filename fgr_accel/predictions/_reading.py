@@ -3,8 +3,8 @@
 import json
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,49 +20,39 @@ from fgr_accel.predictions._cells import Column, stack
 from fgr_accel.predictions._columns import (
     ROW_NAMES,
     NoLabelsError,
+    ScoreColumns,
     find_labels,
     find_prediction,
+    find_scores,
     named,
     preferred,
     with_role,
 )
+from fgr_accel.predictions._formats import Layout, read_columns, reading_file
 from fgr_accel.predictions._labels import (
     class_numbers,
     has_names,
     indices_among,
     match_to_columns,
     names_from_predictions,
+    read_true_labels,
 )
 from fgr_accel.predictions._multilabel import multilabel_fields, stated_task
+from fgr_accel.predictions._names import meaning_of, names_samples
 from fgr_accel.predictions._one_score import OneScore
 from fgr_accel.predictions._options import FileOptions, Kind
-from fgr_accel.predictions._readers import read_columns
-from fgr_accel.predictions._score_columns import ScoreColumns, find_scores
-from fgr_accel.predictions._true_labels import read_true_labels
 
 _CLASS_LISTS = ("classes", "classes_", "class_names", "label_names")
 
 
-@contextmanager
-def reading_file(path: Path) -> Iterator[None]:
-    """Check that the file exists, and put its name before any complaint about its content."""
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Give a file of predictions.")
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}.")
-    if not path.stat().st_size:
-        raise ValueError(f"{path} is empty. Save it again.")
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-    except MemoryError:
-        raise ValueError(f"{path} does not fit in this computer's memory. Use a sample of its rows.") from None
-
-
 def read_fields(path: Path, options: FileOptions) -> tuple[dict[str, Any], str]:
     """The keyword arguments of `Predictions`, and a sentence that says how the file was read."""
-    columns = read_columns(path, options)
+
+    def holds_names(name: str) -> bool:
+        is_domain = meaning_of(name).role == "domain" or fold_case(name) == fold_case(options.domain_column or "")
+        return is_domain or names_samples(name)
+
+    columns = read_columns(path, Layout(options.encoding, options.sheet, options.named_columns(), holds_names))
     options = replace(options, task=options.task or stated_task(columns))
     if (metadata := _own_metadata(path)) is not None:
         return _own_fields(columns, metadata, options)

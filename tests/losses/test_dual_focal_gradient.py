@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fgr_accel.losses import DualFocalLoss
-from fgr_accel.losses._row_mean import RowLoss
+from fgr_accel.losses._per_sample import RowLoss
 
 
 @pytest.mark.parametrize("gamma", [1, 1.5, 2, 5])

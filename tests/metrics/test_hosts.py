@@ -8,7 +8,7 @@ import torch
 from huggingface_hub import SpaceCard
 
 from fgr_accel import metrics
-from tests.helpers import ROOT, synthetic
+from tests.helpers import synthetic
 
 LOGITS, LABELS = synthetic(200)
 PROBS = LOGITS.softmax(1)
@@ -80,11 +80,3 @@ def test_trainer(tmp_path):
     figures = Trainer(model, arguments, compute_metrics=metrics.compute_metrics).evaluate(rows)
     assert figures["eval_nll"] == pytest.approx(figures["eval_loss"], abs=1e-5)
     assert 0 < figures["eval_ece"] < 1
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_a_module_copied_from_the_first_release_still_works(name):
-    other = PROBS.flip(0) if name == "tpcr" else LABELS
-    module = evaluate.load(str(ROOT / "tests" / "formats" / "evaluate-modules-1" / f"{name}.py"))
-    expected = getattr(metrics, name)(PROBS, other)
-    assert module.compute(predictions=PROBS, references=other) == pytest.approx({name: expected})

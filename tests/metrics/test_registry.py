@@ -6,8 +6,7 @@ import pytest
 from fgr_accel import metrics, report
 from fgr_accel.cli import main
 from fgr_accel.metrics import _statistics
-from fgr_accel.metrics._info import MetricInfo, Streaming
-from fgr_accel.metrics._registry import METRICS, recorded_metrics
+from fgr_accel.metrics._registry import METRICS, MetricInfo, Streaming, recorded_metrics
 from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
 from tests.helpers import ROOT, synthetic

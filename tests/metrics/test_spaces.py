@@ -15,7 +15,7 @@ import pytest
 from huggingface_hub import SpaceCard
 
 from fgr_accel import __version__, metrics
-from fgr_accel.metrics._space_page import EXAMPLE_BINS, PAGES, compute
+from fgr_accel.metrics.space_page import EXAMPLE_BINS, PAGES, compute
 from tests.helpers import ENVIRONMENT, ROOT
 
 every_space = pytest.mark.parametrize("name", ["ece", "ace", "tpcr"])

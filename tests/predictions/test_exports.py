@@ -255,7 +255,7 @@ def test_stray_quotes_drop_no_rows(rows, message):
         Predictions.load("p.csv")
 
 
-@pytest.mark.parametrize(("shape", "message"), [((10**6, 10**6), "the limit is"), ((10**6, 10**3), "cut off")])
+@pytest.mark.parametrize(("shape", "message"), [((10**6, 10**6), "memory|cut off"), ((10**6, 10**3), "cut off")])
 def test_a_header_that_claims_a_huge_array(shape, message):
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, {"descr": "<f8", "fortran_order": False, "shape": shape})
@@ -268,7 +268,7 @@ def test_a_header_that_claims_a_huge_array(shape, message):
 
 @pytest.mark.parametrize("name", ["p.csv", "p.csv.gz", "p.csv.zip"])
 def test_text_past_the_limit(name, monkeypatch):
-    monkeypatch.setattr("fgr_accel.predictions._tables.MOST_BYTES_OF_CSV", 3000)
+    monkeypatch.setattr("fgr_accel.predictions._formats.MOST_BYTES_OF_TEXT", 3000)
     PLAIN.to_csv(name)
     with pytest.raises(ValueError, match="more than 3,000 bytes"):
         Predictions.load(name)

@@ -1,46 +1,5 @@
-"""Adaptive calibration error, as an `evaluate` module."""
+"""Adaptive calibration error. `evaluate.load` takes the metric class that it finds here."""
 
-from typing import Any
+from fgr_accel.metrics.evaluate_modules import ACE
 
-import evaluate
-
-from fgr_accel._core.arrays import Array, Scores, as_array
-
-# `evaluate` takes the first metric class that it finds here, so the base class stays inside its module.
-from fgr_accel.metrics import _evaluate, ace, adaptive_ece
-
-_INPUTS = """
-Args:
-    predictions: probabilities [N, K], or one column that scores class 1.
-    references: class indices [N]; -100 marks a row to ignore.
-    bins: 15 unless given here or to evaluate.load.
-    from_logits: True if the predictions are logits. Give it to evaluate.load to hold for every batch.
-    task: given to evaluate.load. "binary" scores the probability of class 1, and "multilabel" takes [N, K] twice.
-    ignore_index: given to evaluate.load. Another label to leave out, as in score maps [N, K, H, W].
-Returns:
-    ace: a fraction from 0 to 1.
-"""
-
-
-class ACE(_evaluate.ReducingMetric):
-    takes_tasks = True
-
-    def _info(self) -> evaluate.MetricInfo:
-        return evaluate.MetricInfo(
-            description="Adaptive calibration error.",
-            citation="https://arxiv.org/abs/1904.01685",
-            inputs_description=_INPUTS,
-            features=self._features(),
-        )
-
-    def _reduce(self, first: Any, second: Any, from_logits: bool) -> tuple[Array, Array]:
-        scores = Scores(first, second, from_logits).check()
-        return as_array(scores.matrix[scores.source_rows(slice(None))]), scores.labels
-
-    def _score(self, first: Array, second: Array, bins: int, norm: Any) -> float:
-        if norm != "l1":
-            raise ValueError(f"ACE has no {norm!r} norm.")
-        return ace(first, second, bins, self._held_logits)
-
-    def _score_risks(self, probs: Array, labels: Array, bins: int, norm: Any) -> float:
-        return adaptive_ece(probs, labels, bins, norm=norm, task=self.task)
+__all__ = ["ACE"]

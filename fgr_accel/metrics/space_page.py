@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fgr_accel.metrics._classwise import ace
+from fgr_accel.metrics._full_scores import ace
 from fgr_accel.metrics._top_label import ece
 from fgr_accel.metrics._tpcr import tpcr
 

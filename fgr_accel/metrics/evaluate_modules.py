@@ -1,4 +1,4 @@
-"""The base of the `evaluate` modules in spaces/.
+"""The metrics as `evaluate` modules. `evaluate.load(module_path(name))` returns one of these.
 
 `evaluate` passes every input through Arrow and back into Python lists, which takes hundreds of times as long as a
 calibration metric, and truncates float labels. Here each batch is checked and reduced at once and kept as arrays.
@@ -6,28 +6,34 @@ Only when several processes must meet do those go through `evaluate`'s own files
 """
 
 import inspect
+from abc import ABC, abstractmethod
 from typing import Any
 
 import datasets
 import evaluate
 import numpy as np
 
-from fgr_accel._core.arrays import IGNORE, Array
+from fgr_accel._core.arrays import IGNORE, Array, Scores, as_array
 from fgr_accel._core.score_maps import Ignored, as_rows
 from fgr_accel._core.tasks import Risks, Task, check_task
+from fgr_accel.metrics._full_scores import ace
+from fgr_accel.metrics._top_label import adaptive_ece, ece, top_label_or_empty
+from fgr_accel.metrics._tpcr import top_classes
 
-SCORES = datasets.List(datasets.Value("float64"))
-LABEL = datasets.Value("int64")
+__all__ = ["ACE", "ECE", "TPCR"]
+
+_SCORES = datasets.List(datasets.Value("float64"))
+_LABEL = datasets.Value("int64")
 
 
-class ReducingMetric(evaluate.Metric):
-    """A subclass gives `_reduce`, which returns two arrays that fit its two features, and `_score`.
+class _ReducingMetric(evaluate.Metric, ABC):
+    """A subclass reduces each batch to two arrays that fit its two features, and scores them. Its docstring is shown.
 
-    One that sets `takes_tasks` also takes `task` and `ignore_index`. For a binary or multi-label task, the scores and
-    labels are kept as they are, and `_score_risks` measures them.
+    For a binary or multi-label task, the probabilities and labels are kept as they are.
     """
 
-    takes_tasks = False
+    paper: str
+    takes_tasks = True
 
     def __init__(
         self,
@@ -51,9 +57,16 @@ class ReducingMetric(evaluate.Metric):
         self._parts: list[tuple[Array, Array]] = []
         self._held_logits = from_logits
 
-    def _features(self) -> datasets.Features:
-        labels = datasets.List(LABEL) if self.task == "multilabel" else LABEL
-        return datasets.Features({"predictions": SCORES, "references": labels})
+    def _info(self) -> evaluate.MetricInfo:
+        description, _, inputs = inspect.cleandoc(self.__doc__ or "").partition("\n\n")
+        labels = datasets.List(_LABEL) if self.task == "multilabel" else _LABEL
+        features = {"predictions": _SCORES, "references": labels}
+        return evaluate.MetricInfo(
+            description=description,
+            citation=f"https://arxiv.org/abs/{self.paper}",
+            inputs_description=inputs,
+            features=datasets.Features(features if self.takes_tasks else {"before": _SCORES, "after": _SCORES}),
+        )
 
     def __len__(self) -> int:
         return sum(len(first) for first, _ in self._parts)
@@ -113,14 +126,90 @@ class ReducingMetric(evaluate.Metric):
 
     def _compute(self, *, bins: int, norm: str, **columns: Any) -> dict[str, float]:
         first, second = (np.asarray(columns[name]) for name in self.features)
-        score = self._score if self.task == "multiclass" else self._score_risks
-        return {self.name: score(first, second, bins, norm)}
+        return {self.name: self._score(first, second, bins, norm)}
 
-    def _score_risks(self, probs: Array, labels: Array, bins: int, norm: Any) -> float:
-        raise NotImplementedError
+    @abstractmethod
+    def _reduce(self, first: Any, second: Any, from_logits: bool) -> tuple[Array, Array]: ...
+
+    @abstractmethod
+    def _score(self, first: Array, second: Array, bins: int, norm: Any) -> float: ...
+
+
+class ECE(_ReducingMetric):
+    """Expected calibration error.
+
+    Args:
+        predictions: probabilities [N, K], or one column that scores class 1.
+        references: class indices [N]; -100 marks a row to ignore.
+        bins: 15 unless given here or to evaluate.load.
+        from_logits: True if the predictions are logits. Give it to evaluate.load to hold for every batch.
+        task: given to evaluate.load. "binary" scores the probability of class 1, and "multilabel" takes [N, K] twice.
+        ignore_index: given to evaluate.load. Another label to leave out, as in score maps [N, K, H, W].
+        norm: "l1" (the default), "l2" or "max".
+
+    Returns:
+        ece: a fraction from 0 to 1.
+    """
+
+    paper = "1706.04599"
 
     def _reduce(self, first: Any, second: Any, from_logits: bool) -> tuple[Array, Array]:
-        raise NotImplementedError
+        top = top_label_or_empty(first, second, from_logits, None, None)
+        return top.confidence[:, None], top.correct.astype("int64")
 
     def _score(self, first: Array, second: Array, bins: int, norm: Any) -> float:
-        raise NotImplementedError
+        if self.task == "multiclass":
+            return ece(confidence=first, correct=second, bins=bins, norm=norm)
+        return ece(first, second, bins, norm=norm, task=self.task)
+
+
+class ACE(_ReducingMetric):
+    """Adaptive calibration error.
+
+    Args:
+        predictions: probabilities [N, K], or one column that scores class 1.
+        references: class indices [N]; -100 marks a row to ignore.
+        bins: 15 unless given here or to evaluate.load.
+        from_logits: True if the predictions are logits. Give it to evaluate.load to hold for every batch.
+        task: given to evaluate.load. "binary" scores the probability of class 1, and "multilabel" takes [N, K] twice.
+        ignore_index: given to evaluate.load. Another label to leave out, as in score maps [N, K, H, W].
+
+    Returns:
+        ace: a fraction from 0 to 1.
+    """
+
+    paper = "1904.01685"
+
+    def _reduce(self, first: Any, second: Any, from_logits: bool) -> tuple[Array, Array]:
+        scores = Scores(first, second, from_logits).check()
+        return as_array(scores.matrix[scores.source_rows(slice(None))]), scores.labels
+
+    def _score(self, first: Array, second: Array, bins: int, norm: Any) -> float:
+        if self.task != "multiclass":
+            return adaptive_ece(first, second, bins, norm=norm, task=self.task)
+        if norm != "l1":
+            raise ValueError(f"ACE has no {norm!r} norm.")
+        return ace(first, second, bins, self._held_logits)
+
+
+class TPCR(_ReducingMetric):
+    """Top-1 prediction change rate.
+
+    Args:
+        before: probabilities [N, K] before calibration. Where there is no `before`, `references` holds them.
+        after: probabilities [N, K] after calibration. Where there is no `before`, `predictions` holds them.
+        from_logits: True if they are logits. Give it to evaluate.load to hold for every batch.
+
+    Returns:
+        tpcr: a fraction from 0 to 1.
+    """
+
+    paper = "2609.01072"
+    takes_tasks = False
+
+    def _reduce(self, first: Any, second: Any, from_logits: bool) -> tuple[Array, Array]:
+        before, after, _ = top_classes(first, second, None, from_logits)
+        return before[:, None], after[:, None]
+
+    def _score(self, first: Array, second: Array, bins: int, norm: Any) -> float:
+        return float((first != second).mean())
