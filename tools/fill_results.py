@@ -7,7 +7,7 @@ import traffic_results
 import views_results
 
 from fgr_accel._core.files import read_json, write_text
-from fgr_accel._papers import describe, draw
+from fgr_accel.experiments._sweeps._report import describe, draw
 
 TABLES, PICTURES = views_results.TABLES | traffic_results.TABLES, views_results.PICTURES
 DOCS = Path(__file__).parent.parent / "docs"

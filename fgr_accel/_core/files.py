@@ -28,7 +28,7 @@ FORMAT_VERSIONS = {
     "predictions": 1,
     "reference": 1,
     "results": 1,
-    "run": 1,
+    "run": 2,
     "sweep": 1,
     "verdict": 1,
 }

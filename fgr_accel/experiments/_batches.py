@@ -1,5 +1,6 @@
-"""The loaders for training and for scoring."""
+"""The loaders for training and for scoring, and a model's outputs on a test set."""
 
+import functools
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,13 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.data_loader import prepare_data_loader
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fgr_accel._core.devices import to_device
+from fgr_accel._core.inference import Outputs, run_model
 from fgr_accel.data import DomainBatchSampler, corrupt
-from fgr_accel.experiments._method_info import Method
+from fgr_accel.data._pipeline import normalise
+from fgr_accel.experiments._methods import Method
 from fgr_accel.experiments._task import Task, TestSet, TrainingSet
+from fgr_accel.predictions import Predictions
 
 
 class _EpochSampler(torch.utils.data.Sampler[tuple[int, int]]):
@@ -115,3 +119,18 @@ def scoring_batches(
         if test_set.shift is not None:
             inputs = corrupt(inputs, *test_set.shift, seed=first + index * step, frost=config.frost)
         yield inputs, labels
+
+
+def run_on(task: Task, model: nn.Module, test_set: TestSet, calibrator: Any = None) -> Outputs:
+    """The outputs of the model, and of a calibrator that reads it, on a whole set. Every process gets all of them."""
+    prepare: Any = task.inputs
+    if calibrator is not None:
+        model, prepare = task.image_model(model), functools.partial(normalise, preprocessing=task.preprocessing)
+    batches = (prepare(inputs) for inputs, _ in scoring_batches(task, test_set))
+    return Outputs.joined(run_model(model, batches, calibrator=calibrator, accelerator=task.accelerator))
+
+
+def predict(task: Task, model: nn.Module, test_set: TestSet, logits: Tensor | None = None) -> Any:
+    """The model's `Predictions`. It is not run if an earlier pass gave its `logits`."""
+    images, logits = test_set.rows.images, run_on(task, model, test_set).logits if logits is None else logits
+    return Predictions(logits=logits, labels=images.labels, domains=images.domains, classes=task.classes)

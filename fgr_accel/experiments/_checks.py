@@ -7,13 +7,12 @@ import timm.optim
 import torch
 from torch import nn
 
-from fgr_accel._core.inference import to_model
-from fgr_accel._core.models import evaluating
+from fgr_accel._core.inference import run_model
 from fgr_accel.calibrators._registry import CalibratorInfo
 from fgr_accel.data import DomainBatchSampler
 from fgr_accel.data._pipeline import normalise
 from fgr_accel.experiments._config import Config
-from fgr_accel.experiments._penalties import PENALTIES
+from fgr_accel.experiments._objectives import PENALTIES
 from fgr_accel.experiments._post_hoc_methods import post_hoc_method
 from fgr_accel.experiments._task import Task
 
@@ -73,10 +72,8 @@ def check_calibrators(task: Task, model: nn.Module) -> None:
 
 
 def check_input_size(model: nn.Module, preprocessing: Any) -> None:
-    images = normalise(torch.zeros(2, *preprocessing.input_size), preprocessing)
     try:
-        with evaluating(model), torch.no_grad():
-            model(to_model(images, model))
+        next(run_model(model, [normalise(torch.zeros(2, *preprocessing.input_size), preprocessing)]))
     except (AssertionError, RuntimeError, ValueError) as error:
         raise ValueError(
             f"The model cannot take images of the shape {preprocessing.input_size} ({error}). Set --image-size."

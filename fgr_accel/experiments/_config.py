@@ -311,7 +311,7 @@ class Config(pydantic.BaseModel):
 
         if self.frost is not None and not image_files(Path(self.frost)):
             raise ValueError(f"there is no image in the frost folder {self.frost}")
-        if self.calibrator in self.compare and post_hoc_method(self.calibrator).fit_for_test_set is not None:
+        if self.calibrator in self.compare and post_hoc_method(self.calibrator).for_each_test_set:
             raise ValueError(
                 f"as calibrator, {self.calibrator} is fitted on the validation images, and in compare on each test "
                 "set; give it as only one of the two"

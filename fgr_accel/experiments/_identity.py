@@ -1,47 +1,38 @@
-"""Which settings a stored piece of work depends on, so that it is reused exactly when they are the same."""
+"""What stored work was made from: its settings, by which it is reused, and its software and hardware."""
 
 import hashlib
+import importlib.metadata
 import json
-from collections.abc import Callable, Mapping
+import platform
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fgr_accel._core.plugins import source_digest
+from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.experiments._config import Config, keys_where
 from fgr_accel.experiments._methods import FGR_KEYS, method_info
 
-# Version 0.1.0 put these keys into every name, so the list never changes. Any other key counts only where it is not at
-# its default, so that a new key leaves stored runs valid.
-_ALWAYS_IN_NAMES = {
-    *("rho", "quality", "scope", "fgr_start"),
-    *("data", "image_column", "label_column", "holdout", "max_images", "image_size", "augment", "model", "model_args"),
-    *("pretrained", "checkpoint", "freeze_backbone", "gamma", "epochs", "batch_size", "accumulation", "optimizer"),
-    *("lr", "weight_decay", "warmup_epochs", "milestones", "clip_norm", "mixed_precision", "shifts", "frost"),
-    *("severities", "workers"),
-}
-_MOST_WORKERS = 256
-
-# Keys of a task's digests that it has only where they apply. They bear on the training, as its data and weights do.
-PREPROCESSING, DEEP_IMAGES, LEFT_OUT = "preprocessing", "reading of deep images", "images that the checkpoint has seen"
-
 
 def run_settings(config: Config, processes: int) -> dict[str, Any]:
-    """The settings that name a run folder, as its run.json holds them."""
-    settings = config.model_dump(exclude=keys_where(affects="neither") - _ALWAYS_IN_NAMES)
-    kept = {key: value for key, value in settings.items() if key in _ALWAYS_IN_NAMES or value != _default(key)}
-    return kept | {"processes": processes}
+    """The settings that bear on a run's results, as its run.json holds them."""
+    return config.model_dump(exclude=keys_where(affects="neither")) | {"processes": processes}
 
 
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    """The old value of each setting that differs and that affects the results."""
-    free = keys_where(affects="neither")
-    keys = [key for key in {**old, **new} if key not in free]
-    before = {key: old.get(key, _default(key)) for key in keys}
-    return {key: value for key, value in before.items() if value != new.get(key, _default(key))}
+    """The old value of each of the `new` settings that differs. One that `old` lacks was at its default."""
+    defaults = {key: field.default for key, field in Config.model_fields.items()}
+    before = {key: old.get(key, defaults.get(key)) for key in new}
+    return {key: value for key, value in before.items() if value != new[key]}
 
 
-def _default(key: str) -> Any:
-    return Config.model_fields[key].default if key in Config.model_fields else None
+def describe_preprocessing(preprocessing: Preprocessing) -> dict[str, Any]:
+    """The data config as JSON holds it, and what it does not say: the order of the channels."""
+    impulses = preprocessing.normalise(255 * torch.eye(preprocessing.channels)[:, :, None, None])
+    return json.loads(json.dumps(preprocessing.data_config)) | {"channels": impulses.argmax(0).flatten().tolist()}
 
 
 def digest(*content: Any) -> str:
@@ -55,31 +46,30 @@ def run_name(method: str, seed: int) -> str:
     return f"{method}-seed{seed}"
 
 
-def training_name(
-    settings: Mapping[str, Any],
-    digests: Mapping[str, str],
-    method: str,
-    gamma: float | None,
-    seed: int,
-    run: str | None = None,
-) -> str:
-    """A name for one training, which changes with all that bears on it. `run` is an earlier result of `run_name`."""
-    info, method_args = method_info(method), settings.get("method_args", {})
+def training_digest(settings: Mapping[str, Any], digests: Mapping[str, str], method: str, gamma: float | None) -> str:
+    """A hash that changes with all that bears on one training. A key at its default does not count."""
+    info, method_args = method_info(method), settings["method_args"]
     unused = keys_where(affects="scoring") | {"gamma", "method_args"} | (FGR_KEYS - info.config_keys)
-    used = {key: value for key, value in settings.items() if key not in unused}
-    inputs: list[Any] = [digests.get("data"), digests.get("weights")]
-    inputs += [method_args[name] for name in (info.base, info.penalty, settings.get("penalty")) if name in method_args]
-    inputs += [digests[key] for key in (PREPROCESSING, DEEP_IMAGES, LEFT_OUT) if key in digests]
-    return f"{run or run_name(method, seed)}-{digest(used, method_args.get(method), inputs, gamma)[:12]}"
+    used = {key: settings[key] for key in changed_settings({}, settings) if key not in unused}
+    arguments = [method_args.get(name) for name in (method, info.base, info.penalty, settings["penalty"])]
+    return digest(used, arguments, digests, gamma)[:12]
 
 
-def find_stored(path_for: Callable[[dict[str, Any]], Path], settings: dict[str, Any]) -> Path:
-    """The path that `path_for` gives these settings, unless the same work is stored under another `workers`.
+def versions() -> dict[str, str]:
+    found = {name: importlib.metadata.version(name) for name in ("fgr-accel", "torch", "timm", "accelerate")}
+    return found | {"python": platform.python_version()}
 
-    That key affects nothing, but version 0.1.0 made it part of the names.
-    """
-    path = path_for(settings)
-    if path.exists() or not path.parent.is_dir():
-        return path
-    others = (path_for(settings | {"workers": workers}) for workers in range(_MOST_WORKERS + 1))
-    return next((other for other in others if other.exists()), path)
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def hardware(accelerator: Any) -> str:
+    if accelerator.device.type == "cuda":
+        return f"{accelerator.num_processes} × {device_name(accelerator.device)}"
+    if accelerator.device.type != "cpu":
+        return accelerator.device.type
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    threads = torch.get_num_threads() * accelerator.num_processes
+    return f"{threads} {'thread' if threads == 1 else 'threads'} of {name[1] if name else platform.machine()}"

@@ -1,9 +1,10 @@
-"""Trains one model, an epoch at a time, so that a killed run goes on from its last epoch with the same result."""
+"""Trains one method and seed, an epoch at a time, so that a killed run resumes with the same result."""
 
 import math
 import time
 import warnings
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,9 @@ from fgr_accel.experiments import _state
 from fgr_accel.experiments._batches import TrainingBatches
 from fgr_accel.experiments._folder import RunFolder
 from fgr_accel.experiments._locks import exclusive
-from fgr_accel.experiments._method_info import Method
-from fgr_accel.experiments._methods import RECOMMENDED
+from fgr_accel.experiments._methods import METHODS, RECOMMENDED, Method
+from fgr_accel.experiments._objectives import Penalty
 from fgr_accel.experiments._optimizer import create_optimizer, learning_rate
-from fgr_accel.experiments._penalties import Penalty, penalty_at
 from fgr_accel.training import GradientRectifier
 
 _LARGE_GAP = 0.1
@@ -102,17 +102,13 @@ class Training:
     def _run_epoch(self, epoch: int) -> dict[str, Any]:
         """Train and validate. Returns the log's entry."""
         began = time.perf_counter()
-        penalty_name = penalty_at(self.config, self.method, epoch)
         # All randomness derives from the seed and the epoch, so no generator's state need be stored.
         set_seed(int(np.random.SeedSequence([self.seed, epoch, self.accelerator.process_index]).generate_state(1)[0]))
         if self.rectifier is not None:
             self.rectifier.set_epoch(epoch)
         with ExitStack() as hooks:
-            penalty = None
-            if penalty_name is not None:
-                penalty = Penalty(penalty_name, self.config, self.model, hooks, regression=self.task.is_regression)
             try:
-                loss = self._train(epoch, penalty)
+                loss = self._train(epoch, self._penalty(epoch, hooks))
             except torch.OutOfMemoryError:
                 raise ValueError(
                     f"{self.name} ran out of the device's memory. Halve --batch-size and double --accumulation, give "
@@ -122,6 +118,16 @@ class Training:
         if self.rectifier is not None and epoch >= self.start_epoch:
             entry |= self.rectifier.stats(reset=True)
         return entry | {"seconds": time.perf_counter() - began}
+
+    def _penalty(self, epoch: int, hooks: ExitStack) -> Penalty | None:
+        """The penalty over domains that applies in this epoch, if any."""
+        method, config = self.method, self.config
+        if method.base is not None and epoch < (config.fgr_start or 0):
+            method = METHODS[method.base]
+        if (name := method.penalty or config.penalty) is None:
+            return None
+        settings = METHODS[name].resolved_settings(config.method_args)
+        return Penalty(name, settings, self.model, hooks, regression=self.task.is_regression)
 
     def _train(self, epoch: int, penalty: Penalty | None) -> float:
         """One pass over the training set. Returns the mean loss."""
@@ -195,3 +201,51 @@ class Training:
         if RECOMMENDED in self.config.method or self.config.cache_features:
             return "Train for fewer epochs"
         return f"Try --method {RECOMMENDED}"
+
+
+@dataclass
+class TrainedModel:
+    """What `Experiment.train` returns.
+
+    Attributes:
+        method: The name of the training method.
+        seed: The seed.
+        model: The trained module, on the device. With `cache_features` it is the head alone.
+        record: What results.json says of the training: the chosen `gamma`, each candidate's `validation` metrics, and
+            the seconds that it took.
+    """
+
+    method: str
+    seed: int
+    model: nn.Module
+    record: dict[str, Any]
+
+
+def train_best(folder: RunFolder, method: Method, seed: int) -> TrainedModel:
+    """Train, or load what is trained. Of several γ, the one with the lowest validation ECE is kept."""
+    config = folder.task.config
+    candidates: list[Any] = sorted(set(config.gamma)) if method.searches_gamma else [None]
+    tried: list[dict[str, Any]] = []
+    epochs: _state.Log = []
+    best: dict[str, Any] = {}
+    for gamma in candidates:
+        training = Training(folder, method, gamma, seed)
+        training.run()
+        epochs += training.log
+        tried.append({"gamma": gamma, **_state.chosen(training.log, config.select)})
+        if best and tried[-1]["ece"] >= best["ece"]:
+            break
+        best, weights = tried[-1], _state.copy_weights(training.model)
+        # A larger γ only lowers the confidence, so the search ends once that is too low.
+        if gamma is None or best["overconfidence"] <= 0:
+            break
+        if gamma != candidates[-1]:
+            del training  # its memory is needed for the next one
+    training.model.load_state_dict(weights)
+    record = {
+        "gamma": best["gamma"],
+        "validation": tried,
+        "training_seconds": sum(entry["seconds"] for entry in epochs),
+        "shared_seconds": sum(entry["seconds"] for entry in epochs if entry.get("shared")),
+    }
+    return TrainedModel(method.name, seed, training.model, record)

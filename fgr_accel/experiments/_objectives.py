@@ -1,8 +1,9 @@
-"""What each training method minimises."""
+"""What each training method minimises: its loss, and any penalty over domains."""
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fgr_accel import losses
+from fgr_accel._core.models import on_head_input
 from fgr_accel._core.plugins import load_plugin
 from fgr_accel.training import WeightedSum
 from fgr_accel.training._rules import Rule
@@ -122,3 +124,41 @@ def of_plugin(name: str, arguments: Arguments) -> Objective:
     if isinstance(trial, nn.Module) and any(parameter.requires_grad for parameter in trial.parameters()):
         raise ValueError(f"{name} has parameters, which the recipe would not train. Copy recipes/accelerate_loop.py.")
     return Objective(new_loss())  # the trial may have changed the other instance's state
+
+
+class PenaltyInfo(NamedTuple):
+    """One penalty. Its settings are those of the method of the same name.
+
+    Attributes:
+        make: Makes the loss from those settings, and from whether the task is a regression.
+        reads_features: Whether it takes the head's input in place of logits and labels.
+    """
+
+    make: Callable[[Mapping[str, Any], bool], nn.Module]
+    reads_features: bool = False
+
+
+PENALTIES = {
+    "clove": PenaltyInfo(lambda settings, _: losses.CLOvE(classwise=settings["classwise"])),
+    "irmv1": PenaltyInfo(lambda _, regression: losses.IRMv1(unbiased=True, regression=regression)),
+    "coral": PenaltyInfo(lambda *_: losses.DeepCORAL(), reads_features=True),
+}
+
+
+class Penalty:
+    """The weighted penalty `name`. If it reads features, it does so through a hook that `hooks` removes."""
+
+    def __init__(
+        self, name: str, settings: Mapping[str, Any], model: nn.Module, hooks: ExitStack, *, regression: bool
+    ) -> None:
+        self.weight, self.loss = settings["weight"], PENALTIES[name].make(settings, regression)
+        self.features: Tensor | None = None
+        if PENALTIES[name].reads_features:
+            hooks.enter_context(on_head_input(model, self._keep_features))
+
+    def _keep_features(self, features: Tensor, _: Tensor) -> None:
+        self.features = features.flatten(1)
+
+    def __call__(self, logits: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
+        inputs = (logits, labels) if self.features is None else (self.features,)
+        return self.weight * self.loss(*inputs, domains)

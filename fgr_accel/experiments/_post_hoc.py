@@ -8,17 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._core.inference import to_model
-from fgr_accel._core.models import evaluating, on_head_input
+from fgr_accel._core.inference import Outputs, run_model
+from fgr_accel._core.models import on_head_input
 from fgr_accel.calibrators import Calibrator, TemperatureScaling
 from fgr_accel.calibrators._on_images import NothingToFitError
 from fgr_accel.calibrators._registry import CalibratorInfo
 from fgr_accel.calibrators._validation import fit_on
 from fgr_accel.data._pipeline import Pixels, normalise
-from fgr_accel.experiments._batches import scoring_batches
-from fgr_accel.experiments._importance import importance_weights
-from fgr_accel.experiments._post_hoc_methods import post_hoc_method
-from fgr_accel.experiments._predict import predict
+from fgr_accel.experiments._batches import predict, scoring_batches
+from fgr_accel.experiments._post_hoc_methods import cpcs, importance_weights, post_hoc_method, transcal
 from fgr_accel.experiments._task import Task, TestSet
 
 _UNLABELLED_IMAGES = 2048  # of each set, for the methods that look at it without its labels
@@ -39,13 +37,6 @@ class Fitter:
         """The model's `Predictions` on the validation set."""
         return predict(self.task, self.model, self._validation_set)
 
-    @functools.cached_property
-    def calibrated_confidence(self) -> float:
-        """The mean confidence on the validation set after temperature scaling."""
-        with warnings.catch_warnings(action="ignore"):  # the run's own temperature has given them already
-            temperature = fit_on(TemperatureScaling(), self.validation)
-        return float(temperature.predict_proba(self.validation.logits).amax(1).mean())
-
     def fit(self, info: CalibratorInfo) -> Calibrator:
         """Fit a calibrator on the validation set."""
         if info.needs_images:
@@ -58,20 +49,33 @@ class Fitter:
         return {
             name: self.fit(method.calibrator)
             for name, method in methods.items()
-            if method.calibrator is not None and method.fit_for_test_set is None
+            if method.calibrator is not None and not method.for_each_test_set
         }
 
-    def fit_unlabelled(self, info: CalibratorInfo, test_set: TestSet) -> Calibrator | None:
-        """Fit a calibrator on a test set's images without their labels. None if they give it nothing to fit."""
-        batches = ((images,) for images, _ in self._shuffled(test_set, _UNLABELLED_IMAGES))
-        try:
-            return self._fit_on_images(info, batches)
-        except NothingToFitError as error:
-            warnings.warn(f"{info.title} leaves {test_set.name} uncalibrated. {error}", stacklevel=2)
-            return None
+    def fit_for_test_set(self, name: str, test_set: TestSet, predictions: Any) -> Calibrator | None:
+        """Fit a method for one test set, given the model's `Predictions` on it. None if there is nothing to fit."""
+        if (info := post_hoc_method(name).calibrator) is not None:
+            batches = ((images,) for images, _ in self._shuffled(test_set, _UNLABELLED_IMAGES))
+            try:
+                return self._fit_on_images(info, batches)
+            except NothingToFitError as error:
+                warnings.warn(f"{info.title} leaves {test_set.name} uncalibrated. {error}", stacklevel=2)
+                return None
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # the run's own temperature gave them
+            calibrator: Any = fit_on(TemperatureScaling(), predictions if name == "oracle" else self.validation)
+        if name == "oracle":
+            return calibrator
+        logits, labels, weights = self.validation.logits, self.validation.labels, self._importance_weights(test_set)
+        if name == "cpcs":
+            temperature = cpcs(logits, labels, weights)
+        else:
+            confidence = float(calibrator.predict_proba(logits).amax(1).mean())
+            temperature = transcal(predictions.logits, logits, labels, weights, confidence)
+        calibrator.set_fitted({"inverse_temperature": 1 / temperature}, logits.shape[1])
+        return calibrator
 
-    def importance_weights(self, test_set: TestSet) -> Tensor:
-        """For each validation row, how much likelier it is in the test set than in the training set: [N]."""
+    def _importance_weights(self, test_set: TestSet) -> Tensor:
+        """For each validation image, how much likelier it is in the test set than in the training set: [N]."""
         if test_set.name not in self._weights:
             train, validation = self._source_features
             target = self._features(self._shuffled(test_set, _UNLABELLED_IMAGES))
@@ -98,10 +102,8 @@ class Fitter:
     def _features(self, batches: Batches) -> Tensor:
         """The head's inputs, [N, D]."""
         seen: list[Tensor] = []
-        hook = on_head_input(self._image_model, lambda features, _: seen.append(features.flatten(1).float().cpu()))
-        with hook, evaluating(self._image_model), torch.no_grad():
-            for images, _ in batches:
-                self._image_model(to_model(images, self._image_model))
+        with on_head_input(self._image_model, lambda features, _: seen.append(features.flatten(1).float().cpu())):
+            Outputs.joined(run_model(self._image_model, batches))
         return torch.cat(seen)
 
     def _shuffled(self, test_set: TestSet, count: int | None = None) -> Batches:

@@ -1,67 +1,42 @@
-"""The post-hoc methods that `--compare` can name: every calibrator, and some that are fitted for each test set."""
+"""The post-hoc methods that `--compare` can name: every calibrator, and the baselines of the PseudoCal paper."""
 
 import dataclasses
 import functools
 import re
-import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from scipy import optimize
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor
+from torch.nn import functional as F
 
 from fgr_accel._core.plugins import is_plugin_name
-from fgr_accel.calibrators import Calibrator, PseudoCal, TemperatureScaling, list_calibrators
+from fgr_accel.calibrators import PseudoCal, list_calibrators
 from fgr_accel.calibrators._registry import CalibratorInfo, calibrator_info, inside_cord
-from fgr_accel.experiments import _importance
-
-if TYPE_CHECKING:
-    from fgr_accel.experiments._post_hoc import Fitter
-    from fgr_accel.experiments._task import TestSet
 
 
 @dataclasses.dataclass(frozen=True)
 class PostHocMethod:
-    """What a post-hoc method needs, and how it is fitted.
+    """What a post-hoc method needs.
 
     Attributes:
         title: What tables call it.
         calibrator: Its record in the calibrators' registry, if it has one.
-        fit_for_test_set: Fits it anew from a `Fitter`, a test set and the model's predictions on that set. None for a
-            calibrator that is fitted once, on the validation set.
+        for_each_test_set: Whether it is fitted anew for each test set, and not once on the validation set.
         needs_validation: Whether it reads the validation set.
     """
 
     title: str
     calibrator: CalibratorInfo | None = None
-    fit_for_test_set: "Callable[[Fitter, TestSet, Any], Calibrator | None] | None" = None
+    for_each_test_set: bool = False
     needs_validation: bool = True
 
 
-def _oracle(_: "Fitter", __: "TestSet", predictions: Any) -> Calibrator:
-    with warnings.catch_warnings(action="ignore"):
-        return TemperatureScaling().fit(predictions.logits, predictions.labels)
-
-
-def _cpcs(fitter: "Fitter", test_set: "TestSet", _: Any) -> Calibrator:
-    logits, labels = fitter.validation.logits, fitter.validation.labels
-    return _with_temperature(_importance.cpcs(logits, labels, fitter.importance_weights(test_set)), logits.shape[1])
-
-
-def _transcal(fitter: "Fitter", test_set: "TestSet", predictions: Any) -> Calibrator:
-    logits, labels = fitter.validation.logits, fitter.validation.labels
-    weights = fitter.importance_weights(test_set)
-    temperature = _importance.transcal(predictions.logits, logits, labels, weights, fitter.calibrated_confidence)
-    return _with_temperature(temperature, logits.shape[1])
-
-
-def _with_temperature(temperature: float, classes: int) -> Calibrator:
-    calibrator = TemperatureScaling()
-    calibrator.set_fitted({"inverse_temperature": 1 / temperature}, classes)
-    return calibrator
-
-
 _BASELINES = {
-    "cpcs": PostHocMethod("CPCS", fit_for_test_set=_cpcs),
-    "transcal": PostHocMethod("TransCal", fit_for_test_set=_transcal),
-    "oracle": PostHocMethod("Oracle temperature", fit_for_test_set=_oracle, needs_validation=False),
+    "cpcs": PostHocMethod("CPCS", for_each_test_set=True),
+    "transcal": PostHocMethod("TransCal", for_each_test_set=True),
+    "oracle": PostHocMethod("Oracle temperature", for_each_test_set=True, needs_validation=False),
 }
 
 
@@ -73,11 +48,7 @@ def post_hoc_method(name: str) -> PostHocMethod:
         info = _pseudocal_with_share(name) or calibrator_info(name)
     except ValueError as error:
         raise ValueError(f"{error} --compare also takes {', '.join(_BASELINES)} and pseudocal_0.7.") from None
-    if info.needs_labels:
-        return PostHocMethod(info.title, info)
-    return PostHocMethod(
-        info.title, info, lambda fitter, test_set, _: fitter.fit_unlabelled(info, test_set), needs_validation=False
-    )
+    return PostHocMethod(info.title, info, not info.needs_labels, info.needs_labels)
 
 
 def post_hoc_title(name: str) -> str:
@@ -106,3 +77,41 @@ def _pseudocal_with_share(name: str) -> CalibratorInfo | None:
     share = float(match[1])
     factory = functools.partial(PseudoCal, share)
     return dataclasses.replace(calibrator_info("pseudocal"), title=f"PseudoCal, λ = {share:g}", factory=factory)
+
+
+def importance_weights(source: Tensor, target: Tensor, held_out: Tensor) -> Tensor:
+    """P(target) / P(source) for the features `held_out`, from a logistic regression that weighs the two equally."""
+    side = np.repeat([0, 1], [len(source), len(target)])
+    model = LogisticRegression(class_weight="balanced", max_iter=1000).fit(torch.cat([source, target]).numpy(), side)
+    return torch.from_numpy(model.decision_function(held_out.numpy())).double().clamp(-30, 30).exp()
+
+
+def cpcs(logits: Tensor, labels: Tensor, weights: Tensor) -> float:
+    """The temperature with the least weighted Brier score on source rows (Park et al., AISTATS 2020)."""
+    truth, weights = F.one_hot(labels, logits.shape[1]), weights / weights.sum()
+
+    def brier(log_temperature: float) -> float:
+        return float(weights @ ((logits.double() / np.exp(log_temperature)).softmax(1) - truth).square().sum(1))
+
+    return float(np.exp(optimize.minimize_scalar(brier, bounds=(-3, 4)).x))
+
+
+def transcal(target_logits: Tensor, logits: Tensor, labels: Tensor, weights: Tensor, confidence: float) -> float:
+    """The T ≥ 1 at which the target's mean confidence meets an estimate of its accuracy (Wang et al., NeurIPS 2020).
+
+    The estimate weighs the source's errors by a power of `weights`, which is fitted too. It has two control variates:
+    the weights, whose mean should be 1, and correctness, whose mean should be the calibrated source `confidence`.
+    """
+    right = (logits.argmax(1) == labels).double().numpy()
+
+    def gap(point: np.ndarray) -> float:
+        powered = weights.numpy() ** point[1]
+        errors = _controlled(_controlled(powered * (1 - right), powered, 1), right, confidence)
+        return abs(float((target_logits.double() / point[0]).softmax(1).amax(1).mean()) - (1 - errors.mean()))
+
+    return float(optimize.minimize(gap, np.array([2, 0.5]), method="SLSQP", bounds=[(1, None), (0, 1)]).x[0])
+
+
+def _controlled(values: np.ndarray, control: np.ndarray, known_mean: float) -> np.ndarray:
+    covariance, variance = np.cov(values, control)[1]
+    return values - covariance / max(variance, 1e-300) * (control - known_mean)

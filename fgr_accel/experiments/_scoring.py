@@ -1,5 +1,6 @@
 """Scores a classifier on every test set, as it is and after each post-hoc method."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,10 +12,11 @@ from sklearn.metrics import f1_score
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from fgr_accel.calibrators import CalibratedOutput, Calibrator
+from fgr_accel._core.inference import Outputs
+from fgr_accel.calibrators import Calibrator
+from fgr_accel.experiments._batches import predict, run_on
 from fgr_accel.experiments._post_hoc import Fitter
 from fgr_accel.experiments._post_hoc_methods import post_hoc_method
-from fgr_accel.experiments._predict import as_predictions, predict, run_calibrator
 from fgr_accel.experiments._task import CLEAN, UNSEEN, TestSet
 from fgr_accel.metrics import measure, tpcr
 from fgr_accel.metrics._intervals import table_interval
@@ -68,8 +70,9 @@ def score_test_sets(
             metrics = summarise(calibrated, test_set.rows.images.groups, final=True, macro_f1=task.records_macro_f1)
             metrics["tpcr"] = tpcr(plain.logits, output.log_probs, from_logits=True)
             results.metrics[name][test_set.name] = metrics
-            if output.unfamiliarity is not None:
-                results.unfamiliarity.setdefault(test_set.name, _summarise_unfamiliarity(output.unfamiliarity))
+            if (values := output.recorded.get("unfamiliarity")) is not None:
+                summary = {"mean": float(values.mean()), "above_2": float((values > 2).float().mean())}
+                results.unfamiliarity.setdefault(test_set.name, summary)
         if test_set.name == CLEAN or config.save_shifted:
             if test_set.name in labels:  # a shift that was named twice
                 continue
@@ -108,40 +111,22 @@ def _intervals(tables: list[Table]) -> dict[str, list[float]]:
 
 def _outputs(
     fitter: Fitter, calibrators: Mapping[str, Calibrator], compare: Sequence[str], test_set: TestSet
-) -> tuple[Any, dict[str, CalibratedOutput]]:
-    """The model's own `Predictions` on one test set, and the output of each method."""
-    task, model = fitter.task, fitter.model
-    with_model = {
-        name: run_calibrator(task, model, calibrator, test_set)
-        for name, calibrator in calibrators.items()
-        if calibrator.reads_model
-    }
-    if with_model:  # that pass gave the logits too
-        plain = as_predictions(task, test_set, next(iter(with_model.values())).logits)
-    else:
-        plain = predict(task, model, test_set)
+) -> tuple[Any, dict[str, Any]]:
+    """The model's own `Predictions` on one test set, and the outputs of each method."""
+    run = functools.partial(run_on, fitter.task, fitter.model, test_set)
+    passes = {name: run(calibrator) for name, calibrator in calibrators.items() if calibrator.reads_model}
+    plain = predict(fitter.task, fitter.model, test_set, next((one.logits for one in passes.values()), None))
 
-    def apply(calibrator: Calibrator | None) -> CalibratedOutput:
-        if calibrator is None:
-            return CalibratedOutput(plain.logits, plain.logits)
-        if calibrator.reads_model:
-            return run_calibrator(task, model, calibrator, test_set)
-        with torch.no_grad():
-            return CalibratedOutput(plain.logits, calibrator(plain.logits))
+    @torch.no_grad()
+    def apply(name: str) -> Outputs:
+        calibrator = calibrators[name] if name in calibrators else fitter.fit_for_test_set(name, test_set, plain)
+        if calibrator is not None and calibrator.reads_model:
+            return run(calibrator)
+        return Outputs(plain.logits, plain.logits if calibrator is None else calibrator(plain.logits))
 
-    outputs = {UNCALIBRATED: apply(None)}
-    for name in [*compare, *calibrators]:
-        if name in outputs:
-            continue
-        if name in calibrators:
-            outputs[name] = with_model.get(name) or apply(calibrators[name])
-        elif (fit := post_hoc_method(name).fit_for_test_set) is not None:
-            outputs[name] = apply(fit(fitter, test_set, plain))
-    return plain, outputs
-
-
-def _summarise_unfamiliarity(values: Tensor) -> dict[str, float]:
-    return {"mean": float(values.mean()), "above_2": float((values > 2).float().mean())}
+    names = [name for name in compare if name in calibrators or post_hoc_method(name).for_each_test_set]
+    outputs = {name: passes.get(name) or apply(name) for name in dict.fromkeys([*names, *calibrators])}
+    return plain, {UNCALIBRATED: Outputs(plain.logits, plain.logits)} | outputs
 
 
 def summarise(predictions: Any, groups: Any = None, *, final: bool = False, macro_f1: bool = False) -> dict[str, float]:

@@ -12,8 +12,7 @@ from fgr_accel._core.messages import encodable
 from fgr_accel.data._augmentation import RandomShift
 from fgr_accel.data._benchmarks import BENCHMARKS
 from fgr_accel.experiments._config import Config
-from fgr_accel.experiments._first_release import Faults
-from fgr_accel.experiments._method_info import Method
+from fgr_accel.experiments._methods import Method
 from fgr_accel.experiments._objectives import Objective
 from fgr_accel.predictions import Predictions
 
@@ -62,10 +61,10 @@ class Task(ABC):
         train: The training set. Like `validation`, `test` and each of `unseen`, it yields inputs and labels, and has
             its labels, domains and groups in `images`.
         unseen: The test sets from other domains, by name.
-        digests: Of the things that the settings only point to, such as the data.
+        digests: Hashes of what the settings only point to and a training depends on, such as the data.
+        test_digests: Hashes of what only the scoring depends on.
         preprocessing: The `Preprocessing`, for a task that takes images.
         corruptions: "generated" or "official", or None if it is not tested on corruptions.
-        faults: What version 0.1.0 did wrong with this model and data.
     """
 
     takes_images: ClassVar[bool] = False
@@ -84,7 +83,7 @@ class Task(ABC):
     def __init__(self, config: Config, accelerator: Any) -> None:
         self.config, self.accelerator = config.model_copy(), accelerator
         self.config.mixed_precision = accelerator.mixed_precision
-        self.faults = Faults()
+        self.test_digests: dict[str, str] = {}
 
     @classmethod
     def title_of(cls, method: Method) -> str:

@@ -5,7 +5,6 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import timm
 import torch
@@ -96,34 +95,6 @@ def test_copies_across_the_splits_are_counted(tmp_path):
     with pytest.warns(UserWarning, match="8 of 20 test images are copies"):
         train(tmp_path / "run", data=str(tmp_path / "data"))
     assert "8 of its images are copies" in (tmp_path / "run" / "ce-seed0" / "checkpoint" / "README.md").read_text()
-
-
-def as_first_release(folder, **settings):
-    """Rewrite run.json as version 0.1.0 left it."""
-    stored = json.loads((folder / "run.json").read_text())
-    del stored["preprocessing"]
-    stored["settings"] |= settings
-    stored["digests"] = {key: value for key, value in stored["digests"].items() if key in ("data", "weights")}
-    (folder / "run.json").write_text(json.dumps(stored))
-
-
-@pytest.mark.parametrize("output", [None, "run"])
-def test_a_first_release_run_with_the_wrong_preprocessing_is_refused(timm_file, photos, output, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    folder = second_stage(timm_file, photos, output)
-    as_first_release(folder, image_size=160, augment="resized_crop")
-    folder = folder.rename(output or "runs/photos-0123abcd")
-    with pytest.raises(ValueError, match=f"{folder.name} are wrong.*own preprocessing.*own image size"):
-        second_stage(timm_file, photos, output)
-
-
-def test_a_first_release_run_on_float_images_is_refused(photos, tmp_path):
-    data = shutil.copytree(photos, tmp_path / "data")
-    Image.fromarray(np.linspace(0, 1, 256, dtype="f4").reshape(16, 16)).save(data / "class0" / "ramp.tif")
-    train(tmp_path / "run", data=str(data), save_checkpoint=False)
-    as_first_release(tmp_path / "run")
-    with pytest.raises(ValueError, match="misread the 16-bit or float images"):
-        train(tmp_path / "run", data=str(data), save_checkpoint=False)
 
 
 def test_the_checkpoint_of_cached_features_has_the_random_backbone_that_made_them(photos, tmp_path):

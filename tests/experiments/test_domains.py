@@ -7,14 +7,14 @@ from safetensors.torch import load_file
 from scipy import optimize
 from sklearn.isotonic import IsotonicRegression
 
-from fgr_accel._papers._studies import colored_mnist
 from fgr_accel.calibrators import TemperatureScaling
 from fgr_accel.data._benchmarks.wilds import read_civilcomments, read_poverty
 from fgr_accel.data._catalogue import write_miniature
 from fgr_accel.data._splits import load_splits
-from fgr_accel.experiments import Config, _importance, run_experiment
+from fgr_accel.experiments import Config, _post_hoc_methods, run_experiment
 from fgr_accel.experiments._scoring import summarise
-from fgr_accel.experiments._tasks import _regression
+from fgr_accel.experiments._sweeps import _colored_mnist as colored_mnist
+from fgr_accel.experiments._tasks import _wilds
 from fgr_accel.predictions import Predictions
 from tests.helpers import synthetic
 
@@ -108,7 +108,7 @@ def test_isotonic_regression_pooled_and_robust():
     random = np.random.default_rng(0)
     output, domains = np.sort(random.normal(size=24)), np.arange(24) % 3 == 0
     target = output * np.where(domains, 3, 1) + random.normal(size=24)
-    assert _regression.fit_isotonic(output, target, None)(output) == pytest.approx(
+    assert _wilds.fit_isotonic(output, target, None)(output) == pytest.approx(
         IsotonicRegression().fit_transform(output, target)
     )
 
@@ -117,18 +117,18 @@ def test_isotonic_regression_pooled_and_robust():
 
     limits = {"type": "ineq", "fun": lambda v: [*np.diff(v[:-1]), *(v[-1] - errors(v[:-1]))]}
     best = optimize.minimize(lambda v: v[-1], [*output, 50], constraints=limits, tol=1e-10)
-    assert errors(_regression.fit_isotonic(output, target, domains)(output)).max() == pytest.approx(best.fun, abs=1e-4)
+    assert errors(_wilds.fit_isotonic(output, target, domains)(output)).max() == pytest.approx(best.fun, abs=1e-4)
 
 
 def test_importance_weighted_temperatures_follow_the_target():
     parts = [synthetic(4000, seed=seed, temperature=t) for seed, t in enumerate((1.0, 3.0))]
     logits, labels = map(torch.cat, zip(*parts, strict=True))
     features = torch.randn(8000, 2) + 4 * (torch.arange(8000) >= 4000)[:, None]
-    weights = _importance.importance_weights(features, features[4000:], features)
+    weights = _post_hoc_methods.importance_weights(features, features[4000:], features)
     assert float(weights[4000:].mean() / weights[:4000].mean()) > 3
-    assert _importance.cpcs(logits, labels, (torch.arange(8000) >= 4000).double()) == pytest.approx(3, rel=0.1)
+    assert _post_hoc_methods.cpcs(logits, labels, (torch.arange(8000) >= 4000).double()) == pytest.approx(3, rel=0.1)
     confidence = float(TemperatureScaling().fit(*parts[1]).predict_proba(parts[1][0]).amax(1).mean())
-    assert _importance.transcal(parts[1][0], *parts[1], torch.ones(4000).double(), confidence) == pytest.approx(
+    assert _post_hoc_methods.transcal(parts[1][0], *parts[1], torch.ones(4000).double(), confidence) == pytest.approx(
         3, rel=0.1
     )
 

@@ -9,7 +9,7 @@ import torch
 from fgr_accel.calibrators import VectorScaling, _storage
 from fgr_accel.experiments import Config, Experiment, evaluate_checkpoint, parse_config, reproduce
 from fgr_accel.experiments._config import facts_of
-from fgr_accel.experiments._method_info import Method
+from fgr_accel.experiments._methods import Method
 from tests.experiments.common import TINY, train, trained_weights
 from tests.helpers import ROOT
 

@@ -10,11 +10,12 @@ import shutil
 import pytest
 import transformers
 
-from fgr_accel._papers._plan import Plan
-from fgr_accel._papers._studies import colored_mnist
-from fgr_accel._papers._study_jobs import Study
 from fgr_accel.data._catalogue import write_miniature
-from fgr_accel.experiments import Config, SweepExperiment, read_settings, run_experiment
+from fgr_accel.experiments import Config, run_experiment
+from fgr_accel.experiments._experiment import SweepExperiment
+from fgr_accel.experiments._flags import read_settings
+from fgr_accel.experiments._sweeps import _colored_mnist as colored_mnist
+from fgr_accel.experiments._sweeps._plan import Plan, Study
 from tests.helpers import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]

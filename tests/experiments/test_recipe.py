@@ -11,9 +11,7 @@ from safetensors.torch import load_file
 
 from fgr_accel import metrics
 from fgr_accel.experiments import Config, parse_config, run_experiment
-from fgr_accel.experiments._identity import digest, run_settings
 from fgr_accel.experiments._optimizer import parameter_groups
-from fgr_accel.experiments._results import results_table
 from fgr_accel.predictions import Predictions
 from tests.helpers import ENVIRONMENT, ROOT, python
 
@@ -177,7 +175,7 @@ def test_flags_override_the_file(tmp_path):
         ("rho: 1.5", "rho: input should be less"),
         ("shifts: rain", "choose all, or from"),
         ("fgr_start: 10", "FGR never runs"),
-        ("{format: fgr-accel/run, format_version: 2}", "Upgrade"),
+        ("{format: fgr-accel/run, format_version: 99}", "Upgrade"),
         ("- a", "key: value"),
         ("a: [", "cannot read"),
     ],
@@ -204,12 +202,3 @@ def test_refused_before_anything_is_written(tmp_path, settings, message):
     with pytest.raises(ValueError, match=message):
         run(tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
-
-
-def test_a_run_folder_of_the_first_release_is_found_and_read():
-    folder = ROOT / "tests" / "formats" / "run-1"
-    stored = json.loads((folder / "run.json").read_text())
-    settings = run_settings(parse_config(["--config", str(folder / "config.yaml")]), 1)
-    assert settings == stored["settings"]
-    assert digest(settings, stored["digests"]).startswith("9f20d87c")
-    assert "Shifted" in results_table([json.loads((folder / "fgr-results.json").read_text())])

@@ -9,11 +9,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from fgr_accel._papers._plan import Plan, slurm_shard
-from fgr_accel._papers._report import describe
-from fgr_accel._papers._study_jobs import Study
 from fgr_accel.experiments import Config, evaluate_checkpoint, reproduce, run_experiment
 from fgr_accel.experiments._flags import read_settings
+from fgr_accel.experiments._sweeps._plan import Plan, Study, slurm_shard
+from fgr_accel.experiments._sweeps._report import describe
 from tests.helpers import ENVIRONMENT, ROOT
 
 CONFIGS = ROOT / "recipes" / "configs"

@@ -1,6 +1,7 @@
 """Who may use a run folder, what is reused, and the places where the recipe must also work."""
 
 import io
+import json
 import runpy
 import shutil
 import sys
@@ -11,11 +12,11 @@ from accelerate.state import AcceleratorState
 from safetensors import SafetensorError
 
 from fgr_accel import load_calibrated
-from fgr_accel.experiments import Config, Experiment, reproduce, run_experiment
+from fgr_accel.experiments import Config, Experiment, parse_config, reproduce, run_experiment
+from fgr_accel.experiments._results import results_table
 from fgr_accel.hub import load_checkpoint
 from tests.experiments.common import NAMES, TINY, picture, train, trained_weights, write_photos
 from tests.helpers import ROOT
-from tests.released import observe
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -40,10 +41,34 @@ def test_another_number_of_workers_restarts_nothing(photos, tmp_path, monkeypatc
         assert capsys.readouterr().out.count(": loss") == epochs
 
 
-def test_nor_does_it_restart_a_run_of_the_first_release(tmp_path, capsys):
-    shutil.copytree(ROOT / "tests" / "formats" / "unfinished-run-1", tmp_path / "run")
-    observe.results(observe.UNFINISHED | {"workers": 1}, tmp_path)
-    assert "2 of 3 epochs are already done" in capsys.readouterr().out
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_an_unfinished_run_of_the_first_release_is_refused_and_left_as_it_is(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "formats" / "unfinished-run-1", tmp_path / "run")
+    before = contents(folder)
+    with pytest.raises(ValueError, match=r"begun by fgr-accel 0\.1\.0, whose runs cannot be resumed"):
+        run_experiment(parse_config(["--config", str(folder / "config.yaml"), "--output", str(folder)]))
+    assert contents(folder) == before
+
+
+def test_the_settings_and_results_of_the_first_release_open():
+    folder = ROOT / "tests" / "formats" / "run-1"
+    assert parse_config(["--config", str(folder / "config.yaml")]).max_images == 64
+    assert "Shifted" in results_table([json.loads((folder / "fgr-results.json").read_text())])
+
+
+def test_a_folder_is_found_by_its_record_and_finished_runs_of_the_first_format_are_shown(photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = train(None, data=photos, save_checkpoint=False)
+    folder = next(tmp_path.glob("runs/*")).rename("runs/photos-0123abcd")
+    record = json.loads((folder / "run.json").read_text())
+    del record["settings"]["refresh"], record["preprocessing"]["channels"]  # that format left these out
+    (folder / "run.json").write_text(json.dumps(record | {"format_version": 1}))
+    assert train(None, data=photos, save_checkpoint=False) == runs  # their times too, so nothing was trained
+    with pytest.raises(ValueError, match="cannot be resumed"):
+        train(None, data=photos, save_checkpoint=False, seed=1)
 
 
 def test_a_failed_write_and_a_cut_state_are_named(photos, tmp_path, monkeypatch):

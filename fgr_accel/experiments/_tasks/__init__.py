@@ -8,8 +8,7 @@ from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._task import Task
 from fgr_accel.experiments._tasks._cached_features import CachedFeatureTask
 from fgr_accel.experiments._tasks._images import ImageTask as ImageTask
-from fgr_accel.experiments._tasks._regression import RegressionTask
-from fgr_accel.experiments._tasks._text import TextTask
+from fgr_accel.experiments._tasks._wilds import RegressionTask, TextTask
 
 _BY_DATA: dict[str, type[Task]] = {"civilcomments": TextTask, "poverty": RegressionTask}
 

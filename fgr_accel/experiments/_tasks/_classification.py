@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from fgr_accel.calibrators._registry import calibrator_info
-from fgr_accel.experiments._method_info import Method
+from fgr_accel.experiments._batches import predict
+from fgr_accel.experiments._methods import Method
 from fgr_accel.experiments._objectives import Objective
 from fgr_accel.experiments._post_hoc import Fitter
-from fgr_accel.experiments._predict import predict
 from fgr_accel.experiments._scoring import UNCALIBRATED, score_test_sets, summarise
 from fgr_accel.experiments._task import Scores, Task, TestSet
 

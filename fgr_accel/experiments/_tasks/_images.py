@@ -27,11 +27,9 @@ from fgr_accel.data._tables import DIGITS, data_name
 from fgr_accel.experiments._batches import scoring_batches
 from fgr_accel.experiments._checks import check_calibrators, check_input_size, needs_domains
 from fgr_accel.experiments._config import Config
-from fgr_accel.experiments._first_release import find_faults
-from fgr_accel.experiments._identity import LEFT_OUT, digest
+from fgr_accel.experiments._identity import digest
 from fgr_accel.experiments._leaks import SplitDigests
-from fgr_accel.experiments._method_info import Method
-from fgr_accel.experiments._methods import method_info
+from fgr_accel.experiments._methods import Method, method_info
 from fgr_accel.experiments._model import ModelSource
 from fgr_accel.experiments._task import Scores, TestSet, TrainingSet
 from fgr_accel.experiments._tasks._classification import ClassificationTask
@@ -42,6 +40,7 @@ from fgr_accel.reference._reference import FEWEST_FOR_REFERENCE, Reference, refe
 from fgr_accel.reference._sample import MOST_IMAGES, observe
 from fgr_accel.training import DCTLowPass, GradientRectifier
 
+LEFT_OUT = "images that are left out"
 _SPLIT_KEYS = {"image_column", "label_column", "holdout", "test_domain", "train_domain", "validate_in_domain"}
 
 
@@ -79,9 +78,13 @@ class ImageTask(ClassificationTask):
         self.classes, self.preprocessing = splits.classes, self.source.preprocessing()
         check_input_size(self.source.model, self.preprocessing)
 
-        train, validation, test, *unseen = parts = [part.sample(config.max_images) for part in splits.parts()]
-        self.faults = find_faults(config, self.source.model, self.preprocessing, parts, self.class_match)
-        self.digests = self._input_digests(splits) | self.faults.digests
+        train, validation, test, *unseen = (part.sample(config.max_images) for part in splits.parts())
+        self.digests = {"data": _data_digest(splits.classes, splits.parts())}
+        if config.checkpoint:
+            self.digests["weights"] = weights_digest(self.source.model)
+        if self._corrupted is not None:
+            parts = (self._corrupted.cell(name, severity) for name in config.shifts for severity in config.severities)
+            self.test_digests["corrupted set"] = _data_digest([], parts, sample=2)
         config.model, config.image_size = self.source.name(), self.preprocessing.input_size[-1]
         config.augment = config.augment or _default_augmentation(config.data, self.preprocessing.input_size[-1])
 
@@ -104,16 +107,6 @@ class ImageTask(ClassificationTask):
             config.image_size = min(statistics.median_low(min(splits.train.open(index).size) for index in sample), 224)
         if "shifts" not in config.model_fields_set:
             config.shifts = [] if splits.unseen else list(default_shifts or config.shifts)
-
-    def _input_digests(self, splits: Splits) -> dict[str, str]:
-        config, corrupted = self.config, self._corrupted
-        digests = {"data": _data_digest(splits.classes, splits.parts())}
-        if config.checkpoint:
-            digests["weights"] = weights_digest(self.source.model)
-        if corrupted is not None:
-            parts = (corrupted.cell(name, severity) for name in config.shifts for severity in config.severities)
-            digests["corrupted set"] = _data_digest([], parts, sample=2)
-        return digests
 
     def describe(self) -> str:
         return f"{super().describe()}\n{self.describe_inputs()}"

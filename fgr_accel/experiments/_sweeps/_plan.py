@@ -1,18 +1,33 @@
-"""An experiment's file, as the runs that it asks for at one scale, and their split over several workers."""
+"""An experiment's file, as the jobs that it asks for at one scale, and their split over several workers."""
 
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import pydantic
+from accelerate import PartialState
+from tqdm.auto import tqdm
 
-from fgr_accel.experiments import FGR_KEYS, Config, method_info, post_hoc_method, task_class
+from fgr_accel._core.files import read_json, write_json
+from fgr_accel.experiments._config import Config
+from fgr_accel.experiments._experiment import SweepExperiment
+from fgr_accel.experiments._identity import digest, hardware
+from fgr_accel.experiments._methods import FGR_KEYS, method_info
+from fgr_accel.experiments._post_hoc_methods import post_hoc_method
+from fgr_accel.experiments._sweeps import _colored_mnist, _cord
+from fgr_accel.experiments._tasks import task_class
 
 Scale = Literal["paper", "small", "smoke"]
 Job = tuple[int, str, int]  # variant, method, seed
-_Figure = Literal["accuracy", "ece", "ece_after_temperature", "classwise_ece", "ace", "mean_ece", "irm"]
+_Metric = Literal["accuracy", "ece", "ece_after_temperature", "classwise_ece", "ace", "mean_ece", "irm"]
 
+NOT_IN_SWEEPS = {"output", "push_to_hub", "public"}
+# Experiments that are not a grid of training methods. In each module, `Settings` checks the file's keys, `jobs` lists
+# the work, `run` does one job, `describe` and `figure` draw the record, and `write_miniature` makes a smoke run's data.
+STUDIES: dict[str, Any] = {"colored_mnist": _colored_mnist, "cord": _cord}
 _SMOKE = {
     "model": "cifar_wide_resnet26_10",
     "model_args": {"layers": [1], "channels": [8], "stem_width": 8},
@@ -38,12 +53,14 @@ class Reproduce(pydantic.BaseModel):
     study: Literal["colored_mnist", "cord"] | None = None  # one with settings of its own, in place of a recipe's
     small: dict[str, Any] = {}
     smoke: dict[str, Any] = {}
-    published: dict[str, dict[_Figure, float]] = {}  # by method, the shifted figures in percent
+    published: dict[str, dict[_Metric, float]] = {}  # by method, the shifted metrics in percent
     published_for: str = ""
 
 
 @dataclass
 class Plan:
+    """A grid of training methods and seeds, for each value of a setting that varies."""
+
     section: Reproduce
     key: str | None  # the setting that varies
     variants: list[Config]
@@ -105,6 +122,20 @@ class Plan:
             min(workers, key=len).extend(group)
         return [job for job in self.jobs() if index < len(workers) and job in workers[index]]
 
+    def work(self, shard: tuple[int, int] | None, output: Path) -> dict[str, Any]:
+        """Do the unfinished jobs of `shard`. Returns what is particular to the record of a grid."""
+        mine = [] if shard is None else self.share(*shard)
+        experiments = [SweepExperiment(config, output) for config in self.variants]  # all are checked before any trains
+        for variant, experiment in enumerate(experiments):
+            experiment.complete((method, seed) for index, method, seed in mine if index == variant)
+        values = [getattr(config, self.key) for config in self.variants] if self.key else []
+        runs = []
+        for index, method, seed in self.jobs():
+            if (results := experiments[index].results(method, seed)) is not None:
+                runs.append({"variant": values[index] if self.depends(method) else None, **results})
+        config = experiments[0].config.model_dump(exclude=NOT_IN_SWEEPS)
+        return {"config": config, "varies": self.key, "variants": values, "planned": len(self.jobs()), "runs": runs}
+
 
 def _at_smoke_scale(settings: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     smoke = {**settings, **_SMOKE, "fgr_start": min(settings.get("fgr_start") or 0, 1)}
@@ -128,3 +159,32 @@ def slurm_shard() -> tuple[int, int]:
     if last - first + 1 != count:
         raise ValueError("The Slurm array has gaps. Use a plain range such as --array=0-7, or give --shard I N.")
     return own - first, count
+
+
+class Study:
+    """The jobs of one of `STUDIES`. Each result is a file named after all that it depends on."""
+
+    def __init__(self, stored: Mapping[str, Any], scale: Scale, flags: Mapping[str, Any]) -> None:
+        settings = dict(stored)
+        self.section = Reproduce.model_validate(settings.pop("reproduce"))
+        self.module = STUDIES[str(self.section.study)]
+        if unused := set(flags) - set(self.module.Settings.model_fields):
+            raise ValueError(f"this experiment has no setting {min(unused)}; copy its file to change others")
+        scaled = {"paper": {}, "small": self.section.small, "smoke": self.section.smoke}[scale]
+        self.settings = self.module.Settings.model_validate(settings | scaled | dict(flags))
+
+    def work(self, shard: tuple[int, int] | None, output: Path) -> dict[str, Any]:
+        """Do the unfinished jobs of `shard`. Returns what is particular to the record of a study."""
+        jobs = {
+            output / "jobs" / f"{self.section.study}-{digest(job)[:16]}.json": job
+            for job in self.module.jobs(self.settings)
+        }
+        mine = [] if shard is None else list(jobs)[shard[0] :: shard[1]]
+        for path in tqdm([path for path in mine if not path.exists()], "Jobs", leave=False, disable=None):
+            began = time.perf_counter()
+            result = self.module.run(self.settings, jobs[path])
+            write_json(
+                path, "results", result | {"seconds": time.perf_counter() - began, "hardware": hardware(PartialState())}
+            )
+        runs = [read_json(path, "results") for path in jobs if path.exists()]
+        return {"study": self.section.study, "config": self.settings.model_dump(), "planned": len(jobs), "runs": runs}

@@ -8,18 +8,12 @@ from typing import Any
 import scipy.stats
 
 from fgr_accel.data import EXTRA_CORRUPTIONS
-from fgr_accel.experiments import (
-    CLEAN,
-    UNCALIBRATED,
-    UNSEEN,
-    digits_of,
-    method_info,
-    post_hoc_title,
-    scale_of,
-    spread,
-    task_class,
-    tidy_runs,
-)
+from fgr_accel.experiments._methods import method_info
+from fgr_accel.experiments._post_hoc_methods import post_hoc_title
+from fgr_accel.experiments._results import digits_of, scale_of, spread, tidy_runs
+from fgr_accel.experiments._scoring import UNCALIBRATED
+from fgr_accel.experiments._task import CLEAN, UNSEEN
+from fgr_accel.experiments._tasks import task_class
 
 Record = Mapping[str, Any]  # a sweep's results.json
 Selection = Callable[[str], bool]  # chooses test sets by their names

@@ -1,7 +1,6 @@
 """`recipes/reproduce.py`: runs an experiment's methods, seeds and domains, and writes its table and plot."""
 
 import argparse
-import functools
 import os
 import shlex
 import subprocess
@@ -15,27 +14,14 @@ from accelerate import PartialState
 
 from fgr_accel._core.files import StrPath, read_json, write_json
 from fgr_accel._core.messages import encodable
-from fgr_accel._papers._plan import Plan, Reproduce, slurm_shard
-from fgr_accel._papers._report import write_report
-from fgr_accel._papers._studies import STUDIES
-from fgr_accel._papers._study_jobs import Study
 from fgr_accel.data._catalogue import write_miniature
 from fgr_accel.data._tables import data_name
-from fgr_accel.experiments import (
-    Config,
-    SweepExperiment,
-    add_flags,
-    digest,
-    explained,
-    keys_where,
-    new_parser,
-    parse,
-    read_settings,
-    refuse_unasked_code,
-    versions,
-)
+from fgr_accel.experiments import _flags
+from fgr_accel.experiments._config import Config, keys_where
+from fgr_accel.experiments._identity import digest, versions
+from fgr_accel.experiments._sweeps._plan import NOT_IN_SWEEPS, STUDIES, Plan, Reproduce, Study, slurm_shard
+from fgr_accel.experiments._sweeps._report import write_report
 
-_NOT_FLAGS = {"output", "push_to_hub", "public"}
 _NOT_IN_REPORT_NAMES = (keys_where(affects="neither") - {"method", "seed"}) | {"frost"}
 
 
@@ -52,7 +38,7 @@ def reproduce(configs: StrPath, argv: Sequence[str] | None = None, description: 
     file's top-level keys are the paper scale, and `extends` names a file to start from, relative to its own. At
     `--scale small`, that file's `small` section overrides your top-level keys, except `method` and `seed`.
     `colored_mnist` and `cord` take only `--data`, `--data-root` and `--seed`. The smoke scale has a miniature of the
-    data, a tiny network and two epochs; its figures mean nothing.
+    data, a tiny network and two epochs; its metrics mean nothing.
 
     Args:
         configs: The folder with the experiments' YAML files.
@@ -64,21 +50,20 @@ def reproduce(configs: StrPath, argv: Sequence[str] | None = None, description: 
     """
     argv = sys.argv[1:] if argv is None else list(argv)
     files = sorted(Path(configs).glob("*.yaml"))
-    names = [file.stem for file in files if "reproduce" in read_settings(file)]
-    parser = new_parser(description, "%(prog)s EXPERIMENT --scale paper|small|smoke [--KEY VALUE ...]")
+    names = [file.stem for file in files if "reproduce" in _flags.read_settings(file)]
+    parser = _flags.new_parser(description, "%(prog)s EXPERIMENT --scale paper|small|smoke [--KEY VALUE ...]")
     parser.add_argument("experiment", help=f"one of {', '.join(names)}; a config file; or a results.json to draw again")
     parser.add_argument("--scale", choices=["paper", "small", "smoke"], default=None, help="smoke makes its own data")
     parser.add_argument("--output", default="runs/reproduce", help="one folder can serve all experiments (%(default)s)")
     parser.add_argument("--gpus", nargs="+", default=[], metavar="ID", help="split the runs over these GPUs")
     parser.add_argument("--shard", nargs=2, type=int, default=None, metavar=("I", "N"), help="do part I (from 0) of N")
     parser.add_argument("--table", action="store_true", default=False, help="train nothing; report what is finished")
-    add_flags(parser, set(Config.model_fields) - _NOT_FLAGS)
-    arguments, flags = parse(parser, argv)
+    _flags.add_flags(parser, set(Config.model_fields) - NOT_IN_SWEEPS)
+    arguments, flags = _flags.parse(parser, argv)
 
     source = Path(arguments.experiment)
-    source = (
-        source / "results.json" if (source / "results.json").is_file() and arguments.experiment not in names else source
-    )
+    if arguments.experiment not in names and (source / "results.json").is_file():
+        source /= "results.json"
     if source.suffix == ".json":
         text = write_report(read_json(source, "sweep"), source.with_suffix(""))
         print(encodable(f"{text}\nThe table and the plot are beside {source}"))
@@ -89,19 +74,19 @@ def reproduce(configs: StrPath, argv: Sequence[str] | None = None, description: 
         parser.error(f"there is no experiment {arguments.experiment!r}; choose one of {', '.join(names)}")
     if arguments.scale is None:
         parser.error("choose --scale: paper takes GPU days, small an hour or so on a CPU, and smoke seconds")
-    with explained(parser):
-        stored = read_settings(source)
+    with _flags.explained(parser):
+        stored = _flags.read_settings(source)
         if "reproduce" not in stored:
             parser.error(f"{source} has no reproduce section; run it with train_fgr.py")
-        refuse_unasked_code(stored, flags, arguments.modules)
+        _flags.refuse_unasked_code(stored, flags, arguments.modules)
         output = Path(arguments.output).expanduser()
         study = STUDIES.get(stored["reproduce"].get("study", "")) if isinstance(stored["reproduce"], dict) else None
         if arguments.scale == "smoke" and not {"data", "data_root"} & set(flags):
             stored["data_root"] = str(output / "miniatures")
-            write = (
-                functools.partial(write_miniature, stored.get("data", "")) if study is None else study.write_miniature
-            )
-            write(output / "miniatures")
+            if study is None:
+                write_miniature(stored.get("data", ""), output / "miniatures")
+            else:
+                study.write_miniature(output / "miniatures")
         plan = Plan.of(stored, arguments.scale, flags) if study is None else Study(stored, arguments.scale, flags)
     index, count = arguments.shard or slurm_shard()
     if not 0 <= index < count:
@@ -113,20 +98,15 @@ def reproduce(configs: StrPath, argv: Sequence[str] | None = None, description: 
         if arguments.scale == "smoke":
             warnings.simplefilter("ignore", UserWarning)  # of course the models are poor
         shard = None if arguments.gpus or arguments.table else (index, count)
-        found = plan.work(shard, output) if isinstance(plan, Study) else _work(plan, shard, output)
+        found = plan.work(shard, output)
     changes = {key: value for key, value in flags.items() if key not in _NOT_IN_REPORT_NAMES}
     suffix = f"-{digest(changes)[:6]}" if changes else ""
     folder = output / f"{source.stem}-{arguments.scale}{suffix}"
     if arguments.table and not found["runs"]:
         raise ValueError(f"No run with these settings is finished in {output}. Leave out --table to train.")
     if PartialState().is_main_process:
-        record = _record(
-            plan.section,
-            arguments.experiment if arguments.experiment in names else source.name,
-            arguments,
-            flags,
-            found,
-        )
+        name = arguments.experiment if arguments.experiment in names else source.name
+        record = _record(plan.section, name, arguments, flags, found)
         write_json(folder / "results.json", "sweep", record, indent=None)
         print(encodable(f"\n{write_report(record, folder / 'results')}\nThe table, plot and metrics are in {folder}"))
     return folder
@@ -153,26 +133,6 @@ def _launch(argv: list[str], gpus: list[str], index: int, count: int) -> None:
             worker.terminate()
     if failed:
         raise ValueError(f"The workers on GPUs {failed} failed; see above. The same command resumes them.")
-
-
-def _work(plan: Plan, shard: tuple[int, int] | None, output: Path) -> dict[str, Any]:
-    """Do the unfinished jobs of `shard`. Returns what is particular to the record of a grid."""
-    mine = [] if shard is None else plan.share(*shard)
-    variants = [SweepExperiment(config, output) for config in plan.variants]  # all are checked before any trains
-    for variant, experiment in enumerate(variants):
-        experiment.complete((method, seed) for index, method, seed in mine if index == variant)
-    runs = []
-    for index, method, seed in plan.jobs():
-        if (results := variants[index].results(method, seed)) is not None:
-            value = getattr(plan.variants[index], plan.key or "") if plan.depends(method) else None
-            runs.append({"variant": value, **results})
-    return {
-        "config": variants[0].config.model_dump(exclude=_NOT_FLAGS),
-        "varies": plan.key,
-        "variants": [getattr(config, plan.key) for config in plan.variants] if plan.key else [],
-        "planned": len(plan.jobs()),
-        "runs": runs,
-    }
 
 
 def _record(

@@ -6,7 +6,9 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from fgr_accel._papers._gather import (
+from fgr_accel.calibrators._registry import inside_cord
+from fgr_accel.experiments._methods import method_info
+from fgr_accel.experiments._sweeps._gather import (
     DOMAINS,
     Record,
     Row,
@@ -20,8 +22,6 @@ from fgr_accel._papers._gather import (
     shifted,
     unseen_domains,
 )
-from fgr_accel.calibrators._registry import inside_cord
-from fgr_accel.experiments import method_info
 
 
 def sweep_figure(record: Record) -> Figure:

@@ -21,7 +21,7 @@ from fgr_accel.calibrators import select_model
 from fgr_accel.data._benchmarks.domainbed import colour
 from fgr_accel.data._catalogue import locate
 from fgr_accel.data._tables import load_labelled
-from fgr_accel.experiments import spread
+from fgr_accel.experiments._results import spread
 from fgr_accel.losses import CLOvE, IRMv1
 from fgr_accel.predictions import Predictions
 from fgr_accel.report._markdown import markdown_table

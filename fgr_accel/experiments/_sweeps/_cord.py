@@ -12,11 +12,12 @@ import torch
 from matplotlib.figure import Figure
 
 from fgr_accel import metrics
-from fgr_accel._papers._gather import difference
 from fgr_accel.calibrators import CORD, create_calibrator
 from fgr_accel.calibrators._registry import calibrator_info
 from fgr_accel.calibrators._validation import apply_to, fit_on, full_scores
-from fgr_accel.experiments import post_hoc_title, scale_of
+from fgr_accel.experiments._post_hoc_methods import post_hoc_title
+from fgr_accel.experiments._results import scale_of
+from fgr_accel.experiments._sweeps._gather import difference
 from fgr_accel.predictions import Predictions
 from fgr_accel.report._markdown import markdown_table
 
