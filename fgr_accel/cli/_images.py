@@ -4,7 +4,6 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +13,6 @@ from tqdm.auto import tqdm
 
 from fgr_accel._core.arrays import Array
 from fgr_accel.cli._runner import Loader, Runner
-from fgr_accel.data._image_files import image_files
 from fgr_accel.hub import Checkpoint, Preprocessing
 from fgr_accel.hub._layout import PROCESSOR
 
@@ -95,43 +93,26 @@ class HeldOutImages:
         print(text, file=sys.stderr if self._flags.get("json") else sys.stdout)
 
     def _open(self, data: str, splits: Sequence[str], labelled: bool) -> Any:
-        from fgr_accel.data._folders import unlabelled_images
-        from fgr_accel.data._labelled import renumber_labels
-        from fgr_accel.data._multilabel import load_multilabel
-        from fgr_accel.data._tables import data_name, has_parquet, load_labelled
+        from fgr_accel.data._labelled import open_data
 
-        self.name, folder, split = data_name(data), Path(data).expanduser(), self._flags.get("split")
-        if not labelled and split is None and not has_parquet(folder) and (files := image_files(folder)):
-            self._say_if_unrecorded("train")
-            return unlabelled_images(files)
-        image, label, domain = (self._flags.get(f"{kind}_column") for kind in ("image", "label", "domain"))
-        multilabel = labelled and self._checkpoint.task == "multilabel"
-        if multilabel:
-            names = self.class_names or [str(index) for index in range(self._checkpoint.num_classes or 0)]
-            parts = load_multilabel(data, image, label, domain, names)
-        else:
-            parts, names = load_labelled(data, image, label, domain, labelled=labelled)
-        split = split or next((name for name in (parts if len(parts) == 1 else splits) if name in parts), splits[0])
-        if split not in parts:
-            raise ValueError(
-                f"{data} has no {split} split, only {list(parts)}. Choose one with --split: one that the "
-                "model was not trained on, and that you do not report results on."
-            )
-        self._say_if_unrecorded(split)
-        if len(parts) > 1:
-            self.name += f" ({split})"
-        if labelled and not multilabel:
-            match = renumber_labels(
-                data,
-                [parts[split]],
-                names,
-                known=self._checkpoint.labels,
-                outputs=self._checkpoint.num_classes or 0,
-                folder_order=self._checkpoint.folder_order,
-            )
-            self._say(match.describe())
-            self.class_names = match.output_names
-        return parts[split]
+        checkpoint = self._checkpoint
+        opened = open_data(
+            data,
+            known=checkpoint.labels,
+            outputs=checkpoint.num_classes or 0,
+            multilabel=checkpoint.task == "multilabel",
+            labelled=labelled,
+            folder_order=checkpoint.folder_order,
+            preferred=splits,
+            encoding=self._flags.get("encoding") or "utf-8",
+            **{key: self._flags.get(key) for key in ("split", "image_column", "label_column", "domain_column")},
+        )
+        self.name = opened.name
+        self._say_if_unrecorded(opened.split or "train")
+        if opened.match is not None:
+            self._say(opened.match.describe())
+            self.class_names = opened.match.output_names
+        return opened.images
 
     def _say_if_unrecorded(self, split: str) -> None:
         """Without digests, only a name can show that these are the training images."""

@@ -4,11 +4,11 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from fgr_accel._core.classes import read_class_names
 from fgr_accel._core.tasks import mark_multilabel
 from fgr_accel.calibrators._storage import FILE_NAME
 from fgr_accel.cli._images import preprocessing_for
 from fgr_accel.cli._runner import Runner
+from fgr_accel.data._class_files import read_class_names
 from fgr_accel.hub import Checkpoint, load_checkpoint
 from fgr_accel.hub._calibrated import served_model
 from fgr_accel.hub._folders import restore_if_interrupted

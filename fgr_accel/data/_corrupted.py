@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fgr_accel.data._catalogue import respelled
-from fgr_accel.data._folders import file_table
+from fgr_accel.data._columns import Reading
 from fgr_accel.data._image_files import image_files, subfolders
 from fgr_accel.data._images import Images
-from fgr_accel.data._tables import has_parquet, open_tables
+from fgr_accel.data._tables import open_tables, parquet_files
 
 CORRUPTED_SOURCES = "Zenodo records 2535967 (CIFAR-10-C), 3555552 (CIFAR-100-C) and 2536630 (Tiny-ImageNet-C)"
 
@@ -21,15 +21,17 @@ class Corrupted:
     def __init__(self, source: str, classes: Sequence[str]) -> None:
         self.folder, self.classes = Path(source).expanduser(), list(classes)
         self.table: Any = None
-        if self.folder.is_dir() and not has_parquet(self.folder):
+        if self.folder.is_dir() and not parquet_files(self.folder):
             return
         try:
-            self.table = next(iter(open_tables(source).values()))
-            columns = self.table.select_columns(["corruption_name", "corruption_level", "label"])
+            self.table = next(iter(open_tables(source, Reading()).values()))
+            columns = ["corruption_name", "corruption_level", "label"]
+            if not set(columns) <= self.table.columns.keys():
+                raise ValueError(f"{source} lacks one of the columns {columns}.")
         except ValueError as error:
             raise ValueError(f"Cannot open the corrupted set: {error} It is at {CORRUPTED_SOURCES}.") from None
-        self.names, self.levels, self.labels = (np.asarray(c) for c in columns.with_format("arrow")[:].columns)
-        named = getattr(columns.features["label"], "names", [])
+        self.names, self.levels, self.labels = (np.asarray(self.table.columns[name]) for name in columns)
+        named = self.table.numbered.get(columns[2], [])
         if set(named) & set(self.classes):  # otherwise the table's numbers are all that there is to go by
             self.labels = np.array(self._indices_of(named, self.folder))[self.labels]
 
@@ -45,7 +47,7 @@ class Corrupted:
     def cell(self, name: str, severity: int) -> Images:
         if self.table is not None:
             rows = np.flatnonzero((self.names == name) & (self.levels == severity))
-            images = Images(self.table.select_columns("image"), rows, self.labels[rows].astype(np.int64))
+            images = Images(self.table.images, rows, self.labels[rows].astype(np.int64))
         elif (self.folder / f"{name}.npy").is_file():
             images = self._from_array(name, severity)
         else:
@@ -76,8 +78,7 @@ class Corrupted:
         parts = subfolders(folder) if folder.is_dir() else []
         indices = self._indices_of([part.name for part in parts], folder)
         rows = [(file, index) for part, index in zip(parts, indices, strict=True) for file in image_files(part)]
-        labels = np.array([label for _, label in rows], np.int64)
-        return Images(file_table([file for file, _ in rows]), np.arange(len(rows)), labels)
+        return Images.of_files([file.absolute() for file, _ in rows], [label for _, label in rows])
 
 
 def _mapped(path: Path) -> Any:

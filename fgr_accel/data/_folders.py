@@ -1,19 +1,16 @@
-"""Image folders: one subfolder for each class, with or without folders for the splits above them."""
+"""Image folders: one for each class, with or without folders for splits or domains above them, or a metadata file."""
 
 import os
 import re
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
-import datasets
-import numpy as np
-from PIL import Image
-
-from fgr_accel._core.classes import fold_case
+from fgr_accel._core.classes import find_classes, fold_case
+from fgr_accel.data._columns import LABEL_COLUMNS, Reading, Table, class_columns, find_column
 from fgr_accel.data._image_files import ImageSearch, subfolders
-from fgr_accel.data._images import Images
+from fgr_accel.data._metadata import Row, read_metadata
 
 SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -31,48 +28,34 @@ def split_role(name: str) -> str | None:
     return roles[0] if len(roles) == 1 else None
 
 
-def read_image_folder(root: Path) -> dict[str, datasets.Dataset]:
-    """Each split as a table of `image` and `label`, the label being the class's name as the training split has it."""
+def read_image_folder(root: Path, reading: Reading) -> dict[str, Table]:
+    """Each split by its name. A metadata file's columns win over the `label` and `domain` that the folders give."""
     search = ImageSearch()
-    roots = _split_folders(root, search.subfolders(root))
-    first = next((folder for name, folder in roots.items() if split_role(name) == "train"), next(iter(roots.values())))
-    spelling: dict[str, str] = {}
-    for folder in subfolders(first):
-        if spelling.setdefault(fold_case(folder.name), folder.name) != folder.name:
-            raise ValueError(
-                f"{folder} and {spelling[fold_case(folder.name)]} differ only in spelling. Merge or rename them."
-            )
-
-    inside = [{fold_case(part.name) for part in subfolders(folder)} for folder in subfolders(first)]
-    if len(inside) > 1 and len(set.intersection(*inside)) > 1:
-        warnings.warn(
-            f"The folders in {first} are taken as the classes, though they hold the same subfolders. If they are "
-            "domains, give --test-domain or --domain-column domain.",
-            stacklevel=2,
-        )
-
-    rows = {name: _class_images(folder, search) for name, folder in roots.items()}
-    if not any(rows[name] for name, folder in roots.items() if folder == first):
-        raise ValueError(f"No images in the subfolders of {first}. Arrange them as <class>/<image>.")
-    _warn_of_skipped(search, {root, *roots.values()}, rows.values())
-    splits = {}
-    for name, found in rows.items():
-        if found:  # a test folder without classes has no labels to score
-            labels = [spelling.get(fold_case(label), label) for _, label in found]
-            splits[name] = _table([file for file, _ in found]).add_column("label", labels)
-    return splits
+    files = search.below(root)
+    rows = read_metadata(search.metadata, files, reading)
+    tables = {}
+    for name, folder in _split_folders(root, files, described=any(rows.values())).items():
+        inside = {file: row for file, row in rows.items() if file.parts[: len(folder.parts)] == folder.parts}
+        column = find_column(next(iter(inside.values()), {}), ["split"]) if folder == root else None
+        splits = defaultdict(dict)
+        for file, row in inside.items():
+            splits[fold_case(str(row.get(column) or "unnamed")) if column else name][file] = row
+        tables |= {split: _table(folder, own, reading, search) for split, own in splits.items()}
+    if not tables:
+        raise ValueError(f"No images in the subfolders of {root}. Arrange them as <class>/<image>.")
+    search.warn()
+    return tables
 
 
-def _split_folders(root: Path, folders: list[Path]) -> dict[str, Path]:
-    """The folder of each split by its name, or `root` alone if its `folders` are classes. A train is also a vehicle."""
+def _split_folders(root: Path, files: Sequence[Path], described: bool) -> dict[str, Path]:
+    """The folder of each split by its name, or `root` alone if its folders are classes. A train is also a vehicle."""
+    folders = subfolders(root)
     named = [folder for folder in folders if split_role(folder.name)]
-    nested = [folder for folder in named if subfolders(folder)]
-    if not nested:
-        if named and named == folders:
-            raise ValueError(f"{root} has no <split>/<class>/ folders, only {[folder.name for folder in named]}.")
+    outside = [file for file in files if not any(file.parts[: len(f.parts)] == f.parts for f in named)]
+    others = sorted({file.parts[len(root.parts)] for file in outside if file.parent != root})
+    nested = named if described and (len(named) > 1 or not outside) else [f for f in named if subfolders(f)]
+    if not nested and (not named or others):
         return {"train": root}
-    counts = {folder.name: len(ImageSearch().below(folder)) for folder in folders if folder not in named}
-    others = {name: count for name, count in counts.items() if count}
     if others and len({split_role(folder.name) for folder in nested}) == 1:
         only = nested[0].name
         is_bare = any(only.lower() in names for names in SPLIT_NAMES.values())
@@ -80,101 +63,68 @@ def _split_folders(root: Path, folders: list[Path]) -> dict[str, Path]:
             return {"train": root}
         if not is_bare or len(others) > 1:
             raise ValueError(
-                f"{nested[0]} may be a split, or a class beside {list(others)[:5]}. If it is a split, move those "
+                f"{nested[0]} may be a split, or a class beside {others[:5]}. If it is a split, move those "
                 "away or point --data at it. If it is a class, move its images out of its subfolders."
             )
-    if others:
+    if outside:
         warnings.warn(
-            f"Left out {sum(others.values()):,} image(s) in {list(others)[:5]} of {root}, as those folders are not "
-            "named train, val or test.",
+            f"Left out {len(outside):,} image(s) of {root} outside its train, val and test folders, such as "
+            f"{outside[0]}.",
             stacklevel=3,
         )
     return {folder.name: folder for folder in named}
 
 
-def _class_images(folder: Path, search: ImageSearch) -> list[tuple[Path, str]]:
-    """Each image of <class>/<image> with its class. A file that links bring into one class twice is taken once."""
-    rows, empty, repeats = [], [], 0
-    for part in search.subfolders(folder):
-        unreadable = len(search.unreadable)
-        files = search.below(part)
-        if not files and len(search.unreadable) > unreadable:
-            raise ValueError(
-                f"The class folder {part} has no readable image, only {len(search.unreadable) - unreadable:,} file(s) "
-                f"such as {search.unreadable[-1].name}. Convert them to PNG or JPEG, or remove the folder."
-            )
-        if not files:
-            empty.append(part.name)
-        distinct: dict[str, Path] = {}
-        for file in files:
-            distinct.setdefault(os.path.realpath(file), file)
-        repeats += len(files) - len(distinct)
-        rows += [(file, part.name) for file in distinct.values()]
-    if empty and rows:
-        warnings.warn(f"{len(empty):,} class folder(s) in {folder} hold no images: {empty[:5]}.", stacklevel=3)
-    if repeats:
-        warnings.warn(f"Left out {repeats:,} image(s) in {folder} that links repeat within a class.", stacklevel=3)
-    return rows
+def _table(folder: Path, rows: dict[Path, Row], reading: Reading, search: ImageSearch) -> Table:
+    """The images of one split, which lie below `folder`. A file that links repeat with the same labels counts once."""
+    names = list(dict.fromkeys(name for row in rows.values() for name in row))
+    labels = LABEL_COLUMNS if reading.label_column is None else [reading.label_column]
+    empty = None
+    if not find_column(names, labels) and not class_columns(names, reading):
+        by_domain = not find_column(names, [reading.domain_column or ""]) and _holds_domains(folder, reading)
+        wrappers = [part for part in subfolders(folder) if fold_case(part.name) in ("kfold", "images")]  # as in PACS
+        folder, levels = (next(iter(wrappers), folder), ["domain", "label"]) if by_domain else (folder, ["label"])
+        for file, row in rows.items():
+            above = file.parent.relative_to(folder).parts if file.is_relative_to(folder) else ()
+            row |= dict(zip(levels, above, strict=False)) if len(above) >= len(levels) else dict.fromkeys(levels)
+        names, empty = names + levels, [] if by_domain else _empty_classes(folder, rows, search)
+    distinct = {(os.path.realpath(file), str(row)): file for file, row in reversed(rows.items())}
+    files = sorted(distinct.values())
+    columns = {name: [rows[file].get(name) for file in files] for name in names}
+    return Table(str(folder), [str(file.absolute()) for file in files], columns, empty_classes=empty)
 
 
-def _warn_of_skipped(search: ImageSearch, above: set[Path], parts: Iterable[list[tuple[Path, str]]]) -> None:
-    """`above` are the folders above the class folders, and `parts` the images of each split or domain."""
-    search.warn()
-    if loose := sorted(file for folder in above for file in ImageSearch().directly_in(folder)):
-        warnings.warn(f"Left out {len(loose):,} image(s) outside any class folder, such as {loose[0]}.", stacklevel=3)
-    counts = Counter(os.path.realpath(file) for rows in parts for file, _ in rows)
-    if shared := [file for file, count in counts.items() if count > 1]:
-        warnings.warn(
-            f"Links put {len(shared):,} image(s) in more than one class, split or domain, such as {shared[0]}.",
-            stacklevel=3,
+def _holds_domains(folder: Path, reading: Reading) -> bool:
+    """Whether the folders in `folder` are domains, with the classes one level down."""
+    upper = {part.name: {fold_case(inner.name) for inner in subfolders(part)} for part in subfolders(folder)}
+    if reading.domain_column is not None:
+        if not any(upper.values()):
+            raise ValueError(f"{folder} has no domains. Arrange its images as <domain>/<class>/<image>.")
+        return True
+    shared = sorted(set.intersection(*upper.values())) if len(upper) > 1 else []
+    if len(shared) < 2 or reading.label_column is not None:
+        return False
+    if all(map(split_role, shared)):
+        raise ValueError(f"Each folder in {folder} holds the splits {shared}. Arrange them as <split>/<class>/<image>.")
+    outer, inner = (None not in find_classes(names, reading.known or []) for names in (list(upper), shared))
+    if outer == inner:
+        raise ValueError(
+            f"The folders in {folder} all hold {shared[:5]}, so they may be classes or domains. Give --label-column "
+            "label if they are the classes, and --domain-column domain or --test-domain if they are domains."
         )
+    return inner
 
 
-def unlabelled_images(files: list[Path]) -> Images:
-    return Images(_table(files), np.arange(len(files)), np.zeros(len(files), np.int64))
-
-
-def read_domain_folders(root: Path) -> dict[str, datasets.Dataset]:
-    """One table of `image`, `label` and `domain`, from <domain>/<class>/<image>."""
-    wrappers = [folder for folder in subfolders(root) if fold_case(folder.name) in ("kfold", "images")]  # as in PACS
-    if wrappers:
-        return read_domain_folders(wrappers[0])
-    search = ImageSearch()
-    found = {domain: _class_images(domain, search) for domain in search.subfolders(root)}
-    spelling: dict[str, str] = {}
-    rows = [
-        (file, spelling.setdefault(fold_case(label), label), domain.name)
-        for domain, images in found.items()
-        for file, label in images
-    ]
-    if not rows:
-        raise ValueError(f"{root} has no domains. Arrange its images as <domain>/<class>/<image>.")
-    _warn_of_skipped(search, {root, *found}, found.values())
-    files, labels, domains = map(list, zip(*rows, strict=True))
-    return {"train": _table(files).add_column("label", labels).add_column("domain", domains)}
-
-
-def file_table(files: Sequence[Path | str], folder: Path = Path()) -> datasets.Dataset:
-    """The images stay on disk, and are not touched until they are opened."""
-    base = str(folder.absolute())
-    table = datasets.Dataset.from_dict({"image": [os.path.join(base, file) for file in files]})
-    return table.cast_column("image", datasets.Image())
-
-
-def _table(files: list[Path]) -> datasets.Dataset:
-    for file in files:
-        _check_header(file)
-    return file_table(files)
-
-
-def _check_header(file: Path) -> None:
-    try:
-        str(file).encode()
-        Image.open(file).close()
-    except UnicodeEncodeError:
-        raise ValueError(f"The name of {str(file)!a} is not UTF-8. Rename the file.") from None
-    except (OSError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{file} is not a readable image ({error}). Remove or replace it.") from None
+def _empty_classes(folder: Path, rows: dict[Path, Row], search: ImageSearch) -> list[str]:
+    filled = {row["label"] for row in rows.values()}
+    empty = [part for part in subfolders(folder) if part.name not in filled]
+    for part in empty:
+        if unreadable := [file for file in search.unreadable if file.is_relative_to(part)]:
+            raise ValueError(
+                f"The class folder {part} has no readable image, only {len(unreadable):,} file(s) such as "
+                f"{unreadable[-1].name}. Convert them to PNG or JPEG, or remove the folder."
+            )
+    return [part.name for part in empty]
 
 
 def plain(name: str) -> str:

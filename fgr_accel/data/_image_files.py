@@ -13,7 +13,8 @@ _IMAGES |= {".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
 _WITH_A_PLUGIN = {".heic", ".heif", ".jxl"}
 # Files that often lie beside images, and that nobody takes for one.
 _NOTES = {".csv", ".db", ".html", ".ini", ".ipynb", ".json", ".jsonl", ".log", ".md", ".py", ".sh", ".tsv", ".txt"}
-_NOTES |= {".xml", ".xmp", ".yaml", ".yml"}
+_NOTES |= {".xml", ".xmp", ".yaml", ".yml", ".xlsx", ".parquet"}
+_METADATA = {f"metadata.{suffix}" for suffix in ("csv", "tsv", "jsonl", "parquet", "xlsx")}
 
 
 @dataclass
@@ -22,18 +23,18 @@ class ImageSearch:
 
     Attributes:
         unreadable: The files that may be images, but in a format that cannot be read.
-        loops: The links that lead back to a folder above them.
+        metadata: The tables that describe the images, such as metadata.csv.
     """
 
     unreadable: list[Path] = field(default_factory=list)
-    loops: list[Path] = field(default_factory=list)
+    metadata: list[Path] = field(default_factory=list)
 
     def below(self, folder: Path) -> list[Path]:
         """The images at any depth below `folder`, sorted, without hidden files and what archivers leave behind."""
         if not folder.is_dir():
             return []
         found = self.directly_in(folder)
-        for subfolder in self.subfolders(folder):
+        for subfolder in subfolders(folder):
             found += self.below(subfolder)
         return sorted(found)
 
@@ -41,15 +42,10 @@ class ImageSearch:
         suffixes = _IMAGES | (_WITH_A_PLUGIN & Image.EXTENSION.keys())
         with os.scandir(folder) as entries:
             files = [folder / entry.name for entry in entries if visible(entry.name) and not entry.is_dir()]
-        self.unreadable += [file for file in files if file.suffix.lower() not in suffixes | _NOTES]
+        self.metadata += sorted(file for file in files if file.name.lower() in _METADATA)
+        harmless = suffixes | _NOTES
+        self.unreadable += [file for file in files if file.suffix.lower() not in harmless]
         return [file for file in files if file.suffix.lower() in suffixes]
-
-    def subfolders(self, folder: Path) -> list[Path]:
-        with os.scandir(folder) as entries:
-            folders = sorted(folder / entry.name for entry in entries if visible(entry.name) and entry.is_dir())
-        loops = [path for path in folders if _leads_back(path)]
-        self.loops += loops
-        return [path for path in folders if path not in loops]
 
     def warn(self) -> None:
         if self.unreadable:
@@ -60,15 +56,10 @@ class ImageSearch:
                 f"{self.unreadable[0]}. If they are images, convert them to PNG or JPEG.",
                 stacklevel=3,
             )
-        if loops := sorted(set(self.loops)):
-            warnings.warn(
-                f"Skipped {len(loops):,} link(s) to a folder above, which would repeat its images, such as {loops[0]}.",
-                stacklevel=3,
-            )
 
 
 def image_files(folder: Path) -> list[Path]:
-    """The images below `folder`, sorted. It warns of files that it cannot read, and of links that form a loop."""
+    """The images below `folder`, sorted. It warns of files that it cannot read."""
     search = ImageSearch()
     found = search.below(folder)
     search.warn()
@@ -76,7 +67,10 @@ def image_files(folder: Path) -> list[Path]:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return ImageSearch().subfolders(folder)
+    """Sorted, and without links back to a folder above, which would repeat its images."""
+    with os.scandir(folder) as entries:
+        folders = sorted(folder / entry.name for entry in entries if visible(entry.name) and entry.is_dir())
+    return [path for path in folders if not _leads_back(path)]
 
 
 def visible(name: str) -> bool:

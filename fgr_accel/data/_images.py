@@ -1,35 +1,41 @@
 """Decodes labelled images, whatever their mode."""
 
 import contextlib
+import functools
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
-import pyarrow.compute
 import torch
 from PIL import Image
 from tqdm.auto import tqdm
 
 from fgr_accel._core.arrays import Array
 from fgr_accel.data._digests import digest_of_rgb
-from fgr_accel.data._rgb import IMAGE_ERRORS, to_channels
+from fgr_accel.data._rgb import IMAGE_ERRORS, fills_16_bits, to_channels
 
 IN_DOMAIN = "in_domain"  # the role of test images from the training domains, where the test split is from others
 _CHUNK = 64
-_MAY_BE_DEEP = (".tif", ".tiff", ".pgm", ".pnm", ".ppm", ".pfm")
 
 
 @dataclass
 class Images:
     """Some rows of a table's image column, with their class indices."""
 
-    table: Any  # a datasets.Dataset with the one column `image`, or a uint8 array [N, H, W, 3]
+    table: Any  # a list of files, a datasets.Dataset with the one column `image`, or a uint8 array [N, H, W, 3]
     rows: Array
     labels: Array
     domains: Array | None = None
     groups: Array | None = None  # [N, G]: the rows of each group, of which a benchmark reports the worst
+
+    @classmethod
+    def of_files(cls, files: Iterable[Path | str], labels: Any = None) -> "Images":
+        """Files, which are not touched until they are opened. Without `labels` [N], each has the class 0."""
+        paths = [str(file) for file in files]
+        return cls(paths, np.arange(len(paths)), np.asarray([0] * len(paths) if labels is None else labels, np.int64))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -42,30 +48,46 @@ class Images:
         """At most `count` rows, in their order, by a draw that is always the same."""
         return self.subset(np.sort(np.random.default_rng(0).permutation(len(self))[:count]))
 
+    def file(self, index: int) -> Path | None:
+        """The image's own file. None for one inside a table or an array."""
+        return Path(self.table[self.rows[index]]) if isinstance(self.table, list) else None
+
+    def name(self, index: int) -> str:
+        """What a message or a table calls the image: its file, the name that its table stores, or else its row."""
+        row = int(self.rows[index])
+        if isinstance(self.table, list | np.ndarray):
+            return str(self.file(index) or f"row {row}").encode(errors="backslashreplace").decode()
+        return self.table.with_format("arrow")[row]["image"][0]["path"].as_py() or f"row {row}"
+
     def open(self, index: int, channels: int = 3) -> Image.Image:
         """The image as a viewer shows it: grey, RGB or RGBA, for 1, 3 or 4 `channels`."""
-        row = int(self.rows[index])
-        if isinstance(self.table, np.ndarray):
-            image = Image.fromarray(self.table[row])
-            return image if channels == 3 else to_channels(image, channels)
         try:
-            return to_channels(self.table[row]["image"], channels)
+            return to_channels(self._decode(int(self.rows[index])), channels, lambda: self._fill_16_bits)
+        except FileNotFoundError:
+            raise ValueError(f"The image {self.name(index)} is missing. Unpack the data set again.") from None
         except IMAGE_ERRORS as error:
-            name = self.table.cast_column("image", datasets.Image(decode=False))[row]["image"]["path"] or f"row {row}"
-            if isinstance(error, FileNotFoundError):
-                raise ValueError(f"The image {name} is missing. Unpack the data set again.") from None
-            raise ValueError(f"The image {name} cannot be decoded ({error}). Remove or replace it.") from None
+            raise ValueError(f"The image {self.name(index)} cannot be read ({error}). Remove or replace it.") from None
 
-    def has_deep_images(self) -> bool:
-        """Whether any image has Pillow's 32-bit integer or float mode. Most formats cannot, and are not opened."""
+    def _decode(self, row: int) -> Image.Image:
         if isinstance(self.table, np.ndarray):
-            return False
-        paths = pyarrow.compute.struct_field(self.table.data.column("image"), "path").to_pylist()
-        if not any(path and path.lower().endswith(_MAY_BE_DEEP) for path in paths):
-            return False
-        with contextlib.suppress(*IMAGE_ERRORS):  # `open` names an unreadable image when it is reached
-            return any(self.table[int(row)]["image"].mode in ("I", "F") for row in self.rows)
-        return False
+            return Image.fromarray(self.table[row])
+        if not isinstance(self.table, list):
+            return self.table[row]["image"]
+        with open(self.table[row], "rb") as file:
+            image = Image.open(file)
+            image.load()
+        return image
+
+    @functools.cached_property
+    def _fill_16_bits(self) -> bool:
+        """Whether most 16-bit images of the table use that range, judging by up to 64 of them."""
+        votes: list[bool | None] = []
+        for row in np.random.default_rng(0).permutation(len(self.table))[:1024].tolist():
+            with contextlib.suppress(*IMAGE_ERRORS):  # `open` names an unreadable image when it is reached
+                votes.append(fills_16_bits(self._decode(row)))
+            if len(votes) - votes.count(None) == 64:
+                break
+        return votes.count(True) >= max(votes.count(False), 1)
 
     def digests(self) -> Array:
         """Each image's digest, as `ImageDigests.of` gives it: int64 [N]. Files are decoded on torch's threads."""
@@ -78,7 +100,7 @@ class Images:
 
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             starts = range(0, len(self), _CHUNK)
-            chunks = tqdm(pool.map(of_chunk, starts), "Digests", len(starts), leave=False, disable=None, delay=2)
+            chunks = tqdm(pool.map(of_chunk, starts), "Hashing", len(starts), leave=False, disable=None, delay=2)
             return np.array([digest for chunk in chunks for digest in chunk], np.int64)
 
 

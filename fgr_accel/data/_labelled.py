@@ -1,17 +1,121 @@
-"""Renumbers a data set's labels as a trained model numbers its outputs."""
+"""Opens any data set for a trained model: one split, with its labels numbered as the model's outputs."""
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from fgr_accel._core.arrays import IGNORE
-from fgr_accel._core.classes import ClassMatch, Order, match_classes, natural_key
+from fgr_accel._core.arrays import IGNORE, NO_CLASS
+from fgr_accel._core.classes import ClassMatch, Order, find_classes, is_no_class, match_classes
 from fgr_accel.data._catalogue import respelled
+from fgr_accel.data._class_files import ClassMap, read_class_map
+from fgr_accel.data._columns import Reading
+from fgr_accel.data._folders import split_role
+from fgr_accel.data._image_files import image_files
 from fgr_accel.data._images import Images
-from fgr_accel.data._tables import is_image_folder
+from fgr_accel.data._tables import Labelled, data_name, is_image_folder, read_labelled, tables_by_role
+
+
+class Opened(NamedTuple):
+    """What `open_data` returns.
+
+    Attributes:
+        images: Their labels are the model's outputs [N], or for a multi-label model 0, 1 and -100 [N, K].
+        match: Which class is which output. None without labels, and for a multi-label model.
+        name: What a message or a card calls the data.
+        split: The split that was taken, which is "train" for data without splits. None for loose, unlabelled files.
+    """
+
+    images: Images
+    match: ClassMatch | None
+    name: str
+    split: str | None
+
+
+def open_data(
+    source: str | Path,
+    *,
+    known: Sequence[str] | None,
+    outputs: int,
+    multilabel: bool = False,
+    labelled: bool = True,
+    folder_order: Order = "unknown",
+    split: str | None = None,
+    preferred: Sequence[str] = ("test", "validation"),
+    image_column: str | None = None,
+    label_column: str | None = None,
+    domain_column: str | None = None,
+    encoding: str = "utf-8",
+    class_map: ClassMap | None = None,
+    no_class: bool = False,
+) -> Opened:
+    """Open one split of a data set, and match its classes to a model's. No image is decoded.
+
+    Args:
+        source: Class folders, a folder with a metadata file, Parquet, a benchmark's download, or a Hub id.
+        known: The name of each of the model's outputs, or None if it has no names.
+        outputs: The number of its classes.
+        multilabel: Whether the model has a sigmoid on each output.
+        labelled: Whether labels are needed. If not, all images below a folder are taken, unless `split` is given.
+        folder_order: How class folders were numbered in training, for a model without names.
+        split: The split to take.
+        preferred: The splits to take otherwise, where there are several. The first that is there wins.
+        image_column: The column of the images or of their file names, if it has no usual name.
+        label_column: The same for the labels.
+        domain_column: The column of each image's domain. "domain" reads folders as <domain>/<class>/<image>.
+        encoding: That of the metadata file and the class map.
+        class_map: Each class's output or outputs by name, WordNet id or number, or a file with that table. An image's
+            label is then the first output of its class.
+        no_class: Whether to keep the images of the class `_none`, with the label -1. Otherwise they are left out.
+
+    Returns:
+        The images, the match, the data's name and the split.
+    """
+    source, name = str(source), data_name(str(source))
+    if not labelled and split is None and is_image_folder(source):
+        if not (files := image_files(Path(source).expanduser())):
+            raise ValueError(f"There are no images in {source}.")
+        return Opened(Images.of_files(files), None, name, None)
+    reading = Reading(
+        image_column=image_column,
+        label_column=label_column,
+        domain_column=domain_column,
+        encoding=encoding,
+        known=known,
+    )
+    if labelled and multilabel:
+        if class_map is not None:
+            raise ValueError(
+                "A class map is for models that give each image one class. Name the columns as the labels."
+            )
+        reading = dataclasses.replace(reading, known=known or [str(index) for index in range(outputs)])
+        tables = tables_by_role(source, reading)
+        split = _choose_split(source, list(tables), split, preferred)
+        table, rows = tables[split], np.arange(len(tables[split].images))
+        images = Images(table.images, rows, table.label_sets(reading), table.domains(domain_column, rows))
+        return Opened(images, None, f"{name} ({split})" if len(tables) > 1 else name, split)
+
+    data = read_labelled(source, reading, labelled=labelled)
+    split = _choose_split(source, list(data.parts), split, preferred)
+    images, name = data.parts[split], f"{name} ({split})" if len(data.parts) > 1 else name
+    if not labelled:
+        return Opened(images, None, name, split)
+    mapped = {} if class_map is None else read_class_map(class_map, data.names, known, outputs, encoding)
+    for reserved in filter(is_no_class, data.names):
+        may_be_a_class = find_classes([reserved], known)[0] is not None if known else len(data.names) == outputs
+        if not may_be_a_class or (not known and reserved.startswith("_")):
+            mapped.setdefault(reserved, [])
+    match = _match(data, known, outputs, folder_order, mapped)
+    images.labels = match.outputs[images.labels]
+    if not no_class and (count := int((images.labels == NO_CLASS).sum())):
+        if count == len(images):
+            raise ValueError(f"{name} has only images of no class. Add images of the model's classes.")
+        warnings.warn(f"Left out {count:,} image(s) of no class, which only a decision rule can use.", stacklevel=2)
+        images = images.subset(images.labels != NO_CLASS)
+    return Opened(images, match, name, split)
 
 
 def renumber_labels(
@@ -23,42 +127,41 @@ def renumber_labels(
     outputs: int,
     folder_order: Order,
 ) -> ClassMatch:
-    """Change the labels of `parts`, in place, from indices into `names` to the model's outputs.
+    """Change the labels of `parts`, in place, from indices into the classes of `load_labelled` to a model's outputs.
 
-    Args:
-        source: Where the data came from. Folders have no order of their own, and tables do.
-        parts: The splits that will be used, each once.
-        names: The data's class names.
-        known: The model's class names, if it has any.
-        outputs: The number of its outputs.
-        folder_order: How the model's library numbers class folders.
-
-    Returns:
-        The match, with an output for each of `names`.
+    The other arguments are those of `open_data`. The result has an output for each of `names`.
     """
-    order: Order = folder_order if is_image_folder(source) else "given"
-    spelled = respelled(names, known or [])
-    used = list(spelled)
-    if all(name.isdecimal() for name in names):
-        if order != "given":
-            used += _empty_numbered_folders(Path(source).expanduser(), names)
-        elif len(names) != outputs:  # a table's integer labels name every number up to the largest
-            used = [names[label] for label in np.unique(np.concatenate([part.labels for part in parts]))]
-    match = match_classes(used, known, outputs, order=order)
-    if match.by_position and order != "given" and sorted(names) != sorted(names, key=natural_key):
-        warnings.warn(
-            "The model has no class names, and timm and torchvision put these folders in different orders. "
-            f"{match.describe()} If it was trained in another order, give its class names.",
-            stacklevel=2,
-        )
-    output_of = dict(zip(match.names, match.outputs.tolist(), strict=True))
-    renumbered = np.array([output_of.get(name, IGNORE) for name in spelled], np.int64)
+    ordered, folder = not is_image_folder(source), Path(source).expanduser()
+    present = np.unique(np.concatenate([part.labels for part in parts]))
+    empty = [] if ordered else sorted({f.name for depth in ("*/", "*/*/") for f in folder.glob(depth)} - set(names))
+    all_names = [*names, *(name for name in empty if name in ("0", str(outputs)) and names[0].isdecimal())]
+    data = Labelled({"all": Images(None, present, present)}, all_names, ordered)
+    match = _match(data, known, outputs, folder_order, {})
     for part in parts:
-        part.labels = renumbered[part.labels]
-    return dataclasses.replace(match, names=list(names), outputs=renumbered)
+        part.labels = match.outputs[part.labels]
+    return dataclasses.replace(match, names=list(names), outputs=match.outputs[: len(names)])
 
 
-def _empty_numbered_folders(root: Path, names: Sequence[str]) -> list[str]:
-    """An empty folder named 0 says that the others count from 0."""
-    folders = [path for pattern in ("*/", "*/*/") for path in root.glob(pattern) if path.name.isdecimal()]
-    return sorted({path.name for path in folders if path.is_dir() and not any(path.iterdir())} - set(names))
+def _choose_split(source: str, present: Sequence[str], split: str | None, preferred: Sequence[str]) -> str:
+    if split is None:
+        split = next((name for name in (present if len(present) == 1 else preferred) if name in present), preferred[0])
+    if (role := split if split in present else split_role(split)) is None or role not in present:
+        raise ValueError(
+            f"{source} has no {split} split, only {list(present)}. Choose one with --split: one that the model was "
+            "not trained on, and that you do not report results on."
+        )
+    return role
+
+
+def _match(
+    data: Labelled, known: Sequence[str] | None, outputs: int, order: Order, mapped: Mapping[str, Sequence[int]]
+) -> ClassMatch:
+    names = data.names if mapped else respelled(data.names, known or [])
+    present = {names[label] for part in data.parts.values() for label in np.unique(part.labels)}
+    counted = names
+    if data.ordered and len(names) > outputs and all(name.isdecimal() for name in names):
+        counted = [name for name in names if name in present]  # labels that count from 1 leave the class 0 unused
+    order = "given" if data.ordered else order
+    match = match_classes(counted, known, outputs, order=order, mapped=mapped, unused=set(names) - present, merge=True)
+    output_of = dict(zip(counted, match.outputs.tolist(), strict=True))
+    return dataclasses.replace(match, names=data.names, outputs=np.array([output_of.get(n, IGNORE) for n in names]))

@@ -1,96 +1,105 @@
-"""Labelled images from tables: a Hub id, Parquet files, image folders or the built-in digits."""
+"""Opens a data set's splits, from a Hub id, Parquet files, image folders or the built-in digits."""
 
+import glob
+import re
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 from PIL import Image
 
-from fgr_accel._core.arrays import Array
+from fgr_accel._core.classes import fold_case
 from fgr_accel._core.files import could_be_hub_id
 from fgr_accel.data._catalogue import benchmark_on_hub, how_to_get, official_reader
-from fgr_accel.data._folders import SPLIT_NAMES, read_domain_folders, read_image_folder, split_role
+from fgr_accel.data._columns import Reading, Table, require_column
+from fgr_accel.data._folders import SPLIT_NAMES, read_image_folder, split_role
+from fgr_accel.data._image_files import visible
 from fgr_accel.data._images import Images, Parts, draw_share
 
 DIGITS = "digits"
-LABEL_COLUMNS = ("label", "labels", "fine_label")
+_MOST_CLASSES = 100_000
+
+
+@dataclass
+class Labelled:
+    """A data set's labelled splits by role, with labels that index `names`.
+
+    Attributes:
+        parts: The splits.
+        names: The classes of all splits, those of the first split first, and then the class folders that are empty.
+        ordered: Whether the data numbers its classes itself. Folders and other names have no order of their own.
+    """
+
+    parts: dict[str, Images]
+    names: list[str]
+    ordered: bool
+
+
+def read_labelled(source: str, reading: Reading, *, labelled: bool = True) -> Labelled:
+    """The splits of `source` that have labels. With `labelled=False`, every image counts, with the class 0."""
+    folder = Path(source).expanduser()
+    if folder.is_dir() and (reader := official_reader(folder)) is not None:
+        return Labelled(*read_official(reader, folder), ordered=True)
+    benchmark = benchmark_on_hub(source)
+    if benchmark is not None and benchmark.hub_domain_column is not None:
+        reading = replace(reading, domain_column=benchmark.hub_domain_column)
+    tables, data = tables_by_role(source, reading), Labelled({}, [], ordered=True)
+    for role, table in tables.items():
+        names, values, ordered = table.labels(reading) if labelled else (["0"], np.zeros(len(table.images), int), True)
+        rows = np.flatnonzero(values >= 0)
+        if not len(rows):  # such as a test split with hidden labels
+            continue
+        if len(rows) < len(values):
+            first = Images(table.images, np.flatnonzero(values < 0), values).name(0)
+            warnings.warn(
+                f"Left out {len(values) - len(rows):,} image(s) with no label, such as {first}.", stacklevel=2
+            )
+        spelt = {fold_case(name): name for name in data.names} | {name: name for name in data.names}
+        names = [spelt.get(name) or spelt.get(fold_case(name), name) for name in names]
+        data.names, data.ordered = list(dict.fromkeys(data.names + names)), data.ordered and ordered
+        index = {name: position for position, name in enumerate(data.names)}
+        domains = table.domains(reading.domain_column, rows)
+        data.parts[role] = Images(table.images, rows, np.array([index[name] for name in names])[values[rows]], domains)
+    if not data.parts:
+        raise ValueError(f"No images in {source} have a label. Arrange them as <class>/<image>, or add a metadata.csv.")
+    data.names = list(dict.fromkeys(data.names + [name for t in tables.values() for name in t.empty_classes or ()]))
+    if benchmark is not None and benchmark.correct_hub_splits is not None:
+        data.parts = benchmark.correct_hub_splits(data.parts)
+    return data
 
 
 def load_labelled(
-    source: str,
-    image_column: str | None,
-    label_column: str | None,
-    domain_column: str | None = None,
-    *,
-    labelled: bool = True,
+    source: str, image_column: str | None, label_column: str | None, domain_column: str | None = None, **reading: Any
 ) -> Parts:
-    """The labelled splits that `source` has, by role, and the class names. Splits agree on classes by name.
-
-    With `labelled=False`, no labels are needed and every row gets the class 0.
-    """
-    folder = Path(source).expanduser()
-    if folder.is_dir() and (reader := official_reader(folder)) is not None:
-        return read_official(reader, folder)
-    benchmark = benchmark_on_hub(source)
-    if benchmark is not None:
-        domain_column = benchmark.hub_domain_column or domain_column
-    tables = open_tables(source, by_domain=domain_column is not None)
-    roles: dict[str, Any] = {}
-    unused = set(tables)
-    for role, usual in SPLIT_NAMES.items():
-        found = [name for name in tables if name.lower() in usual] or [n for n in tables if split_role(n) == role]
-        if len(found) > 1:
-            raise ValueError(f"{source} has several {role} splits: {found}. Keep one.")
-        if found:
-            roles[role] = tables[found[0]]
-            unused.remove(found[0])
-    if not roles:
-        raise ValueError(f"{source} has no split named train, validation or test, only {list(tables)}.")
-    if unused:
-        counts = ", ".join(f"{name} ({len(tables[name]):,} rows)" for name in sorted(unused))
-        warnings.warn(f"Only one train, validation and test split of {source} are used, not {counts}.", stacklevel=2)
-    parts: dict[str, Images] = {}
-    classes: list[str] = []
-    for role, table in roles.items():  # the training split comes first, and names the classes
-        pictures = [name for name, feature in table.features.items() if isinstance(feature, datasets.Image)]
-        image = find_column(table, image_column, [*pictures, "image", "img"], "--image-column", source)
-        if pictures and image not in pictures:
-            raise ValueError(f"Column {image!r} holds no images. Choose one of {pictures} with --image-column.")
-        names, values = ["0"], np.zeros(len(table), np.int64)
-        if labelled:
-            names, values = _labels(table, find_column(table, label_column, LABEL_COLUMNS, "--label-column", source))
-        rows = np.flatnonzero(values >= 0)
-        if not len(rows):  # such as a benchmark's test split with hidden labels
-            continue
-        if len(rows) < len(values):
-            warnings.warn(
-                f"Left out {len(values) - len(rows):,} row(s) of the {role} split with no label.", stacklevel=2
-            )
-        if role != "train" and "train" not in roles and classes:  # no training split names the classes
-            classes = classes + [name for name in names if name not in classes]
-        classes = classes or names
-        index = {name: position for position, name in enumerate(classes)}
-        unknown = [names[value] for value in np.unique(values[rows]) if names[value] not in index]
-        if unknown:
+    """The labelled splits of `source` by role, and the classes that a new model would learn from it."""
+    columns = {"image_column": image_column, "label_column": label_column, "domain_column": domain_column}
+    data = read_labelled(source, Reading(**columns, **reading))
+    trained = [data.parts["train"]] if "train" in data.parts else data.parts.values()
+    classes = sorted({data.names[label] for part in trained for label in np.unique(part.labels)})
+    if data.ordered and set(data.names) == {str(int(name)) for name in data.names if name.isdecimal()}:
+        largest = max(map(int, classes))
+        if largest >= _MOST_CLASSES:
+            raise ValueError(f"Label {largest} is no class index: the limit is {_MOST_CLASSES:,} classes.")
+        classes = [str(number) for number in range(largest + 1)]
+    elif data.ordered:
+        classes = data.names
+    elif len(spelt := {fold_case(name): name for name in classes}) < len(classes):
+        name = next(name for name in classes if spelt[fold_case(name)] != name)
+        raise ValueError(f"{name!r} and {spelt[fold_case(name)]!r} differ only in spelling. Merge or rename them.")
+    index = {name: position for position, name in enumerate(classes)}
+    renumbered = np.array([index.get(name, -1) for name in data.names])
+    for role, part in data.parts.items():
+        if len(unknown := part.labels[renumbered[part.labels] < 0]):
             raise ValueError(
-                f"The {role} split has the label {unknown[0]!r}, which is not among the {len(classes)} classes of "
-                "the training split. Add training images for it, or remove it."
+                f"The {role} split has the label {data.names[unknown[0]]!r}, which is not among the {len(classes)} "
+                "classes of the training split. Add training images for it, or remove it."
             )
-        labels = np.array([index.get(name, -1) for name in names])[values[rows]]
-        images = table.select_columns(image)
-        images = images if image == "image" else images.rename_column(image, "image")
-        parts[role] = Images(
-            images if image in pictures else images.cast_column("image", datasets.Image()), rows, labels
-        )
-        if domain_column is not None:
-            column = find_column(table, domain_column, (), "--domain-column", source)
-            parts[role].domains = domains_of(table, column)[rows]
-    if benchmark is not None and benchmark.correct_hub_splits is not None:
-        parts = benchmark.correct_hub_splits(parts)
-    return parts, classes
+        part.labels = renumbered[part.labels]
+    return data.parts, classes
 
 
 def read_official(reader: Callable[[Path], Parts], folder: Path) -> Parts:
@@ -108,89 +117,105 @@ def data_name(source: str) -> str:
 
 
 def is_image_folder(source: str) -> bool:
-    """Whether the classes of `source` are the names of its folders, which have no order of their own."""
+    """Whether the images of `source` are files of their own, and no benchmark's."""
     path = Path(source).expanduser()
-    return path.is_dir() and not has_parquet(path) and official_reader(path) is None
+    return path.is_dir() and not parquet_files(path) and official_reader(path) is None
 
 
-def has_parquet(folder: Path) -> bool:
-    return any(next(folder.glob(f"{depth}*.parquet"), None) for depth in ("", "*/", "*/*/"))
+def parquet_files(folder: Path) -> list[Path]:
+    """The tables of images in a folder. One that is named metadata.parquet only describes image files."""
+    files = [file for depth in ("", "*/", "*/*/") for file in sorted(folder.glob(f"{depth}*.parquet"))]
+    return [file for file in files if file.stem != "metadata" and all(map(visible, file.relative_to(folder).parts))]
 
 
-def open_tables(source: str, by_domain: bool = False) -> dict[str, Any]:
+def tables_by_role(source: str, reading: Reading) -> dict[str, Table]:
+    """The train, validation and test splits that `source` has, in that order."""
+    tables, roles = open_tables(source, reading), {}
+    for role, usual in SPLIT_NAMES.items():
+        found = [name for name in tables if name.lower() in usual] or [n for n in tables if split_role(n) == role]
+        if len(found) > 1:
+            raise ValueError(f"{source} has several {role} splits: {found}. Keep one, or point --data at one.")
+        if found:
+            roles[role] = tables.pop(found[0])
+    if not roles and len(tables) == 1:
+        return {"train": tables.popitem()[1]}
+    if not roles:
+        raise ValueError(f"{source} has no split named train, validation or test, only {list(tables)}.")
+    if tables:
+        counts = ", ".join(f"{name} ({len(table.images):,} images)" for name, table in tables.items())
+        warnings.warn(f"Only one train, validation and test split of {source} are used, not {counts}.", stacklevel=2)
+    return roles
+
+
+def open_tables(source: str, reading: Reading) -> dict[str, Table]:
+    """Every split of `source`, by its own name."""
     if source == DIGITS:
         return _digits()
     path = Path(source).expanduser()
-    if path.is_file():
-        if path.suffix.lower() != ".parquet":
-            raise ValueError(f"{source} is a file. Give a folder of images or Parquet files, or a Hub id.")
-        return dict(datasets.load_dataset("parquet", data_files=str(path)))
-    if path.is_dir():
-        if not has_parquet(path):
-            nested = by_domain and not any(split_role(folder.name) for folder in path.iterdir() if folder.is_dir())
-            return read_domain_folders(path) if nested else read_image_folder(path)
-        return dict(datasets.load_dataset(str(path.resolve())))
-    if not could_be_hub_id(source):
+    if path.is_file() and path.suffix.lower() != ".parquet":
+        raise ValueError(f"{source} is a file. Give a folder of images or Parquet files, or a Hub id.")
+    if path.is_dir() and not parquet_files(path):
+        return read_image_folder(path, reading)
+    if not path.exists() and not could_be_hub_id(source):
         raise ValueError(f'There is no folder {source}. Give a folder, a Hub id (owner/name) or "{DIGITS}".')
+    splits = _read_parquet(path.resolve()) if path.exists() else _read_from_hub(source)
+    return {name: _table_of(split, reading, source) for name, split in splits.items()}
+
+
+def _read_parquet(path: Path) -> Mapping[str, Any]:
+    """A file belongs to the split that its folder or its own name stands for. `datasets` takes paths for patterns."""
+    import datasets
+
+    if (path / "README.md").is_file() and not glob.has_magic(str(path)):  # a clone from the Hub, whose card lists them
+        return datasets.load_dataset(str(path))
+    splits = defaultdict(list)
+    for file in parquet_files(path):
+        parts = [*file.relative_to(path).parent.parts, re.sub(r"[-_. ]*\d+(-of-\d+.*)?$", "", file.stem)]
+        depth = next((depth for depth, part in enumerate(parts) if split_role(part)), None)
+        splits["others" if depth is None else "/".join(parts[: depth + 1])].append(glob.escape(str(file)))
+    if len({name.rpartition("/")[0] for name in splits if name != "others"}) == 1:
+        splits = defaultdict(list, {name.rpartition("/")[2]: files for name, files in splits.items()})
+    found = splits or {"train": [glob.escape(str(path))]}
+    return {name: datasets.load_dataset("parquet", data_files=files, split="train") for name, files in found.items()}
+
+
+def _read_from_hub(source: str) -> Mapping[str, Any]:
+    import datasets
+
     try:
-        return dict(datasets.load_dataset(source))
+        return datasets.load_dataset(source)
     except (OSError, RuntimeError) as error:  # the latter for a loading script, which is never run
         benchmark = benchmark_on_hub(source)
         cure = "" if benchmark is None else f" {how_to_get(benchmark)}"
         raise ValueError(f"{source} is not a folder, and could not be loaded from the Hub ({error}).{cure}") from None
 
 
-def _digits() -> dict[str, Any]:
+def _table_of(split: Any, reading: Reading, source: str) -> Table:
+    """A `datasets.Dataset` as a table. The images stay where they are."""
+    import datasets
+
+    features = split.features
+    pictures = [name for name, feature in features.items() if isinstance(feature, datasets.Image)]
+    image = require_column(features, reading.image_column, [*pictures, "image", "img"], "--image-column", source)
+    if pictures and image not in pictures:
+        raise ValueError(f"Column {image!r} holds no images. Choose one of {pictures} with --image-column.")
+    images = split.select_columns(image)
+    images = images if image == "image" else images.rename_column(image, "image")
+    images = images if images.features["image"] == datasets.Image() else images.cast_column("image", datasets.Image())
+    items = {name: getattr(feature, "feature", feature) for name, feature in features.items()}
+    numbered = {name: item.names for name, item in items.items() if isinstance(item, datasets.ClassLabel)}
+    return Table(source, images, {name: split.data.column(name) for name in features if name != image}, numbered)
+
+
+def _digits() -> dict[str, Table]:
     """scikit-learn's 1,797 digits, enlarged to 16×16. The set is small, so a large part is held out."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     pixels = np.round(digits.images * 255 / 16).astype(np.uint8)
-    images = [Image.fromarray(image).resize((16, 16), Image.Resampling.BICUBIC) for image in pixels]
-    table = datasets.Dataset.from_dict({"image": images, "label": digits.target})
+    images = np.stack([Image.fromarray(i).resize((16, 16), Image.Resampling.BICUBIC).convert("RGB") for i in pixels])
     test = draw_share(digits.target, 0.35)
     rest = np.flatnonzero(~test)
     validation = draw_share(digits.target[rest], 0.35)
-    rows = {"train": rest[~validation], "validation": rest[validation], "test": np.flatnonzero(test)}
-    return {name: table.select(index) for name, index in rows.items()}
-
-
-def find_column(table: Any, chosen: str | None, usual: Any, flag: str, source: str) -> str:
-    by_lower = {name.lower(): name for name in table.column_names}
-    wanted = usual if chosen is None else [chosen]
-    for name in wanted:
-        if name in table.column_names or name.lower() in by_lower:
-            return name if name in table.column_names else by_lower[name.lower()]
-    raise ValueError(f"{source} has no column {wanted[0]!r}, only {table.column_names}. Choose one with {flag}.")
-
-
-def domains_of(table: Any, column: str) -> Array:
-    feature, values = table.features[column], table.with_format("arrow")[:][column].to_pylist()
-    if None in values:
-        raise ValueError(f"Row {values.index(None)} has no value in the domain column {column!r}. Fill it in.")
-    return np.array(feature.int2str(values) if isinstance(feature, datasets.ClassLabel) else values, str)
-
-
-def _labels(table: Any, column: str) -> tuple[list[str], Array]:
-    """Class names, and each row's index among them; negative for a row with no label."""
-    feature, values = table.features[column], table.with_format("arrow")[:][column].to_pylist()
-    kinds = {type(value) for value in values} - {type(None)}
-    if list in kinds:
-        raise ValueError(
-            f"Column {column!r} holds lists. Only a multi-label checkpoint takes those; give one label a row."
-        )
-    if kinds == {str}:
-        names = sorted(set(values) - {None})
-        index = {name: position for position, name in enumerate(names)}
-        return names, np.array([index.get(value, -1) for value in values])
-    if not kinds <= {int, bool}:
-        raise ValueError(f"Column {column!r} holds {feature}, not class indices or names. Check --label-column.")
-    indices = np.array([-1 if value is None else value for value in values], np.int64)
-    largest = int(indices.max(initial=0))
-    if isinstance(feature, datasets.ClassLabel):
-        if largest >= feature.num_classes:
-            raise ValueError(f"Label {largest} in column {column!r} is past its {feature.num_classes} class names.")
-        return list(feature.names), indices
-    if largest >= 100_000:
-        raise ValueError(f"Label {largest} in column {column!r} is no class index: the limit is 100,000 classes.")
-    return [str(number) for number in range(largest + 1)], indices
+    splits = {"train": rest[~validation], "validation": rest[validation], "test": np.flatnonzero(test)}
+    return {name: Table(DIGITS, images[rows], {"label": digits.target[rows].tolist()}) for name, rows in splits.items()}

@@ -8,8 +8,8 @@ import timm
 from torch import nn
 
 import fgr_accel.networks  # noqa: F401
-from fgr_accel._core.classes import read_class_names
 from fgr_accel._core.models import find_head
+from fgr_accel.data._class_files import read_class_names
 from fgr_accel.data._digests import ImageDigests, read_digests
 from fgr_accel.data._preprocessing import Preprocessing, processor_for
 from fgr_accel.experiments._config import Config

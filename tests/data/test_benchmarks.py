@@ -74,7 +74,7 @@ def test_an_unreadable_or_missing_image_is_named(miniature):
     (folder / "train" / "00000001.jpg").write_bytes((folder / "train" / "00000001.jpg").read_bytes()[:-90])
     (folder / "train" / "00000002.jpg").unlink()
     train = load_splits(str(folder)).train
-    for index, cause in ((1, "cannot be decoded"), (2, "is missing")):
+    for index, cause in ((1, "cannot be read"), (2, "is missing")):
         with pytest.raises(ValueError, match=f"0000000{index}.jpg {cause}"):
             train.open(index)
 
@@ -112,7 +112,7 @@ def test_a_folder_wrapped_by_its_archiver_is_found(miniature, tmp_path):
 
 def test_slips_with_domains_and_spreadsheets(miniature):
     folder = miniature("office_home")
-    with pytest.warns(UserWarning, match="give --test-domain"):
+    with pytest.raises(ValueError, match="--test-domain if they are domains"):
         load_splits(str(folder))
     (folder / "Art" / "dog").rename(folder / "Art" / "dogs")
     with pytest.raises(ValueError, match="'dogs' occurs only in Art"):

@@ -4,8 +4,9 @@ import warnings
 import numpy as np
 import pytest
 from timm.data import ImageNetInfo
+from torchvision.models import ResNet18_Weights
 
-from fgr_accel._core.classes import match_classes, warn_if_near_chance
+from fgr_accel._core.classes import find_classes, label_sets, match_classes, warn_if_near_chance
 
 TWELVE = sorted(f"class{number}" for number in range(12))
 FROM_ONE = sorted(str(number) for number in range(1, 13))
@@ -26,6 +27,7 @@ FROM_ONE = sorted(str(number) for number in range(1, 13))
         (TWELVE, None, 12, "natural", [int(name[5:]) for name in TWELVE]),
         (TWELVE, None, 12, "text", list(range(12))),
         (["n01443537"], ImageNetInfo().label_descriptions(), 1000, "text", [1]),
+        (["002.sea_lion", "1-2", "A-"], ["12", "1_2", "SeaLion", "A", "a-"], 5, "text", [2, 1, 4]),
         (["z", "a"], None, 2, "given", [0, 1]),
     ],
 )
@@ -51,9 +53,44 @@ def test_a_doubtful_match_is_refused(names, known, outputs, message):
         match_classes(names, known, outputs, order="natural")
 
 
+IMAGENET = ImageNetInfo().label_descriptions()
+WORDNET_IDS = ImageNetInfo().label_names()
+TORCHVISION = ResNet18_Weights.DEFAULT.meta["categories"]
+FIRST_SYNONYMS = [name.split(",")[0] for name in IMAGENET]
+ON_THE_HUB = [*IMAGENET[:517], "crane2", *IMAGENET[518:]]
+
+
+@pytest.mark.parametrize("known", [IMAGENET, WORDNET_IDS, TORCHVISION, FIRST_SYNONYMS], ids=lambda names: names[639])
+def test_all_usual_spellings_of_imagenet_match(known):
+    joined = [f"{id_}_{name}" for id_, name in zip(WORDNET_IDS, FIRST_SYNONYMS, strict=True)]
+    for names in (WORDNET_IDS, TORCHVISION, ON_THE_HUB, joined, [name.replace(" ", "_") for name in TORCHVISION]):
+        assert match_classes(names[::-1], known, 1000, order="text").outputs.tolist() == list(range(1000))[::-1]
+    assert find_classes(["trash can", "Crane (bird)", "tank suit", "Cardigan", "yak"], known) == [
+        412,
+        134,
+        639,
+        264,
+        None,
+    ]
+
+
+def test_a_few_of_imagenets_classes_keep_their_other_names():
+    assert find_classes(["n01443537", "Tinca_tinca"], ["tench", "goldfish"]) == [1, 0]
+    assert find_classes(["tench", "trash can"], ["n02747177", "n01440764"]) == [1, 0]
+
+
+def test_a_crane_alone_is_refused_with_a_cure():
+    with pytest.raises(ValueError, match=r"134.*n02012849.*crane bird.*517"):
+        match_classes(["crane", "hen"], IMAGENET, 1000)
+
+
+def test_labels_of_several_classes_use_the_same_rule():
+    assert label_sets([["Sea_Lion", 0], []], ["owl", "sea lion", "cat"]).tolist() == [[1, 1, 0], [0, 0, 0]]
+
+
 def test_a_match_by_position_is_never_silent():
-    with pytest.warns(UserWarning, match="'crane2' as 'crane'"):
-        match_classes([*"abcdefghi", "crane2"], [*"abcdefghi", "crane"], 10)
+    with pytest.raises(ValueError, match="no class 'yak'"):
+        match_classes([*"abcdefghi", "yak"], [*"abcdefghi", "wolf"], 10)
     match = match_classes(["b10", "b2"], None, 2, order="natural")
     assert match.output_names == ["b2", "b10"]
     assert "by position" in match.describe()
@@ -63,12 +100,27 @@ def test_a_match_by_position_is_never_silent():
 def test_accuracy_near_chance_names_the_likely_cause():
     generator = np.random.default_rng(0)
     labels = generator.integers(10, size=500)
-    with pytest.warns(UserWarning, match="near chance.*other rows"):
+    with pytest.warns(UserWarning, match="near chance.*other samples"):
         warn_if_near_chance(generator.permutation(labels), labels)
-    with pytest.warns(UserWarning, match="count from 1"):
+    with pytest.warns(UserWarning, match="counts from 1"):
         warn_if_near_chance(labels, labels + 1)
     with pytest.warns(UserWarning, match="100.0%.*'a' as 'b'"):
         warn_if_near_chance(np.array([1, 2, 0, *range(3, 10)])[labels], labels, list("abcdefghij"))
     with warnings.catch_warnings(action="error"):
         warn_if_near_chance(np.where(generator.random(500) < 0.25, labels, generator.permutation(labels)), labels)
         warn_if_near_chance(np.zeros(500), labels > 6)
+
+
+@pytest.mark.parametrize("classes", [2, 3, 20, 1000])
+@pytest.mark.filterwarnings("ignore:The accuracy")
+def test_a_fit_refuses_mismatched_classes_but_no_weak_model(classes):
+    generator = np.random.default_rng(classes)
+    labels = np.arange(30 * classes) % classes
+    guessing = generator.integers(classes, size=len(labels))
+    good = np.where(generator.random(len(labels)) < 0.8, labels, guessing)
+    with pytest.raises(ValueError, match="predicts 0 as 1, 1 as 0"):
+        warn_if_near_chance(np.where(good < 2, 1 - good, good), labels, fitting=True)
+    one_grade_higher, collapsed = np.minimum(good + (classes < 99), classes - 1), good // 2 * 2
+    for weak in (guessing, 0 * labels, one_grade_higher, collapsed):
+        for count in (12, classes, len(labels)):
+            warn_if_near_chance(weak[:count], labels[:count], fitting=True)

@@ -72,7 +72,7 @@ def test_bad_folders(tmp_path):
         load_splits(str(tmp_path))
     (tmp_path / "train" / "a" / "broken.jpg").write_text("<html>")
     with pytest.raises(ValueError, match=r"broken\.jpg"):
-        load_splits(str(tmp_path))
+        [part.digests() for part in load_splits(str(tmp_path / "train")).parts()]
 
 
 def test_parquet_with_names_for_labels(tmp_path):

@@ -1,6 +1,7 @@
 """The record that describes a benchmark, and the helpers that their readers and miniatures share."""
 
 import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,6 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from fgr_accel.data._folders import file_table
 from fgr_accel.data._images import IN_DOMAIN, Images, Parts
 
 
@@ -64,13 +64,13 @@ def split_files(
     folder: Path, files: Any, labels: Any, roles: Any, domains: Any = None, groups: Any = None
 ) -> dict[str, Images]:
     """The splits, from one value for each file in every other argument. Files with no known role are left out."""
-    files, labels, roles = list(files), np.asarray(labels, np.int64), np.asarray(roles, str)
-    whole = Images(file_table(files, folder), np.arange(len(files)), labels, groups=groups)
-    whole.domains = None if domains is None else np.asarray(domains).astype(str)
+    base, roles = str(folder.absolute()), np.asarray(roles, str)
+    whole = Images.of_files([os.path.join(base, file) for file in files], labels)
+    whole.domains, whole.groups = None if domains is None else np.asarray(domains).astype(str), groups
     parts = {role: whole.subset(roles == role) for role in ("train", "validation", "test", IN_DOMAIN)}
     for part in parts.values():
         if (part.labels < 0).any():
-            raise ValueError(f"{folder / files[part.rows[part.labels.argmin()]]} has no known class")
+            raise ValueError(f"{part.name(int(part.labels.argmin()))} has no known class")
     return {role: part for role, part in parts.items() if len(part)}
 
 
