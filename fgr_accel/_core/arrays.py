@@ -1,5 +1,6 @@
 """Turns what callers pass into checked arrays. Matrices are read in blocks that fit the cache, never copied whole."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,10 @@ BLOCK_ENTRIES = 1 << 17
 # Wide enough for bfloat16, and for a few classes printed with two decimals.
 _SUM_TOLERANCE = 0.011
 _ROUNDING = 1e-6
+_FOR_PROBABILITIES = (
+    "For probabilities, give probs=, from_logits=False or, for a file, --scores probs. Where only logits are taken, "
+    "give those from before the model's softmax or sigmoid."
+)
 
 
 def as_tensor(values: Values, name: str) -> Tensor:
@@ -191,14 +196,36 @@ class Scores:
             elif low >= 0 and high <= 1:
                 cure += ' If each is a sigmoid of its own, pass task="multilabel" or --task multilabel.'
             raise ValueError(problem.format(row=row, low=low, high=high, sum=total, cure=cure))
-        if self.doubt_logits and not start and len(block) > 4 and block.min() >= 0:
-            for total, kind in ((1, "probabilities,"), (100, "percentages, divide them by 100 and")):
-                if np.allclose(block.sum(1), total, atol=total * 1e-3):
-                    warnings.warn(
-                        f"These were given as logits, but every row is positive and sums to {total}. If they are "
-                        f"{kind} pass from_logits=False or, for a file, --scores probs.",
-                        stacklevel=1,
-                    )
+        if self.doubt_logits and not start:
+            refuse_probabilities(block)
+
+
+def refuse_probabilities(logits: Array) -> None:
+    """Refuse logits [N, K] that are plainly a softmax's output, percentages, or one sigmoid's output."""
+    if len(logits) < 5 or not logits[0].min() >= 0 or not logits.min() >= 0:
+        return
+    if logits.shape[1] == 2 and not logits[:, 0].any():  # one column, as `two_columns` widens it
+        return refuse_sigmoids(logits[:, 1])
+    sums, largest = logits.sum(1, dtype=np.float64), logits.max(1)
+    for total, cure in ((1, _FOR_PROBABILITIES), (100, f"Divide them by 100. {_FOR_PROBABILITIES}")):
+        # An untrained model's logits are nearly constant with any sum, so rounding counts only beside a spread.
+        tolerance = total * (_SUM_TOLERANCE if np.ptp(logits, axis=0).max() > total / 10 else 1e-4)
+        harmless = (largest == logits.min(1)).all() or (largest == 100).all()  # uniform, or certain either way
+        if np.abs(sums - total).max() <= tolerance and not harmless:
+            raise ValueError(f"These were given as logits, but every row is positive and sums to {total}. {cure}")
+
+
+def refuse_sigmoids(logits: Array) -> None:
+    """Refuse logits that stay within [0, 1] although their spread would carry real ones beyond it.
+
+    A weak model's logits may lie within [0, 1] too, but they thin out towards its ends.
+    """
+    if logits.size < 20 or not 0 <= logits.min() < logits.max() <= 1 or np.isin(logits, (0, 1)).all():
+        return
+    mean, spread = float(logits.mean()), float(logits.std()) * math.sqrt(2)
+    inside = (math.erf((1 - mean) / spread) + math.erf(mean / spread)) / 2  # for a normal distribution
+    if inside**logits.size < 1e-4 or (logits.min() < 0.01 and logits.max() > 0.99):
+        raise ValueError(f"These were given as logits, but they fill the range from 0 to 1. {_FOR_PROBABILITIES}")
 
 
 def pick(block: Array, columns: Array) -> Array:

@@ -6,7 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgr_accel._core.arrays import IGNORE, NO_LABELS, Array, Scores, Values, as_array, as_tensor
+from fgr_accel._core.arrays import (
+    BLOCK_ENTRIES,
+    IGNORE,
+    NO_LABELS,
+    Array,
+    Scores,
+    Values,
+    as_array,
+    as_tensor,
+    refuse_sigmoids,
+)
 
 Task = Literal["multiclass", "binary", "multilabel"]
 TASKS: tuple[Task, ...] = get_args(Task)
@@ -52,6 +62,8 @@ def label_scores(values: Values, from_logits: bool) -> Tensor:
         if not matrix[row, column].isnan():
             cure = "If they are logits, pass from_logits=True or, for a file, --scores logits."
         raise ValueError(f"Row {row} of {name} holds {float(matrix[row, column]):.4g}. {cure}")
+    if from_logits:
+        refuse_sigmoids(as_array(matrix[: max(1, BLOCK_ENTRIES // matrix.shape[1])]))
     return matrix
 
 

@@ -45,7 +45,7 @@ class Evaluation(NamedTuple):
         }
 
     def figures(self) -> dict[str, Any]:
-        from fgr_accel.report._risk_summary import describe_risk_level
+        from fgr_accel.report._findings import describe_trust
 
         groups = {}
         for name, (*sides, averaged) in self.groups().items():
@@ -58,7 +58,7 @@ class Evaluation(NamedTuple):
                 if table.task != "multiclass" and not averaged:
                     ends = {m: table_interval(table, m)[1:] for m in shown if METRICS[m].of_risks}
                     group[f"intervals_{key}"] = {m: list(map(_or_none, pair)) for m, pair in ends.items()}
-                    group[f"finding_{key}"] = describe_risk_level(table)
+                    group[f"finding_{key}"] = describe_trust(table)
             groups[name] = group | count_changes(old.prediction, new.prediction, old.label)
         return {"data": self.data, "cross_validated": self.cross_validated, "groups": groups}
 

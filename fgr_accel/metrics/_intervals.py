@@ -11,6 +11,7 @@ from fgr_accel.metrics._statistics import Statistic, calibrated_errors, tails
 from fgr_accel.metrics._table import Table
 from fgr_accel.metrics._top_label import top_label
 from fgr_accel.predictions import Predictions
+from fgr_accel.predictions._predictions import in_sample_order
 
 # A resample has at most this many rows. Its deviation is scaled down to that of the whole by the root of their ratio.
 _MOST_ROWS = 50_000
@@ -116,7 +117,7 @@ def paired_interval(
 
     Args:
         first: one model's scores and labels.
-        second: the other's, on the same rows in the same order.
+        second: the other's, on the same samples. They are matched by `row_names` if both have them, and else by order.
         metric: any metric that `interval` takes.
         bins: the number of bins of an ECE.
         level: the share of such intervals that should hold the true difference.
@@ -126,7 +127,8 @@ def paired_interval(
     Returns:
         The metric of `first` minus that of `second`, and the ends of the interval.
     """
-    return table_difference(Table.of(first, bins), Table.of(second, bins), metric, Bootstrap(level, resamples, seed))
+    tables = Table.of(first, bins), Table.of(in_sample_order(second, first), bins)
+    return table_difference(*tables, metric, Bootstrap(level, resamples, seed))
 
 
 def ece_floor(
@@ -174,6 +176,8 @@ def _mean_and_range(errors: Array, level: float) -> Interval:
 
 def table_interval(table: Table, metric: str, bootstrap: Bootstrap = _USUAL) -> Interval:
     """`interval`, for a table that is already built."""
+    if (metric, bootstrap) in table.computed:
+        return table.computed[metric, bootstrap]
     statistic = _statistic(table, metric)
     if statistic.exact is not None:
         low, high = map(float, statistic.exact(bootstrap.level))
@@ -183,7 +187,10 @@ def table_interval(table: Table, metric: str, bootstrap: Bootstrap = _USUAL) -> 
         _, upper = tails(bootstrap.level)
         if statistic.value <= np.quantile(statistic.if_calibrated(bootstrap.seed), upper):
             low = 0
-    return Interval(statistic.value, *np.clip([low, high], *METRICS[metric].bounds).tolist())
+    table.computed[metric, bootstrap] = Interval(
+        statistic.value, *np.clip([low, high], *METRICS[metric].bounds).tolist()
+    )
+    return table.computed[metric, bootstrap]
 
 
 def table_difference(first: Table, second: Table, metric: str, bootstrap: Bootstrap = _USUAL) -> Interval:
@@ -209,7 +216,7 @@ def require_pairing(table: Table, other: Table) -> Table:
     """`table.paired_with(other)`, or an error if the two hold different rows."""
     paired = table.paired_with(other)
     if paired is None:
-        raise ValueError("A paired comparison needs the same rows in the same order, but the labels differ.")
+        raise ValueError("A paired comparison needs the same samples, but the labels or the ids differ.")
     return paired
 
 
@@ -218,4 +225,6 @@ def _statistic(table: Table, metric: str) -> Statistic:
     if info.interval is None:
         choices = [name for name, other in METRICS.items() if other.interval is not None and other.suits(table.task)]
         raise ValueError(f"There is no interval for {metric!r}. Choose one of {choices}.")
-    return info.interval(table)
+    if metric not in table.computed:
+        table.computed[metric] = info.interval(table)
+    return table.computed[metric]

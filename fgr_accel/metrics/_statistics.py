@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -67,7 +68,7 @@ def resampled(metric: Callable[..., float], table: Table) -> Statistic:
 def binned_error(table: Table, edges: Array) -> Statistic:
     """The ECE of the top class."""
     statistic = _sum_of_gaps(table.correct - table.confidence, np.searchsorted(edges, table.confidence), table.bins)
-    return replace(statistic, if_calibrated=lambda seed: calibrated_errors(table.confidence, edges, seed))
+    return replace(statistic, if_calibrated=cache(partial(calibrated_errors, table.confidence, edges)))
 
 
 def risk_error(table: Table) -> Statistic:
@@ -77,6 +78,7 @@ def risk_error(table: Table) -> Statistic:
     weight = len(table) / np.maximum(known.sum(0), 1) / known.any(0).sum()
     index = np.searchsorted(edges, risks.risk) + table.bins * np.arange(width)
 
+    @cache
     def if_calibrated(seed: int) -> Array:
         return np.mean([calibrated_errors(label.risk, edges, seed + at) for at, label in enumerate(risks.labels())], 0)
 

@@ -8,8 +8,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fgr_accel._core.arrays import BLOCK_ENTRIES, IGNORE, NO_LABELS, Array, Scores, as_array, pick, softmax
-from fgr_accel._core.classes import warn_if_near_chance
+from fgr_accel._core.arrays import (
+    BLOCK_ENTRIES,
+    IGNORE,
+    NO_LABELS,
+    Array,
+    Scores,
+    as_array,
+    pick,
+    refuse_probabilities,
+    softmax,
+)
 from fgr_accel._core.tasks import Risks, Task
 from fgr_accel.metrics._bins import Bins, width_edges
 from fgr_accel.metrics._full_scores import add_class_gaps, row_brier, row_nll
@@ -40,6 +49,7 @@ class Table:
     full_scores: FullScores | None = None
     classes: Sequence[str] | None = None
     stored_risks: Risks | None = None
+    row_names: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self.label)
@@ -48,6 +58,11 @@ class Table:
     def correct(self) -> Array:
         """Whether each prediction is right, [N]."""
         return self.prediction == self.label
+
+    @cached_property
+    def computed(self) -> dict[Any, Any]:
+        """Results that several parts of a report need, so that each is worked out once."""
+        return {}
 
     @cached_property
     def binned(self) -> Bins:
@@ -82,9 +97,12 @@ class Table:
     @property
     def label_names(self) -> list[str]:
         """The name of each label of `risks`. For a binary task that is class 1."""
-        columns = range(self.label.shape[1]) if self.task == "multilabel" else [1]
+        return list(map(self.class_name, range(self.label.shape[1]) if self.task == "multilabel" else [1]))
+
+    def class_name(self, index: int) -> str:
+        """The name of a class or label, or else its number."""
         word = "label" if self.task == "multilabel" else "class"
-        return [f"{word} {column}" if self.classes is None else self.classes[column] for column in columns]
+        return f"{word} {index}" if self.classes is None else self.classes[index]
 
     def of_label(self, column: int) -> "Table":
         """One label of `risks` as a binary task. It may have no rows."""
@@ -93,16 +111,14 @@ class Table:
         confidence, prediction = np.maximum(label.risk, 1 - label.risk), (label.risk > 0.5).astype(np.int64)
         return Table(confidence, prediction, risks.outcome[:, 0], self.bins, stored_risks=risks)
 
-    def warn_if_near_chance(self) -> None:
-        """Warn if the predictions agree so poorly with the labels that the classes are probably mismatched."""
-        if self.task != "multilabel":
-            warn_if_near_chance(self.prediction, self.label, self.classes)
-
     def paired_with(self, other: "Table") -> "Table | None":
         """This table with its classes numbered as in `other`, or None if the two hold different rows.
 
         Two files may list the same class names in different orders. Only the labels and predictions are renumbered.
         """
+        ours, theirs = self.row_names or [], other.row_names or []
+        if ours != theirs and not set(ours).isdisjoint(theirs):  # names without any in common say nothing
+            return None
         if np.array_equal(self.label, other.label):
             return self
         if self.classes is None or other.classes is None or "multilabel" in (self.task, other.task):
@@ -114,7 +130,7 @@ class Table:
         return replace(self, prediction=new[self.prediction], label=other.label, classes=None, stored_risks=None)
 
     @classmethod
-    def of_scores(cls, scores: Scores, bins: int, classes: Sequence[str] | None = None) -> "Table":
+    def of_scores(cls, scores: Scores, bins: int) -> "Table":
         """The table of a matrix of scores. It may have no rows."""
         edges = width_edges(bins)
         confidence, nll, brier = np.empty((3, len(scores)))
@@ -125,20 +141,18 @@ class Table:
             nll[rows] = row_nll(block, probs if scores.from_logits else None, top, labels)
             brier[rows] = row_brier(probs, labels)
             add_class_gaps(gaps, probs, labels, edges)
-        return cls(confidence, prediction, scores.labels, bins, FullScores(scores, nll, brier, gaps), classes)
+        return cls(confidence, prediction, scores.labels, bins, FullScores(scores, nll, brier, gaps))
 
     @classmethod
-    def of_task(
-        cls, matrix: Any, labels: Any, from_logits: bool, task: Task, bins: int, classes: Sequence[str] | None = None
-    ) -> "Table":
+    def of_task(cls, matrix: Any, labels: Any, from_logits: bool, task: Task, bins: int) -> "Table":
         """The table of scores [N, K] of any task. It may have no rows."""
         if task == "multilabel":
             risks = Risks.of(matrix, labels, from_logits, task)
             prediction = np.where(risks.outcome == IGNORE, IGNORE, risks.risk > 0.5)
             confidence = np.maximum(risks.risk, 1 - risks.risk)
-            return cls(confidence, prediction, risks.outcome, bins, None, classes, risks)
+            return cls(confidence, prediction, risks.outcome, bins, stored_risks=risks)
         scores = Scores(matrix, labels, from_logits)
-        table = cls.of_scores(scores, bins, classes)
+        table = cls.of_scores(scores, bins)
         return replace(table, stored_risks=Risks.of_two_classes(scores)) if task == "binary" else table
 
     @classmethod
@@ -149,16 +163,14 @@ class Table:
         kept = record.labels != IGNORE
         if not kept.any():
             raise ValueError(NO_LABELS)
-        if record.confidences is not None and record.predictions is not None:
-            return cls(
-                confidence=record.confidences[kept].numpy(),
-                prediction=record.predictions[kept].numpy(),
-                label=record.labels[kept].numpy(),
-                bins=bins,
-                classes=record.classes,
+        if record.confidences is None or record.predictions is None:
+            matrix, from_logits = scores_of(record)
+            table = cls.of_task(matrix, record.labels, from_logits, record.task, bins)
+        else:
+            table = cls(
+                record.confidences[kept].numpy(), record.predictions[kept].numpy(), record.labels[kept].numpy(), bins
             )
-        matrix, from_logits = scores_of(record)
-        return cls.of_task(matrix, record.labels, from_logits, record.task, bins, record.classes)
+        return replace(table, classes=record.classes, row_names=record.row_names)
 
 
 def scores_of(record: Predictions) -> tuple[Any, bool]:
@@ -177,6 +189,8 @@ def map_table(scores: Tensor, labels: Tensor, from_logits: bool, bins: int) -> T
     checked = Scores(scores.flatten(1).cpu().T, labels.flatten(), from_logits, doubt=False)
     planes, targets = as_array(checked.matrix.T), as_array(labels.flatten()).astype(np.int64, copy=False)
     classes, pixels = planes.shape
+    if from_logits:
+        refuse_probabilities(planes[:, :: max(1, pixels // 256)].T)
     confidence, nll, brier = np.empty((3, pixels))
     prediction, gaps = np.empty(pixels, np.int64), np.zeros((classes, bins))
     countdown = np.arange(classes, 0, -1, dtype=np.min_scalar_type(classes))[:, None]

@@ -74,7 +74,7 @@ class Column:
     def text(self) -> Array:
         """`values` as strings without surrounding space."""
         self._require_filled()
-        return self._strings.astype(str)
+        return self.strings.astype(str)
 
     @cached_property
     def classes(self) -> Array:
@@ -92,9 +92,14 @@ class Column:
         """The column of each row's first value."""
         return self if self.values.ndim == 1 else Column(self.name, lambda: self.values[:, 0], self.place)
 
+    @cached_property
+    def gaps(self) -> Array:
+        """Which cells are empty."""
+        return self.strings == "" if self.values.dtype == object else pd.isna(self.values)
+
     def first_text_row(self) -> int:
         """The first row that is filled in with something other than numbers."""
-        rows = (row for row, cells in enumerate(self._strings) if _parse_numbers(np.ravel(cells)) is None)
+        rows = (row for row, cells in enumerate(self.strings) if _parse_numbers(np.ravel(cells)) is None)
         return next(rows, 0)
 
     def error(self, row: int, complaint: str) -> ValueError:
@@ -109,23 +114,26 @@ class Column:
         return {mark for mark in ".," if mark in joined}
 
     @cached_property
-    def _strings(self) -> Array:
+    def strings(self) -> Array:
+        """`text`, in which a cell may be empty."""
         cells = np.where(pd.isna(self.values), "", self.values.astype(object)).ravel()
-        strings = [_WRAPPED_NUMBER.sub(r"\1", text) if "(" in text else text.strip() for text in map(str, cells)]
+        strings = [
+            _WRAPPED_NUMBER.sub(r"\1", text) if text.startswith(("tensor(", "np.")) else text.strip()
+            for text in map(str, cells)
+        ]
         return np.array(strings, object).reshape(self.values.shape)
 
     @cached_property
     def _as_numbers(self) -> Array | None:
         if self.values.dtype.kind in "biuf":
             return self.values
-        numbers = _parse_numbers(self._strings.ravel())
+        numbers = _parse_numbers(self.strings.ravel())
         return None if numbers is None else numbers.reshape(self.values.shape)
 
     def _require_filled(self) -> None:
-        empty = self._strings == "" if self.values.dtype == object else pd.isna(self.values)
-        if self.values.ndim == 1 and empty.any():
+        if self.values.ndim == 1 and self.gaps.any():
             raise ValueError(
-                f"{self.place(int(empty.argmax()))}: {self.name} is empty or NaN. Fill it in or drop the row, and "
+                f"{self.place(int(self.gaps.argmax()))}: {self.name} is empty or NaN. Fill it in or drop the row, and "
                 "check that the file is not cut off."
             )
 

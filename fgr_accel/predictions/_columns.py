@@ -1,6 +1,5 @@
 """Chooses which of a file's columns hold the scores, the true classes and the predicted classes."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -9,16 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, softmax
 
-from fgr_accel._core.arrays import are_probabilities
-from fgr_accel._core.classes import fold_case, natural_key
+from fgr_accel._core.arrays import IGNORE, are_probabilities
+from fgr_accel._core.classes import find_classes, fold_case, natural_key
 from fgr_accel.predictions._cells import Column, one_hot_classes, stack
-from fgr_accel.predictions._names import Role, number_of
+from fgr_accel.predictions._names import AFTER_A_SPLIT, SUMMARIES, Role, meaning_in_a_family, number_of
 from fgr_accel.predictions._options import FileOptions, Kind
 
-ROW_NAMES = ("filename", "file_name", "file", "path", "image", "image_id", "id")
 _KINDS: dict[Role | None, Kind] = {"logits": "logits", "probs": "probs", "confidence": "confidence"}
-# Columns such as logit_max sum up a row. They stand for no class, unless a label has that name.
-_SUMMARIES = {"max", "min", "mean", "sum", "std", "norm", "margin", "diff", "entropy", "top", "top1", "pred", "label"}
 
 
 def listing(columns: Sequence[Column]) -> str:
@@ -49,6 +45,18 @@ def preferred(candidates: Sequence[Column], flag: str) -> Column | None:
     return candidates[0] if candidates else None
 
 
+def complete_families(columns: Sequence[Column]) -> None:
+    """Make valid_prob stand for a class if it is beside invalid_prob, and y_prob if it is beside x_prob."""
+    for role in ("logits", "probs"):
+        members = [column.meaning.member or "" for family in families(columns, role) for column in family]
+        members = [member for member in members if fold_case(member) not in SUMMARIES]
+        for column in with_role(columns, role) if members else ():
+            meaning = meaning_in_a_family(column.name)
+            all_letters = {len(member) for member in (*members, meaning.member or "")} == {1}
+            if meaning.role == role and (column.meaning.rank == AFTER_A_SPLIT or all_letters):
+                column.meaning = meaning
+
+
 def families(columns: Sequence[Column], role: Role) -> list[list[Column]]:
     """The families of columns with this role, such as prob_0, prob_1, ..."""
     groups = defaultdict(list)
@@ -58,26 +66,18 @@ def families(columns: Sequence[Column], role: Role) -> list[list[Column]]:
     return list(groups.values())
 
 
-class NoLabelsError(ValueError):
-    """The file has no column of true classes."""
-
-
-def find_labels(columns: Sequence[Column], options: FileOptions) -> Column:
-    """The column of true classes. One-hot columns are joined into one."""
+def find_labels(columns: Sequence[Column], options: FileOptions) -> Column | None:
+    """The column of true classes, if there is one. One-hot columns are joined into one."""
     if options.label_column is not None:
         return named(columns, options.label_column)
-    columns = [column for column in columns if not scores_the_class_true(column)]
+    columns = [column for column in columns if not _scores_a_class(column)]
     candidates = with_role(columns, "label")
     if (guess := predicted_label(columns)) is not None:
         candidates.remove(guess)
     if (labels := preferred(candidates, "--label-column")) is not None:
         for other in candidates[1:]:
             if other.meaning.rank == 1 and not _same_grouping(labels, other):
-                warnings.warn(
-                    f"The columns {labels.name!r} and {other.name!r} differ, and {labels.name!r} is taken for the true "
-                    "class. Give --label-column to choose.",
-                    stacklevel=2,
-                )
+                raise ValueError(f"The columns {labels.name!r} and {other.name!r} differ. Choose with --label-column.")
         return labels
     for family in families(columns, "label"):
         if len(family) > 1 and all(column.is_numeric and np.isin(column.numbers, (0, 1)).all() for column in family):
@@ -85,15 +85,33 @@ def find_labels(columns: Sequence[Column], options: FileOptions) -> Column:
             title = f"{family[0].name} ... {family[-1].name}"
             classes = members[one_hot_classes(stack(family), Column(title, family[0].values.copy, family[0].place))]
             return Column(title, classes.copy, family[0].place)
-    raise NoLabelsError(
+    if not options.require_labels:
+        return None
+    raise ValueError(
         f"It has no label column among {listing(columns)}. Name it with --label-column, or give the labels in a file "
         "of their own with --true-labels."
     )
 
 
-def scores_the_class_true(column: Column) -> bool:
-    """Whether this is the column of scores that stands beside one named False."""
-    return fold_case(column.name) == "true" and column.has_fractions
+def without_gaps(labels: Column, columns: Sequence[Column]) -> Column:
+    """The labels with `IGNORE` in their empty cells, unless those may mean "no" or show that the file is cut off."""
+    if labels.values.ndim != 1 or not labels.gaps.any():
+        return labels
+    as_written_here = {"prediction", "confidence"} <= {column.name for column in columns}
+    if not as_written_here and (len(set(labels.strings[~labels.gaps])) < 2 or not labels.gaps[:-1].any()):
+        return labels
+    return Column(labels.name, np.where(labels.gaps, IGNORE, labels.values.astype(object)).copy, labels.place)
+
+
+def labels_by_name(labels: Column, columns: Sequence[Column]) -> Column:
+    """A column that spells out the classes which `labels` numbers, or else `labels`."""
+    spelled = (c for c in with_role(columns, "label") if c.values.shape == labels.values.shape and not c.is_numeric)
+    return next((column for column in spelled if _same_grouping(labels, column) and not column.gaps.any()), labels)
+
+
+def _scores_a_class(column: Column) -> bool:
+    """Whether a column that is named like labels holds the scores of a class such as True or Y."""
+    return fold_case(column.name) in ("true", "y") and column.has_fractions
 
 
 def predicted_label(columns: Sequence[Column]) -> Column | None:
@@ -190,7 +208,7 @@ def find_scores(columns: Sequence[Column], labels: Column, options: FileOptions)
     """The columns of scores. `columns` lacks the labels."""
     if options.score_columns is not None:
         return ScoreColumns.of([column for name in options.score_columns for column in matching(columns, name)])
-    names = {fold_case(name) for name in np.unique(labels.classes).astype(str)}
+    names = np.unique(labels.classes).astype(str).tolist()
     logits, probs = (_named_scores(columns, role, names) for role in ("logits", "probs"))
     confidence = preferred(with_role(columns, "confidence"), "--score-columns")
     top = None if confidence is None else ScoreColumns.of([confidence])
@@ -222,7 +240,7 @@ def matching(columns: Sequence[Column], pattern: str) -> list[Column]:
     return found
 
 
-def _named_scores(columns: Sequence[Column], role: Role, label_names: set[str]) -> ScoreColumns | None:
+def _named_scores(columns: Sequence[Column], role: Role, label_names: list[str]) -> ScoreColumns | None:
     """The columns whose names say that they hold logits, or that they hold probabilities."""
     whole = preferred(with_role(columns, role), "--score-columns")
     if whole is not None and whole.values.ndim == 2:
@@ -234,13 +252,17 @@ def _named_scores(columns: Sequence[Column], role: Role, label_names: set[str]) 
     return None if whole is None else ScoreColumns.of([whole])
 
 
-def _classes_of(family: list[Column], label_names: set[str]) -> ScoreColumns | None:
+def _classes_of(family: list[Column], label_names: list[str]) -> ScoreColumns | None:
     """The members of a family that stand for classes, or None if nothing shows that any does."""
-    members = {column: fold_case(column.meaning.member or "") for column in family}
-    numbered = [column for column, member in members.items() if number_of(member) is not None]
-    known = [column for column, member in members.items() if member in label_names]
-    known = list(dict.fromkeys(numbered + known))
-    possible = [column for column in family if members[column] not in _SUMMARIES or members[column] in label_names]
+    members = [column.meaning.member or "" for column in family]
+    numbered = [column for column, member in zip(family, members, strict=True) if number_of(member) is not None]
+    known = list(dict.fromkeys(numbered + _labelled(family, members, label_names)))
+    unlikely = {column for column, member in zip(family, members, strict=True) if fold_case(member) in SUMMARIES}
+    possible = [column for column in family if column not in unlikely or column in known]
+    if len(known) < len(family) and all(map(_is_a_column_of_numbers, family)):
+        whole = ScoreColumns.of(family)
+        if whole.sum_to_one():
+            return whole
     if len(numbered) < 2:
         for choice in (possible, known):
             if len(choice) > 1 and (found := ScoreColumns.of(choice)).sum_to_one():
@@ -248,6 +270,11 @@ def _classes_of(family: list[Column], label_names: set[str]) -> ScoreColumns | N
         if known and not numbered:  # a class that no row has as its label still has its column
             return ScoreColumns.of(possible)
     return ScoreColumns.of(known) if known else None
+
+
+def _labelled(columns: list[Column], names: list[str], label_names: list[str]) -> list[Column]:
+    """Those of the columns whose names are labels."""
+    return [columns[at] for at in sorted({at for at in find_classes(label_names, names) if at is not None})]
 
 
 def _logits_or_probs(logits: ScoreColumns, probs: ScoreColumns) -> ScoreColumns:
@@ -261,7 +288,7 @@ def _logits_or_probs(logits: ScoreColumns, probs: ScoreColumns) -> ScoreColumns:
     return logits
 
 
-def _unnamed_scores(columns: Sequence[Column], label_names: set[str]) -> ScoreColumns | None:
+def _unnamed_scores(columns: Sequence[Column], label_names: list[str]) -> ScoreColumns | None:
     """The likeliest scores where no name says their kind and classes: the first that sum to 1, or else the first."""
     first = None
     for candidate, convincing in _candidates(columns, label_names):
@@ -272,7 +299,7 @@ def _unnamed_scores(columns: Sequence[Column], label_names: set[str]) -> ScoreCo
     return first
 
 
-def _candidates(columns: Sequence[Column], label_names: set[str]) -> Iterator[tuple[ScoreColumns, bool]]:
+def _candidates(columns: Sequence[Column], label_names: list[str]) -> Iterator[tuple[ScoreColumns, bool]]:
     """Each set of columns that could be the scores, and whether it is worth taking even if it does not sum to 1."""
     whole = [column for column in with_role(columns, "scores") if column.is_numeric]
     whole += [column for column in with_role(columns, "prediction") if column.has_fractions]
@@ -281,16 +308,16 @@ def _candidates(columns: Sequence[Column], label_names: set[str]) -> Iterator[tu
             yield ScoreColumns.of([column]), True
     for role in ("logits", "probs"):
         for family in families(columns, role):
-            yield ScoreColumns.of([c for c in family if c.meaning.member not in _SUMMARIES] or family), len(family) > 1
+            yield ScoreColumns.of([c for c in family if c.meaning.member not in SUMMARIES] or family), len(family) > 1
     for family in families(columns, "scores"):
         if len(family) > 1 and (found := _classes_of(family, label_names)) is not None:
             yield found, True
     # Columns that bear only the names of the classes.
     free = [column for column in columns if column.meaning.role is None or column.meaning.member is not None]
-    free += filter(scores_the_class_true, columns)
+    free += filter(_scores_a_class, columns)
     free = [column for column in free if _is_a_column_of_numbers(column)]
-    labelled = [column for column in free if fold_case(column.name) in label_names]
-    fractional = [column for column in free if column.has_fractions or fold_case(column.name) in label_names]
+    labelled = _labelled(free, [column.name for column in free], label_names)
+    fractional = [column for column in free if column.has_fractions or column in labelled]
     in_range = [column for column in fractional if np.nanmin(column.numbers) >= 0 and np.nanmax(column.numbers) <= 1]
     for choice in (fractional, in_range, labelled):
         if len(choice) > 1:

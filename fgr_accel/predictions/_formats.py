@@ -293,12 +293,13 @@ def _split(line: str, separator: str) -> list[str]:
 
 def _merit(cells: Sequence[str], layout: Layout) -> tuple[bool, int, int]:
     """How much a row looks like the header: whether it names labels, how many known names it has, and its width."""
-    cells = [cell for cell in cells if cell]
+    has_index = len(cells) > 1 and not cells[0] and all(cells[1:])
+    cells = [UNNAMED, *cells[1:]] if has_index else [cell for cell in cells if cell]
     given = {name.casefold() for name in layout.headings}
     meanings = [meaning_of(cell) for cell in cells if cell[0] not in "-0123456789" and cell.lower() != "true"]
     named = sum(cell.casefold() in given for cell in cells)
     has_labels = named > 0 or any(meaning.role == "label" and meaning.member is None for meaning in meanings)
-    known = named + sum(meaning.role is not None for meaning in meanings)
+    known = named + sum(map(names_samples, cells)) + sum(meaning.role is not None for meaning in meanings)
     if len(cells) < 2:  # a title, or a header that is split at the wrong separator
         return False, int(has_labels), len(cells)
     return has_labels, known, len(cells)
@@ -310,7 +311,8 @@ def _find_header(lines: list[str], layout: Layout) -> tuple[int, str]:
     if not any(line.strip() for line in lines):
         raise ValueError("It is empty. Save it again.")
     separators = [separator for separator in _SEPARATORS if separator in lines[-1] + lines[len(lines) // 2] + lines[0]]
-    choices = itertools.product(indices, separators or " ,")
+    spaced = all(" " in line.strip() for line in lines if line.strip())  # or else it is one column, of names
+    choices = itertools.product(indices, separators or (" ," if spaced else ","))
     return max(choices, key=lambda choice: _merit(_split(lines[choice[0]], choice[1]), layout))
 
 

@@ -1,25 +1,34 @@
 """Gives each score its true class: joins a file of labels, and turns a column's classes into class indices."""
 
 import difflib
+import itertools
 import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fgr_accel._core.arrays import IGNORE, Array
-from fgr_accel._core.classes import fold_case, match_classes, natural_key
+from fgr_accel._core.classes import find_classes, fold_case, natural_key
 from fgr_accel.predictions._cells import Column
-from fgr_accel.predictions._columns import ROW_NAMES, find_labels
 from fgr_accel.predictions._formats import Layout, open_text, read_columns
-from fgr_accel.predictions._names import UNNAMED, number_of
+from fgr_accel.predictions._names import MISSING, UNNAMED, Meaning, meaning_of, names_samples, number_of, unquoted
 from fgr_accel.predictions._options import FileOptions
 
-# What R, pandas and spreadsheets write for a missing value.
-_MISSING = {"na", "nan", "n/a", "#n/a", "<na>", "null"}
+CLASS_LISTS = ("classes", "classes_", "class_names", "label_names")
+NEGATIVE_AND_POSITIVE = (
+    ("0", "1"),
+    ("-1", "1"),
+    ("no", "yes"),
+    ("neg", "pos"),
+    ("negative", "positive"),
+    ("label_0", "label_1"),
+)
 _OTHER_NUMBERS = {"-1": -1, "false": 0, "true": 1}
+_IMAGE_SUFFIX = r"(?i)\.(?:jpe?g|png|bmp|gif|tiff?|webp|dcm)$"
 
 
 def has_names(column: Column) -> bool:
@@ -48,16 +57,12 @@ def indices_among(column: Column, names: Sequence[str]) -> Array:
         by_number = {IGNORE: IGNORE} | {number: position for position, number in enumerate(numbers)}
         return np.array([by_number[value] for value in values.tolist()])[codes]
     positions = {str(IGNORE): IGNORE} | {name: position for position, name in enumerate(names)}
-    inexact = {value: fold_case(value) for value in values.tolist() if value not in positions}
-    if others := sorted(set(inexact.values())):
-        try:
-            outputs = dict(zip(others, match_classes(others, names, len(names), order="text").outputs, strict=True))
-        except ValueError as error:
-            known = {*map(fold_case, names)}
-            stranger = next((value for value, folded in inexact.items() if folded not in known), next(iter(inexact)))
-            place = column.place(int((column.classes == stranger).argmax()))
-            raise ValueError(f"{place}: The classes in {column.name} are not those of the scores. {error}") from None
-        positions |= {value: outputs[folded] for value, folded in inexact.items()}
+    others = [value for value in values.tolist() if value not in positions]
+    for value, position in zip(others, find_classes(others, list(map(unquoted, names))), strict=True):
+        if position is None:
+            complaint = f"which is not one of the scores' classes, {list(names[:8])}. Name the classes alike."
+            raise column.error(int((column.classes == value).argmax()), complaint)
+        positions[value] = position
     return np.array([positions[value] for value in values.tolist()])[codes]
 
 
@@ -69,7 +74,7 @@ def match_to_columns(labels: Column, members: list[str] | None, count: int) -> t
     numbers = list(range(count)) if members is None else class_numbers(members)
     if has_names(labels):
         found = distinct(labels)
-        if members is not None and (numbers is None or {*map(fold_case, found)} <= {*map(fold_case, members)}):
+        if members is not None and (numbers is None or None not in find_classes(found, members)):
             return indices_among(labels, members), members
         if numbers is not None and all(re.fullmatch(r"LABEL_[0-9]+", name) for name in found):  # transformers' default
             return indices_among(labels, [f"LABEL_{number}" for number in numbers]), None
@@ -77,15 +82,15 @@ def match_to_columns(labels: Column, members: list[str] | None, count: int) -> t
             labels.first_text_row(),
             "a name, but the scores are only numbered. Give their class names in order with --classes.",
         )
+    present, from_zero = set(distinct(labels)), list(range(count))
     if numbers is None:
         assert members is not None
-        warnings.warn(
-            f"The labels are numbers and the columns have names, so label 0 is taken for {members[0]!r}, 1 for "
-            f"{members[1]!r}, and so on. Give --classes in the labels' order to confirm or change that.",
-            stacklevel=2,
-        )
-        return labels.classes, members
-    present, from_zero = set(distinct(labels)), list(range(count))
+        numbers = _numbers_in(members)
+        if numbers is None or not present <= set(numbers):
+            if present:
+                raise unknown_order(labels.name, members)
+            return labels.classes, members
+        return indices_among(labels, list(map(str, numbers))), members
     if present <= set(numbers):
         return (labels.classes, None) if numbers == from_zero else (indices_among(labels, members or []), members)
     if numbers == list(range(1, count + 1)) and present <= set(from_zero):  # R counts columns from 1
@@ -101,11 +106,29 @@ def match_to_columns(labels: Column, members: list[str] | None, count: int) -> t
     )
 
 
-def names_from_predictions(prediction: Column, top: Array, count: int) -> list[str] | None:
-    """The name of each of `count` columns, if the predicted names and the highest columns `top` pair off exactly."""
-    if prediction.values.shape != top.shape or prediction.is_numeric:
+def _numbers_in(names: list[str]) -> list[int] | None:
+    """The numbers that class names such as grade_2, 2_benign or "positive" give away."""
+    for pair in NEGATIVE_AND_POSITIVE:
+        if sorted(map(fold_case, names)) == sorted(pair):
+            return [pair.index(fold_case(name)) for name in names]
+    matches = [re.fullmatch(r"([0-9]{1,9})[\W_]\D+|\D+([0-9]{1,9})", name) for name in names]
+    numbers = [int(match[1] or match[2]) for match in matches if match]
+    return numbers if sorted(numbers) in ([*range(len(names))], [*range(1, len(names) + 1)]) else None
+
+
+def unknown_order(title: str, names: Sequence[str]) -> ValueError:
+    """The error for numbered labels beside columns of scores that are named after their classes."""
+    return ValueError(
+        f"The labels in {title} are numbers, but the columns of scores are named {list(names[:4])}, and nothing says "
+        "which number is which. Give --classes with the names in the order of the labels' numbers."
+    )
+
+
+def classes_from_predictions(prediction: Column, top: Array, count: int) -> list[str] | None:
+    """The class of each of `count` columns, if the predicted classes and the highest columns `top` pair off exactly."""
+    if prediction.gaps.any():
         return None
-    pairs = sorted(set(zip(top.tolist(), prediction.text.tolist(), strict=True)))
+    pairs = sorted(set(zip(top.tolist(), prediction.classes.astype(str).tolist(), strict=True)))
     names = [name for _, name in pairs]
     return names if [column for column, _ in pairs] == list(range(count)) and len(set(names)) == count else None
 
@@ -120,35 +143,27 @@ def shared_classes(labels: Column, prediction: Column) -> list[str] | None:
             complaint = f"a name, but {other.name} holds numbers. Give the class names in order with --classes."
             raise column.error(column.first_text_row(), complaint)
         for name in set(distinct(column)) - set(distinct(other)):
-            if name.lower() in _MISSING:
+            if name.lower() in MISSING:
                 raise column.error(int((column.classes == name).argmax()), "a missing value. Drop the row.")
     names = distinct(prediction)
     folded = {fold_case(name) for name in names}
     if len(folded) < len(names):  # letter case tells classes apart, as in handwriting
         return sorted({*names, *distinct(labels)}, key=natural_key)
     only_true = {fold_case(name): name for name in distinct(labels) if fold_case(name) not in folded}
-    unmatched = [name for name in only_true.values() if not _is_another_spelling(name, names)]
+    candidates = list(only_true.values())
+    unmatched = [name for name, found in zip(candidates, find_classes(candidates, names), strict=True) if found is None]
     if len(unmatched) == len({fold_case(name) for name in distinct(labels)}) > 1:
         raise ValueError(
             f"{labels.name} and {prediction.name} have no class in common: {unmatched[:3]} and {names[:3]}. Name the "
             "classes alike in both."
         )
     for name in unmatched[:20]:
-        if similar := difflib.get_close_matches(name, names, n=1, cutoff=0.85):
-            warnings.warn(
-                f"The label {name!r} is never predicted, and counts as another class than {similar[0]!r}. If they are "
-                "the same, spell them alike.",
-                stacklevel=2,
-            )
-            break
+        for similar in difflib.get_close_matches(name, names, n=1, cutoff=0.85):
+            doubt = f"The label {name!r} is never predicted, but {similar!r} is."
+            if fold_case(name).removesuffix("s") == fold_case(similar).removesuffix("s"):
+                raise ValueError(f"{doubt} Spell them alike or, if they are two classes, list all with --classes.")
+            warnings.warn(f"{doubt} They count as two classes.", stacklevel=2)
     return sorted([*names, *unmatched], key=natural_key)
-
-
-def _is_another_spelling(name: str, names: list[str]) -> bool:
-    try:
-        return match_classes([name], names, len(names), order="text").rule == "by name"
-    except ValueError:
-        return False
 
 
 def _refuse_offset(labels: Column, prediction: Column) -> None:
@@ -164,23 +179,130 @@ def _refuse_offset(labels: Column, prediction: Column) -> None:
             )
 
 
-def read_true_labels(path: Path, scores_file: Sequence[Column], options: FileOptions) -> Column:
-    """The labels for the rows of `scores_file`: matched by a file name or id if both files have one, else in order."""
+def read_true_labels(path: Path, scored: Sequence[Column], options: FileOptions) -> tuple[list[Column], str]:
+    """The columns of a file of labels, without its ids and in the order of `scored`; and how the rows were matched."""
     if path.suffix.lower() == ".txt" and options.label_column is None:
         with open_text(path, options.encoding) as file:
-            lines = np.array([line.strip() for line in file if line.strip()], object)
-        return Column(path.name, lines.copy)
-    columns = read_columns(path, Layout(options.encoding, None, options.named_columns()))
-    columns = [column for column in columns if column.name != UNNAMED]
-    labels = columns[0] if len(columns) == 1 else find_labels(columns, options)
-    theirs, ours = ({fold_case(column.name): column for column in side} for side in (columns, scores_file))
-    key = next((name for name in ROW_NAMES if name in theirs and name in ours), None)
-    if key is None or np.array_equal(theirs[key].text, ours[key].text):
-        return Column(path.name, labels.values.copy, labels.place)
-    index = pd.Index(theirs[key].text)
-    if index.has_duplicates:
-        raise theirs[key].error(int(index.duplicated().argmax()), "which occurs twice, so the rows cannot be matched.")
-    rows = index.get_indexer(ours[key].text)
-    if (rows < 0).any():
-        raise ValueError(f"It has no label for the {key} {str(ours[key].text[(rows < 0).argmax()])!r}.")
-    return Column(f"{path.name} (matched by {key})", labels.values[rows].copy, lambda row: labels.place(rows[row]))
+            lines = [line.strip() for line in file if line.strip()]
+        has_header = len(lines) > 1 and meaning_of(lines[0]) == Meaning("label") and lines[0] not in lines[1:]
+        columns = [Column("label", np.array(lines[has_header:], object).copy)]
+    else:
+        columns = read_columns(path, Layout(options.encoding, None, options.named_columns()))
+    rows, keys = _matching_rows(_possible_ids(scored, options), _possible_ids(columns, options) if columns[1:] else [])
+
+    def ordered(column: Column) -> Column:
+        if rows is None:
+            return Column(column.name, lambda: column.stored, lambda row: f"{path.name}, {column.place(row)}")
+        return Column(
+            column.name, lambda: np.asarray(column.stored)[rows], lambda row: f"{path.name}, {column.place(rows[row])}"
+        )
+
+    kept = [
+        ordered(c)
+        for c in columns
+        if not columns[1:] or not (c in keys or names_samples(c.name)) or c.name == options.label_column
+    ]
+    if len(kept) == 1:
+        kept[0].meaning = Meaning("label")
+    return kept, f" of {path.name}, matched by {' and '.join(key.name for key in keys) or 'their order'},"
+
+
+def _possible_ids(columns: Sequence[Column], options: FileOptions) -> list[Column]:
+    def is_possible(column: Column) -> bool:
+        if column.meaning.role not in (None, "index", "domain") or fold_case(column.name) in no_ids:
+            return False
+        try:
+            if column.values.ndim != 1 or names_samples(column.name):
+                return column.values.ndim == 1
+            return not column.has_fractions and len(set(column.strings)) > 2 * column.is_numeric
+        except ValueError:  # a pickled array
+            return False
+
+    no_ids = {*CLASS_LISTS, *map(fold_case, [options.label_column or "", options.prediction_column or ""])}
+    return list(filter(is_possible, columns))
+
+
+class _Pair(NamedTuple):
+    """A column of the scores' file and one of the labels', with their cells spelled alike as far as possible."""
+
+    ours: Column
+    theirs: Column
+    wanted: pd.Index
+    offered: pd.Index
+
+    @classmethod
+    def of(cls, ours: Column, theirs: Column) -> "_Pair":
+        """Folders, an image's suffix and leading zeros may stand on one side only."""
+        sides = [pd.Index(column.strings, dtype=object) for column in (ours, theirs)]
+        if not sides[0].isin(sides[1]).all():
+            paths = [
+                [re.split(r"[/\\]+", re.sub(_IMAGE_SUFFIX, "", cell.removeprefix("./"))) for cell in side]
+                for side in sides
+            ]
+            depth = min(max(map(len, side)) for side in paths)
+            plain = [
+                [re.sub(r"^0*([0-9]+)(\.0)?$", r"\1", "/".join(parts[-depth:])) for parts in side] for side in paths
+            ]
+            sides = [pd.Index(side, dtype=object) for side in plain]
+        return cls(ours, theirs, *sides)
+
+    @property
+    def same_name(self) -> bool:
+        is_index = self.ours.name == UNNAMED and (_counts(self.wanted) or _counts(self.offered))
+        return fold_case(self.ours.name) == fold_case(self.theirs.name) and not is_index
+
+    @property
+    def both_ids(self) -> bool:
+        """Whether both are named as ids. An index of numbers without a heading may be left from any other table."""
+        return all(names_samples(c.name) and not (c.name == UNNAMED and c.is_numeric) for c in (self.ours, self.theirs))
+
+    @property
+    def strength(self) -> int:
+        """How surely the labels' column finds each score's row: 0 is not at all, and 1 may be a coincidence."""
+        named = self.same_name or self.both_ids
+        if not (self.offered.is_unique and self.wanted.isin(self.offered).all() and (named or self.wanted.is_unique)):
+            return 0
+        if not _counts(self.offered, ordered=False):
+            return 3
+        return 2 if named or len(self.wanted) != len(self.offered) else 1
+
+
+def _counts(cells: pd.Index, ordered: bool = True) -> bool:
+    """Whether the cells number the rows, from 0 or from 1."""
+    numbers = pd.Index(np.arange(len(cells)) + ("0" not in cells)).astype(str)
+    return bool((cells == numbers).all() if ordered else numbers.isin(cells).all())
+
+
+def _matching_rows(ours: list[Column], theirs: list[Column]) -> tuple[Array | None, list[Column]]:
+    """The row of the labels for each row of scores, and the columns that say so; None if they go by their order."""
+    pairs = [_Pair.of(*sides) for sides in itertools.product(ours, theirs)]
+    best = max(pairs, key=lambda pair: (pair.strength, pair.same_name), default=None)
+    if best is not None and best.strength == 3:
+        return best.offered.get_indexer(best.wanted), [best.theirs]
+    shared = [pair for pair in pairs if pair.same_name and not _counts(pair.offered)]
+    if len(shared) > 1:  # such as a patient and a slice
+        wanted, offered = (pd.MultiIndex.from_arrays([pair[side] for pair in shared]) for side in (2, 3))
+        if offered.is_unique and wanted.isin(offered).all():
+            return offered.get_indexer(wanted), [pair.theirs for pair in shared]
+    rows, keys = None, []
+    if best is not None and best.strength == 2:
+        rows, keys = best.offered.get_indexer(best.wanted), [best.theirs]
+    confirmed = bool(keys) or any(pair.both_ids and pair.wanted.equals(pair.offered) for pair in pairs)
+    for pair in pairs:
+        found = pair.wanted.isin(pair.offered)
+        overlap = found.any() and not (pair.ours.is_numeric or pair.theirs.is_numeric)
+        unrelated_ids = pair.both_ids and not (_counts(pair.wanted) or _counts(pair.offered))
+        relevant = pair.same_name or overlap or (not confirmed and (unrelated_ids or pair.strength == 1))
+        if not relevant or pair.wanted.equals(pair.offered if rows is None else pair.offered[rows]):
+            continue
+        if not found.all():
+            cause = f"Its {pair.theirs.name} lacks the scores' {pair.ours.name} {pair.ours.strings[found.argmin()]!r}"
+        elif pair.offered.has_duplicates:
+            cause = f"Its {pair.theirs.name} {pair.theirs.strings[pair.offered.duplicated().argmax()]!r} occurs twice"
+        else:
+            cause = f"Its {pair.theirs.name} is in another order than the scores' {pair.ours.name}"
+        raise ValueError(
+            f"{cause}, so the rows cannot be matched. Give both files a column `id` with each sample once or, if the "
+            "rows are in the same order, remove that column."
+        )
+    return rows, keys

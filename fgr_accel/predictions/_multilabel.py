@@ -1,35 +1,28 @@
 """Reads the predictions of a multi-label task: a score for each label, and a 0 or 1 for each, or a list of names."""
 
+import itertools
 import re
 import warnings
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fgr_accel._core.arrays import IGNORE, Array
-from fgr_accel._core.classes import fold_case, label_sets
-from fgr_accel._core.tasks import Task
+from fgr_accel._core.classes import find_classes, fold_case, label_sets
 from fgr_accel.predictions._cells import Column, stack
-from fgr_accel.predictions._columns import ROW_NAMES, ScoreColumns, families, listing, matching, preferred, with_role
-from fgr_accel.predictions._formats import Layout, read_columns
+from fgr_accel.predictions._columns import ScoreColumns, families, listing, matching, preferred, with_role
+from fgr_accel.predictions._labels import class_numbers, unknown_order
+from fgr_accel.predictions._names import given_order, unquoted
 from fgr_accel.predictions._options import FileOptions
 
 _LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,;|\[\]'"]+)""")
 
 
-def stated_task(columns: Sequence[Column]) -> Task | None:
-    """A file says that it is multi-label in a column `task`, as `fgr-accel predict --out` writes it."""
-    for column in columns:
-        if fold_case(column.name) == "task" and set(map(str, np.ravel(column.stored))) == {"multilabel"}:
-            return "multilabel"
-    return None
-
-
-def multilabel_fields(columns: list[Column], options: FileOptions) -> tuple[dict[str, Any], list[str]]:
-    """The keyword arguments of `Predictions`, and the parts of the sentence that says how they were read."""
+def multilabel_fields(
+    columns: list[Column], truth: list[Column], options: FileOptions
+) -> tuple[dict[str, Any], str, str | None]:
+    """The keyword arguments of `Predictions`, how the scores were read, and the title of the labels' columns."""
     scores = _find_scores(columns, options)
     kind = options.scores or scores.kind
     if kind not in ("logits", "probs"):
@@ -41,32 +34,17 @@ def multilabel_fields(columns: list[Column], options: FileOptions) -> tuple[dict
     if names is not None and len(options.score_columns or ()) == 1:  # `*_pred` leaves the label's own name
         before, _, after = map(re.escape, (options.score_columns or [""])[0].partition("*"))
         names = [re.sub(f"^{before}(.+){after}$", r"\1", name, flags=re.IGNORECASE) for name in names]
-    classes = None if options.classes is None else [str(name) for name in options.classes]
-    if names is not None and not all(name.isdecimal() for name in names):
-        if classes is not None and list(map(fold_case, classes)) != list(map(fold_case, names)):
-            raise ValueError(f"The columns of scores name the labels {names[:8]}. Leave out --classes.")
-        classes = names
-    elif classes is None:
-        classes = next((column.text.tolist() for column in columns if fold_case(column.name) == "classes"), None)
-    fields = {kind: matrix, "classes": classes, "task": "multilabel"}
-    parts = [f"{scores.title} as {'logits' if kind == 'logits' else 'probabilities'}, one for each label"]
-
-    others = [column for column in columns if column not in scores.columns]
-    if options.true_labels is not None:
-        others = _aligned(
-            read_columns(Path(options.true_labels), Layout(options.encoding, None, options.named_columns())), columns
-        )
-    known_as = [classes or [], names or [], [str(number) for number in range(matrix.shape[1])]]
-    found = _find_labels(others, known_as, options)
-    if found is not None:
-        fields["labels"] = found[0]
-        return fields, [*parts, f"{found[1]} as the true labels"]
-    if options.require_labels:
-        raise ValueError(
-            f"It has no true labels among {listing(others)}. Give a column of 0 and 1 for each label, named as "
-            f"label_{(classes or names or ['0'])[0]}, or one column `labels` that lists those of each row."
-        )
-    return fields, [*parts, "no labels"]
+    listed = (column.text.tolist() for column in columns if fold_case(column.name) == "classes")
+    classes = next(listed, None) if options.classes is None else [str(name) for name in options.classes]
+    named = names if names is not None and class_numbers(names) is None else None
+    if named is not None and classes is not None and (order := given_order(named, classes)) is not None:
+        matrix, names = matrix[:, order], None
+    numbered = named is None or classes is not None  # whether a label's number or position says which it is
+    known_as = [spelling for spelling in (classes, names, numbered and [*map(str, range(matrix.shape[1]))]) if spelling]
+    taken = set(scores.columns)
+    labels, title = _find_labels([column for column in truth if column not in taken], known_as, numbered, options)
+    fields = {kind: matrix, "labels": labels, "classes": classes or named, "task": "multilabel"}
+    return fields, f"{scores.title} as {'logits' if kind == 'logits' else 'probabilities'}, one for each label", title
 
 
 def _find_scores(columns: list[Column], options: FileOptions) -> ScoreColumns:
@@ -88,50 +66,46 @@ def _find_scores(columns: list[Column], options: FileOptions) -> ScoreColumns:
     )
 
 
-def _aligned(theirs: list[Column], ours: list[Column]) -> list[Column]:
-    """The columns of a file of labels, in the order of our rows if both files have a file name or an id."""
-    by_name = [{fold_case(column.name): column for column in side} for side in (theirs, ours)]
-    their_key, our_key = (next((side[name] for name in ROW_NAMES if name in side), None) for side in by_name)
-    if their_key is None or our_key is None:
-        return [Column("labels", lambda: theirs[0].stored)] if len(theirs) == 1 else theirs
-    index = pd.Index(their_key.text)
-    if index.has_duplicates or ((rows := index.get_indexer(our_key.text)) < 0).any():
-        raise ValueError(
-            f"The column {their_key.name} of the labels must hold each {our_key.name} of the scores exactly once, "
-            "spelled the same."
-        )
-    return [Column(column.name, np.asarray(column.stored)[rows].copy) for column in theirs]
-
-
-def _find_labels(columns: list[Column], known_as: list[list[str]], options: FileOptions) -> tuple[Array, str] | None:
+def _find_labels(
+    columns: list[Column], known_as: list[list[str]], numbered: bool, options: FileOptions
+) -> tuple[Array | None, str | None]:
     """The labels [N, K] and their columns' title. `known_as` has the spellings of the labels, the preferred first."""
     if options.label_column is not None:
         columns = matching(columns, options.label_column)
         if len(columns) == 1:
-            return _from_one_column(columns[0], known_as), columns[0].name
-    groups = [{fold_case(c.meaning.member or ""): c for c in family} for family in families(columns, "label")]
-    groups.append({fold_case(column.name): column for column in columns})  # columns that bear only the labels' names
-    for group in groups:
-        for names in filter(None, known_as):
-            if all(fold_case(name) in group for name in names):
-                chosen = [group[fold_case(name)] for name in names]
-                if group is not groups[-1] and (unscored := [c.name for c in group.values() if c not in chosen]):
-                    warnings.warn(f"The labels {unscored[:6]} have no scores, and are left out.", stacklevel=2)
-                return np.stack([_outcomes(column) for column in chosen], 1), f"{chosen[0].name} ... {chosen[-1].name}"
-    column = preferred(with_role(columns, "label"), "--label-column")
-    for group in groups if column is None else ():
-        names = next(filter(None, known_as))
-        missing = [name for name in names if fold_case(name) not in group]
-        if len(missing) < len(names):
-            raise ValueError(f"It has true labels, but no column for {missing[:6]}. Rename or add it.")
-    return None if column is None else (_from_one_column(column, known_as), column.name)
+            return _from_one_column(columns[0], known_as[0], numbered), columns[0].name
+    groups = [(family, [column.meaning.member or "" for column in family]) for family in families(columns, "label")]
+    groups.append((columns, [column.name for column in columns]))  # columns that bear only the labels' names
+    missing: list[str] = []
+    for (group, members), names in itertools.product(groups, known_as):
+        found = range(len(names)) if members == names else find_classes([*map(unquoted, names)], members)
+        chosen = [group[at] for at in dict.fromkeys(found) if at is not None]
+        if len(chosen) == len(names):
+            if group is not columns and len(group) > len(chosen):
+                unscored = sorted(column.name for column in set(group) - set(chosen))
+                warnings.warn(f"The labels {unscored[:6]} have no scores, and are left out.", stacklevel=2)
+            return np.stack([_outcomes(column) for column in chosen], 1), f"{chosen[0].name} ... {chosen[-1].name}"
+        if not numbered and len(members) == len(names) and class_numbers(members) is not None:
+            raise unknown_order(f"{group[0].name} ... {group[-1].name}", names)
+        if chosen and not missing:
+            missing = [name for name, at in zip(names, found, strict=True) if at is None]
+    if (column := preferred(with_role(columns, "label"), "--label-column")) is not None:
+        return _from_one_column(column, known_as[0], numbered), column.name
+    if missing:
+        raise ValueError(f"It has true labels, but no column for {missing[:6]}. Rename or add it.")
+    if options.require_labels:
+        raise ValueError(
+            f"It has no true labels among {listing(columns)}. Give a column of 0 and 1 for each label, named as "
+            f"label_{known_as[0][0]}, or one column `labels` that lists those of each row."
+        )
+    return None, None
 
 
 def _outcomes(column: Column) -> Array:
     """An empty cell is not taken for an unknown label, since other tables mean a 0 by it."""
-    if (empty := pd.isna(column.values) | (column.values == "")).any():
+    if column.gaps.any():
         raise ValueError(
-            f"{column.place(int(empty.argmax()))}: {column.name} is empty. Write 0 if the label is absent, or "
+            f"{column.place(int(column.gaps.argmax()))}: {column.name} is empty. Write 0 if the label is absent, or "
             f"{IGNORE} if it is unknown."
         )
     wrong = ~np.isin(column.numbers, (0, 1, IGNORE))
@@ -140,13 +114,14 @@ def _outcomes(column: Column) -> Array:
     return column.numbers.astype(np.int64)
 
 
-def _from_one_column(column: Column, known_as: list[list[str]]) -> Array:
+def _from_one_column(column: Column, names: list[str], numbered: bool) -> Array:
     """Each cell is a list: of a 0 or 1 for each label, or of the names or numbers of those that are present."""
-    if np.ndim(column.stored) == 2:
-        return column.numbers
-    rows = [_items(cell) for cell in column.stored]
+    rows = None if np.ndim(column.stored) == 2 else [_items(cell) for cell in column.stored]
+    items = {str(item) for row in rows or () for item in row} - set(names)
+    if not numbered and (rows is None or any(re.fullmatch(r"[-\d.]+|True|False", item) for item in items)):
+        raise unknown_order(column.name, names)
     try:
-        return label_sets(rows, next(filter(None, known_as)))
+        return column.numbers if rows is None else label_sets(rows, [*map(unquoted, names)])
     except ValueError as error:
         raise ValueError(f"{column.name}: {error}") from None
 

@@ -1,7 +1,11 @@
 """What the name of a column or array says about its content, in the spellings that common tools write."""
 
+import json
 import re
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
+
+from fgr_accel._core.classes import find_classes
 
 # "scores" are logits or probabilities, without saying which. "index" is the predicted class in timm's results.
 Role = Literal["logits", "probs", "scores", "confidence", "prediction", "label", "domain", "index"]
@@ -40,7 +44,9 @@ _LOOKUP = {
     for rank, group in enumerate(groups)
     for name in group.split()
 }
-_SPLIT_PREFIX = re.compile(r"(?:test|validation|valid|val|eval|all)[\s._-]+", re.IGNORECASE)
+# Separators count for nothing only between these words, so that prob_A is not "proba", and p_red is not "pred".
+_WORDS = {*_LOOKUP, "id", "ids", "name", "max", "soft", "top", "top1", "1", "hat", "test", "val", "ground"}
+_SPLIT_PREFIX = re.compile(r"^(?:test|validation|valid|val|eval|all)[\s._-]+", re.IGNORECASE)
 
 # The word that a family of columns shares, as in prob_0, prob_1 or prob_cat, prob_dog.
 _FAMILY_WORDS: dict[Role, str] = {
@@ -60,10 +66,16 @@ _FAMILY_PATTERNS[2:2] = [
     for role in ("logits", "probs")
 ]
 _NUMBERED = re.compile(r"(?:(?:class|label)[\s._-]*)?([0-9]{1,18})(?:\.0)?", re.IGNORECASE)
+_QUOTED_NAME = re.compile(r'[0-9]+: ("(?:[^"\\]|\\["\\bfnrt]|\\u[0-9a-f]{4})*")')
 _SAMPLE_NAME = re.compile(
     r"(?:.*[\W_])?(?i:u*ids?|idx|key|file(?:name|path)?|fname|path|image|img|name|index)|.*[a-z]U?I[dD]"
 )
 
+# What R, pandas and spreadsheets write for a missing value.
+MISSING = {"na", "nan", "n/a", "#n/a", "<na>", "null"}
+# Columns such as logit_max sum up a row. They stand for no class, unless a label has that name.
+SUMMARIES = {"max", "min", "mean", "sum", "std", "norm", "margin", "diff", "entropy", "top", "top1", "pred", "label"}
+AFTER_A_SPLIT = 3  # the rank of a name such as val_prob
 UNNAMED = "(first column)"  # pandas and R write a table's index without a heading
 
 
@@ -86,10 +98,15 @@ class Meaning(NamedTuple):
 def meaning_of(name: str) -> Meaning:
     """For example, "Prob 2" is the member "2" of a family of probabilities."""
     name = name.strip("#. \t")
-    if (whole := _LOOKUP.get(_letters(name))) is not None:
-        return Meaning(*whole)
-    if _SPLIT_PREFIX.match(name) and (whole := _LOOKUP.get(_letters(_SPLIT_PREFIX.sub("", name, count=1)))):
-        return Meaning(whole[0], rank=3)
+    for spelling in (name, _SPLIT_PREFIX.sub("", name, count=1)):
+        words = re.findall(r"[^\W_]+", spelling.lower())
+        if (whole := _LOOKUP.get("".join(words))) is not None and _WORDS.issuperset(words):
+            return Meaning(whole[0], whole[1] if spelling == name else AFTER_A_SPLIT)
+    return meaning_in_a_family(name)
+
+
+def meaning_in_a_family(name: str) -> Meaning:
+    """What the name says if it stands for one class, even where it could be a whole name."""
     if name.isascii() and name.isdecimal():  # pandas' default names
         return Meaning("scores", family="", member=name)
     for role, pattern in _FAMILY_PATTERNS:
@@ -104,11 +121,40 @@ def names_samples(name: str) -> bool:
     return name == UNNAMED or (meaning_of(name).role is None and _SAMPLE_NAME.fullmatch(name) is not None)
 
 
+def reads_back(name: str) -> bool:
+    """Whether a class name is still that name in a cell, and after prob_ or label_ in a heading."""
+    is_word = re.fullmatch(r"[^\W_]([\w ,.'()/&+-]*[\w)+])?", name) and not re.match(r"tensor\(|np\.|[\d\W_eE]+$", name)
+    is_value = number_of(name) is not None or name.lower() in MISSING | SUMMARIES | {"true", "false", "inf", "infinity"}
+    headings = [meaning_of(f"{word}_{name}") for word in ("prob", "logit", "label")]
+    return bool(is_word) and not is_value and all(meaning.member == name for meaning in headings)
+
+
+def unquoted(name: str) -> str:
+    """The class name in 134: "crane", which is how this library writes one that would not read back."""
+    match = _QUOTED_NAME.fullmatch(name)
+    return json.loads(match[1], strict=False) if match else name
+
+
 def number_of(member: str) -> int | None:
     """The class number in "2", "class_2" or "LABEL_2"; None for any other name."""
     match = _NUMBERED.fullmatch(member)
     return int(match[1]) if match else None
 
 
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.lower())
+def column_order(columns: Sequence[str], classes: Sequence[str]) -> list[int]:
+    """Where each of `classes` stands among the classes that the columns are named after. Both must be the same set."""
+    order = find_classes(classes, list(map(unquoted, columns)))
+    found = [column for column in order if column is not None]
+    if not len(set(found)) == len(classes) == len(columns):
+        odd = [name for name, column in zip(classes, order, strict=True) if column is None]
+        odd += [columns[column] for column in sorted(set(range(len(columns))) - set(found))]
+        raise ValueError(
+            f"The columns of scores are not named after the expected classes: "
+            f"{odd[:6]} are in only one of the two. Rename the columns."
+        )
+    return found
+
+
+def given_order(columns: Sequence[str], classes: Sequence[str]) -> list[int] | None:
+    """`column_order`, or None if `classes` are other names altogether, and so rename the columns as they stand."""
+    return column_order(columns, classes) if set(find_classes(classes, [*map(unquoted, columns)])) - {None} else None

@@ -1,19 +1,17 @@
 """Files with one score a row, which is either the predicted class's confidence or the score of one of two classes."""
 
-import warnings
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fgr_accel._core.arrays import IGNORE, Array
-from fgr_accel._core.classes import fold_case
+from fgr_accel._core.classes import find_classes, fold_case
 from fgr_accel.predictions._cells import Column, stack
-from fgr_accel.predictions._labels import distinct, has_names, indices_among, shared_classes
+from fgr_accel.predictions._labels import NEGATIVE_AND_POSITIVE, distinct, has_names, indices_among, shared_classes
 from fgr_accel.predictions._names import number_of
 from fgr_accel.predictions._options import Kind
-
-_NEGATIVE_AND_POSITIVE = (("-1", "1"), ("no", "yes"), ("neg", "pos"), ("negative", "positive"), ("label_0", "label_1"))
 
 
 @dataclass
@@ -70,10 +68,9 @@ class OneScore:
             if scored is not None and len(values) >= 20 and 0 < predicted.mean() < 1:
                 self.kind = "probs"
                 return self._two_columns(values, _class_pair(fields), scored)
-            warnings.warn(
-                f"Only two classes occur, yet {self.score.name} is below 0.5 in {(values < 0.5).sum():,} rows. If it "
-                "is the probability of class 1, give --scores probs.",
-                stacklevel=2,
+            raise ValueError(
+                f"Only two classes occur, yet {self.score.name} is below 0.5 in {(values < 0.5).sum():,} rows. Give "
+                "--scores probs if it is the probability of class 1, or --scores confidence if there are more classes."
             )
         return fields, self._as_confidence()
 
@@ -99,57 +96,51 @@ class OneScore:
             raise ValueError(f"One column of scores is for two classes, but {len(pair)} class names were given.")
         if self.member is not None and number_of(self.member) != 0:
             return self._two_columns(values, pair, self._position_of(self.member, pair))
-        labels = indices_among(self.labels, pair)
         if self.member is not None and self.classes is None:
-            self._doubt_column_zero(values, labels)
-        elif self.kind == "probs" and not self.stated and len(values) >= 20 and values.min() >= 0.5:
-            warnings.warn(
-                f"{self.score.name} is never below 0.5, yet it is taken for the probability of class {pair[1]}. If it "
-                "is that of the predicted class, give --prediction-column.",
-                stacklevel=2,
+            raise ValueError(
+                f"The lone column {self.score.name} may be a network's only output, or the score of class 0. Give "
+                "--classes 0 1 if it scores class 1, or --classes 1 0 if it scores class 0."
+            )
+        if self.kind == "probs" and not self.stated and len(values) >= 20 and values.min() >= 0.5:
+            raise ValueError(
+                f"{self.score.name} is never below 0.5. Give --prediction-column if it is the probability of the "
+                f"predicted class, or --scores probs if it is that of class {pair[1]}."
             )
         return self._two_columns(values, pair, 1)
 
     def _two_classes(self) -> list[str]:
         """The negative and the positive class, from the labels."""
         found = {fold_case(str(value)): str(value) for value in distinct(self.labels)}
-        if found.keys() <= {"0", "1"}:
-            return ["0", "1"]
         if len(found) > 2:
             raise ValueError(
                 f"{self.labels.name} has {len(found):,} classes, but there is one score a row, which is out of range "
                 "for two classes. Add the predicted class (--prediction-column). If the labels are the model's own "
                 "answers, as timm writes them, give the true ones with --true-labels."
             )
-        for pair in _NEGATIVE_AND_POSITIVE:
+        for pair in NEGATIVE_AND_POSITIVE:
             if found.keys() <= set(pair):
                 return [found.get(name, name) for name in pair]
-        if self.member is not None and len(found) == 2 and fold_case(self.member) in found:
-            return [found[name] for name in sorted(found, key=lambda name: name == fold_case(self.member or ""))]
+        if self.member is not None and len(found) == 2 and None not in find_classes([self.member], list(found)):
+            return sorted(found.values(), key=lambda name: None not in find_classes([self.member or ""], [name]))
         raise ValueError(
             f"It does not say which of {list(found.values())} is scored by {self.score.name}. Give --classes with both "
             "names, the scored one last."
         )
 
     def _position_of(self, member: str, pair: list[str]) -> int:
-        folded = [fold_case(name) for name in pair]
-        if fold_case(member) in folded:
-            return folded.index(fold_case(member))
-        if number_of(member) != 1 and fold_case(member) not in ("true", "pos", "positive", "yes") and not self.classes:
-            warnings.warn(
-                f"{self.score.name} is taken for the score of class {pair[1]}. Give --classes, with the names in the "
-                "labels' order, to confirm or change that.",
-                stacklevel=2,
+        (position,) = find_classes([member], pair)
+        if position is not None:
+            return position
+        for words in (*NEGATIVE_AND_POSITIVE, ("false", "true")):
+            if fold_case(member) in words and not self.classes:
+                return words.index(fold_case(member))
+        is_the_label = fold_case(member) == re.sub(r"^(is|has|label)[\W_]", "", fold_case(self.labels.name))
+        if not (self.classes or number_of(member) == 1 or is_the_label):
+            raise ValueError(
+                f"Nothing says whether {self.score.name} is the score of the label {pair[0]} or {pair[1]}. Give "
+                f"--classes with the two names in that order, such as --classes other {member}."
             )
         return 1
-
-    def _doubt_column_zero(self, values: Array, labels: Array) -> None:
-        """A lone prob_0 may be a network's only output, which scores class 1, or the score of class 0."""
-        cure = "Give --classes 0 1 if it scores class 1, or --classes 1 0 if it scores class 0."
-        negatives, positives = values[labels == 0], values[labels == 1]
-        if min(len(negatives), len(positives)) >= 5 and negatives.mean() > positives.mean():
-            raise ValueError(f"The lone column {self.score.name} is higher for class 0 than for class 1. {cure}")
-        warnings.warn(f"The lone column {self.score.name} is read as the score of class 1, not 0. {cure}", stacklevel=2)
 
     def _two_columns(self, values: Array, pair: list[str], scored: int) -> tuple[dict[str, Any], str]:
         if scored == 0:

@@ -13,7 +13,9 @@ from torch import Tensor
 from fgr_accel._core.arrays import IGNORE, Array, Scores, Values, as_tensor, class_indices, fractions
 from fgr_accel._core.files import StrPath, write_tensors
 from fgr_accel._core.tasks import Task, check_task, label_matrix, label_scores, require_two_classes
+from fgr_accel.predictions._names import column_order
 from fgr_accel.predictions._options import FileOptions, Kind
+from fgr_accel.predictions._writing import write_csv
 
 
 class Predictions:
@@ -36,6 +38,7 @@ class Predictions:
         classes: the class names, in order.
         task: "binary" adds the metrics of the risk of class 1. With "multilabel", each column is a sigmoid of its
             own, and `labels` is [N, K] of 0, 1 or −100.
+        row_names: a file name or an id for each sample. Comparisons of two models pair their samples by it.
 
     Examples:
         >>> from fgr_accel.predictions import Predictions
@@ -55,6 +58,7 @@ class Predictions:
         domains: Values | None = None,
         classes: Sequence[str] | None = None,
         task: Task = "multiclass",
+        row_names: Sequence[str] | None = None,
     ) -> None:
         self.task = check_task(task)
         forms = sum(form is not None for form in (logits, probs, confidences))
@@ -65,7 +69,6 @@ class Predictions:
         self.confidences: Tensor | None = None
         self.predictions: Tensor | None = None
         self.reading: str | None = None
-        self.row_names: list[str] | None = None
         self.classes = None if classes is None else [str(name) for name in classes]
         count = None if self.classes is None else len(self.classes)
         if confidences is not None and predictions is not None:
@@ -87,6 +90,9 @@ class Predictions:
             labels = np.full(rows, IGNORE) if labels is None else labels
             self.labels = torch.tensor(class_indices(labels, "labels", rows, count))
         self.domains = None if domains is None else domain_array(domains, rows)
+        self.row_names = None if row_names is None else list(map(str, row_names))
+        if self.row_names is not None and len(self.row_names) != rows:
+            raise ValueError(f"Unequal lengths: {rows} samples but {len(self.row_names)} row_names. Give one for each.")
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -111,16 +117,23 @@ class Predictions:
         index = np.atleast_1d(np.arange(len(self))[rows if isinstance(rows, slice) else np.asarray(rows)])
         fields = {name: tensor[torch.from_numpy(index.copy())] for name, tensor in self._tensors().items()}
         domains = None if self.domains is None else self.domains[index]
-        return Predictions(**fields, domains=domains, classes=self.classes, task=self.task)
+        names = None if self.row_names is None else [self.row_names[row] for row in index]
+        return Predictions(**fields, domains=domains, classes=self.classes, task=self.task, row_names=names)
 
     def save(self, path: StrPath) -> None:
-        """Write a safetensors file, atomically.
+        """Write a safetensors or CSV file, atomically.
 
         Args:
-            path: the file, which must end in .safetensors. An existing one is replaced.
+            path: the file, which must end in .safetensors or .csv. An existing one is replaced, except a CSV file with
+                columns that would be lost. Only CSV keeps the `row_names`; its scores have nine digits.
         """
+        if str(path).lower().endswith(".csv"):
+            write_csv(path, [(self, {})], labelled=bool(self.labelled.any()), logits=True)
+            return
         if not str(path).lower().endswith(".safetensors"):
-            raise ValueError(f"Predictions are written as safetensors. End the name {path} in .safetensors.")
+            raise ValueError(
+                f"Predictions are written as safetensors or CSV. End the name {path} in .safetensors or .csv."
+            )
         tensors, metadata = self._tensors(), {}
         if self.domains is not None:
             names, codes = np.unique(self.domains, return_inverse=True)
@@ -155,9 +168,9 @@ class Predictions:
 
         How names are read:
 
-        - `prob_cat`, `cat_prob`, `P(cat)`, `.pred_cat` or just `cat` are matched to named labels by name, and to
-          numbered labels by position, with a warning. `prob_1` to `prob_K` are the classes 1 to K, or 0 to K − 1 if a
-          label is 0.
+        - `prob_cat`, `cat_prob`, `P(cat)`, `.pred_cat` or just `cat` are matched to named labels by name. Numbered
+          labels need `classes`, unless the file shows which number is which class. `prob_1` to `prob_K` are the
+          classes 1 to K, or 0 to K − 1 if a label is 0. An empty label marks a sample without one.
         - `0`, `p0`, `score_0`, `V1`, or a matrix `y_pred` or `predictions` are probabilities if every row lies in [0,
           1] and sums to 1. `predictions` beside `label_ids` are a Trainer's logits.
         - Rows that sum to 100, or that miss 1 by what rounding to two or three decimals explains, are scaled to 1. Of
@@ -167,14 +180,14 @@ class Predictions:
         - One probability beside a prediction is the confidence in it, or the probability of one of two classes,
           whichever fits. `label` or `index` with `prob` or `score`, as timm's inference.py and transformers' pipelines
           write them, is the prediction with its confidence.
-        - `true_labels` may be a .npy, a table, or a .txt with one label a line. Rows are matched by `filename` or `id`
-          if both files have it, and otherwise by order.
+        - `true_labels` may be a .npy, a table, or a .txt with one label a line. Rows are matched by the ids or
+          file names that both files hold, under any heading. They are taken in order only if no ids disagree.
 
         A CSV file has commas, semicolons, tabs, bars or spaces. It may have a BOM, up to 49 lines above the header,
         empty rows, decimal commas and percent signs, and a cell may hold a row's scores as a list. Its encoding is
         never guessed. A message that says "row" counts data rows from 0, except in a workbook. The limits are 2 GiB of
-        CSV and 1 GiB of JSON or .xlsx once decompressed, and 2 billion values in one array. The keyword arguments do
-        not apply to a file that this library wrote.
+        text and 1 GiB of .xlsx once decompressed, and 2 billion values in Parquet or .npz. The keyword arguments do
+        not apply to a safetensors file that this library wrote.
 
         Args:
             path: a CSV, TSV, JSON, JSON lines, .xlsx, Parquet, .npz, .npy or safetensors file. Text may be compressed.
@@ -187,12 +200,12 @@ class Predictions:
             true_labels: a file that holds the labels, if `path` does not.
             encoding: the encoding of a text file.
             sheet: the sheet of an Excel workbook.
-            require_labels: False also reads a file without labels, if it has a score for every class. The attribute
-                `row_names` then has the file's column of file names or ids, or None.
+            require_labels: False also reads a file without labels, if it has a score for every class.
             task: "binary" or "multilabel". By default that of a file which `save` wrote, and else "multiclass".
 
         Returns:
-            The predictions. Their `reading` is a sentence that says which columns were taken for what.
+            The predictions. Their `reading` is a sentence that says which columns were taken for what, and their
+            `row_names` are the file's column of file names or ids, or None.
 
         Examples:
             >>> import pathlib, tempfile
@@ -222,13 +235,40 @@ class Predictions:
         )
         with reading_file(Path(path)):
             fields, reading = read_fields(Path(path), options)
-            row_names = fields.pop("row_names", None)
             predictions = cls(**(fields | {"task": task} if task is not None else fields))
-        predictions.reading, predictions.row_names = reading, row_names
+        predictions.reading = reading
         return predictions
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+
+def in_class_order(predictions: Predictions, classes: Sequence[str] | None) -> Predictions:
+    """The predictions with their columns in the order of `classes`. They are unchanged if either side has no names."""
+    ours = predictions.classes
+    if classes is None or ours is None or predictions.confidences is not None or ours == list(classes):
+        return predictions
+    if ours == [str(number + 1) for number in range(len(classes))] and not any(map(str.isdecimal, classes)):
+        return predictions  # columns that only count from 1
+    order, labels = torch.tensor(column_order(ours, classes)), predictions.labels
+    ordered = copy.copy(predictions)
+    ordered.classes = list(classes)
+    ordered.logits, ordered.probs = (
+        None if m is None else m[:, order] for m in (predictions.logits, predictions.probs)
+    )
+    ordered.labels = (
+        labels[:, order] if labels.ndim == 2 else labels.where(labels < 0, order.argsort()[labels.clamp_min(0)])
+    )
+    return ordered
+
+
+def in_sample_order(predictions: Predictions, other: Predictions) -> Predictions:
+    """The predictions in the order of the other's `row_names`, if both have the same names, each once."""
+    ours, theirs = predictions.row_names or [], other.row_names or []
+    rows = {name: row for row, name in enumerate(ours)}
+    if ours == theirs or not len(rows) == len(ours) == len(theirs) or rows.keys() != set(theirs):
+        return predictions
+    return predictions[[rows[name] for name in theirs]]
 
 
 def binary_if_two_classes(predictions: Predictions) -> Predictions:

@@ -5,7 +5,6 @@ import re
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +13,19 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fgr_accel._core.arrays import IGNORE, Array, are_probabilities
-from fgr_accel._core.classes import fold_case, match_classes
+from fgr_accel._core.classes import find_classes, fold_case
 from fgr_accel._core.files import check_stamp
+from fgr_accel.predictions import _columns, _labels
 from fgr_accel.predictions._cells import Column, stack
-from fgr_accel.predictions._columns import (
-    ROW_NAMES,
-    NoLabelsError,
-    ScoreColumns,
-    find_labels,
-    find_prediction,
-    find_scores,
-    named,
-    preferred,
-    with_role,
-)
+from fgr_accel.predictions._columns import ScoreColumns
 from fgr_accel.predictions._formats import Layout, read_columns, reading_file
-from fgr_accel.predictions._labels import (
-    class_numbers,
-    has_names,
-    indices_among,
-    match_to_columns,
-    names_from_predictions,
-    read_true_labels,
-)
-from fgr_accel.predictions._multilabel import multilabel_fields, stated_task
-from fgr_accel.predictions._names import meaning_of, names_samples
+from fgr_accel.predictions._labels import class_numbers, has_names, indices_among
+from fgr_accel.predictions._multilabel import multilabel_fields
+from fgr_accel.predictions._names import UNNAMED, given_order, meaning_of, names_samples, unquoted
 from fgr_accel.predictions._one_score import OneScore
 from fgr_accel.predictions._options import FileOptions, Kind
 
-_CLASS_LISTS = ("classes", "classes_", "class_names", "label_names")
+_BEST_ROW_NAMES = ("filename", "file_name", "file", "path", "image", "image_id", "id")
 
 
 def read_fields(path: Path, options: FileOptions) -> tuple[dict[str, Any], str]:
@@ -53,35 +36,64 @@ def read_fields(path: Path, options: FileOptions) -> tuple[dict[str, Any], str]:
         return is_domain or names_samples(name)
 
     columns = read_columns(path, Layout(options.encoding, options.sheet, options.named_columns(), holds_names))
-    options = replace(options, task=options.task or stated_task(columns))
     if (metadata := _own_metadata(path)) is not None:
         return _own_fields(columns, metadata, options)
-    if options.task == "multilabel":
-        fields, parts = multilabel_fields(columns, options)
-        if not options.require_labels:
-            fields["row_names"] = _row_names(columns, len(fields.get("logits", fields.get("probs", ()))))
-        return _with_domains(fields, parts, _domain_column(columns, options))
-    if options.true_labels is None:
-        try:
-            labels = find_labels(columns, options)
-        except NoLabelsError:
-            if options.require_labels:
-                raise
-            return _unlabelled_fields(columns, options)
-    else:
+    _columns.complete_families(columns)
+    truth, source = columns, ""
+    if options.true_labels is not None:
         with reading_file(Path(options.true_labels)):
-            labels = read_true_labels(Path(options.true_labels), columns, options)
-    domains = _domain_column(columns, options)
-    columns = [column for column in columns if column is not labels and column is not domains]
-    scores = find_scores(columns, labels, options)
-    if len(scores.columns[0].values) != len(labels.values):
-        raise ValueError(
-            f"Unequal lengths: {len(scores.columns[0].values)} rows of scores but {len(labels.values)} labels."
-        )
-    taken = set(scores.columns)
-    prediction = find_prediction([column for column in columns if column not in taken], labels, options)
+            truth, source = _labels.read_true_labels(Path(options.true_labels), columns, options)
+    if options.domain_column is None:
+        domains = _columns.preferred(_columns.with_role(columns, "domain"), "--domain-column")
+    else:
+        domains = _columns.named(columns, options.domain_column)
+    task = options.task or _stated_task(columns)
+    read = multilabel_fields if task == "multilabel" else _single_label_fields
+    fields, scores, labels = read([column for column in columns if column is not domains], truth, options)
+    parts = [scores, "no labels"]
+    if labels is not None:
+        parts[1] = f"{labels}{source} as the true {'labels' if task == 'multilabel' else 'class'}"
+        if unlabelled := int((fields["labels"] == IGNORE).reshape(len(fields["labels"]), -1).all(1).sum()):
+            parts[1] += f" ({unlabelled:,} without one are left out)"
+    if domains is not None:
+        text = [re.sub(r"^'(?=[-=+@])", "", name) for name in domains.text]  # which keeps it from being a formula
+        fields["domains"] = domains.values if domains.values.dtype.kind in "iu" else text
+        parts.append(f"{domains.name} as the domain")
+    classes = fields["classes"] and [*map(unquoted, fields["classes"])]
+    rows = len(next(fields[kind] for kind in ("logits", "probs", "confidences") if kind in fields))
+    return fields | {"task": task, "classes": classes, "row_names": _row_names(columns, rows)}, _sentence(
+        parts, classes
+    )
+
+
+def _stated_task(columns: list[Column]) -> str:
+    """A file says that it is binary or multi-label in a column `task`, as `write_csv` writes it."""
+    stated = [set(map(str, np.ravel(column.stored))) for column in columns if fold_case(column.name) == "task"]
+    return next((task for task in ("binary", "multilabel") if {task} in stated), "multiclass")
+
+
+def _single_label_fields(
+    columns: list[Column], truth: list[Column], options: FileOptions
+) -> tuple[dict[str, Any], str, str | None]:
+    """The keyword arguments of `Predictions`, how the scores were read, and the name of the labels' column."""
+    found = _columns.find_labels(truth, options)
+    columns = [column for column in columns if column is not found]
+    labels = Column("no labels", lambda: np.full(1, IGNORE)) if found is None else _columns.without_gaps(found, truth)
+    scores = _columns.find_scores(columns, labels, options)
+    rows, taken = len(scores.columns[0].values), set(scores.columns)
+    if found is None:
+        if not scores.is_matrix:
+            raise ValueError(f"It has no labels, and only one score a row in {scores.title}. Give one for every class.")
+        labels = Column("no labels", lambda: np.full(rows, IGNORE))
+    elif rows != len(labels.values):
+        raise ValueError(f"Unequal lengths: {rows} rows of scores but {len(labels.values)} labels.")
+    prediction = _columns.find_prediction([column for column in columns if column not in taken], labels, options)
     kind, reason = _kind_of(scores, labels, prediction, options)
     classes = _class_list(columns, labels, options)
+    if classes is None and scores.members and class_numbers(scores.members) is None and not has_names(labels):
+        spelled = _columns.labels_by_name(labels, truth)
+        if None not in find_classes(_labels.distinct(spelled) if has_names(spelled) else [], scores.members):
+            labels = spelled
 
     if prediction is not None and _is_ranked(scores, prediction):
         if kind == "logits":
@@ -102,38 +114,7 @@ def read_fields(path: Path, options: FileOptions) -> tuple[dict[str, Any], str]:
             prediction=None if prediction is None else prediction.first_entries(),
             classes=classes,
         ).read()
-
-    parts = [f"{scores.title} as {taken_for}{reason}", f"{labels.name} as the true class"]
-    if not options.require_labels:
-        fields["row_names"] = _row_names(columns, len(labels.values))
-    return _with_domains(fields, parts, domains)
-
-
-def _domain_column(columns: list[Column], options: FileOptions) -> Column | None:
-    if options.domain_column is None:
-        return preferred(with_role(columns, "domain"), "--domain-column")
-    return named(columns, options.domain_column)
-
-
-def _with_domains(fields: dict[str, Any], parts: list[str], domains: Column | None) -> tuple[dict[str, Any], str]:
-    if domains is not None:
-        fields["domains"] = domains.values if domains.values.dtype.kind in "iu" else domains.text
-        parts.append(f"{domains.name} as the domain")
-    return fields, _sentence(parts, fields["classes"])
-
-
-def _unlabelled_fields(columns: list[Column], options: FileOptions) -> tuple[dict[str, Any], str]:
-    """The same for a file without labels. Its classes are those that its columns name, or that the user gave."""
-    no_labels = Column("no labels", lambda: np.full(1, IGNORE))
-    scores = find_scores(columns, no_labels, options)
-    kind, reason = _kind_of(scores, no_labels, None, options)
-    if kind == "confidence" or not scores.is_matrix:
-        raise ValueError(f"It has no labels, and only one score a row in {scores.title}. Give one for every class.")
-    matrix = stack(scores.columns)
-    names = None if scores.members is None or class_numbers(scores.members) else scores.members
-    classes = names or _class_list(columns, no_labels, options)
-    fields = {kind: matrix, "classes": classes, "row_names": _row_names(columns, len(matrix))}
-    return fields, _sentence([f"{scores.title} as {_rescale(fields)}{reason}", "no labels"], classes)
+    return fields, f"{scores.title} as {taken_for}{reason}", None if found is None else labels.name
 
 
 def _rescale(fields: dict[str, Any]) -> str:
@@ -156,14 +137,13 @@ def _rescale(fields: dict[str, Any]) -> str:
 
 
 def _row_names(columns: list[Column], rows: int) -> list[str] | None:
-    by_name = {fold_case(column.name): column for column in columns}
-    column = next((by_name[name] for name in ROW_NAMES if name in by_name), None)
-    column = column or next(
-        (other for name, other in by_name.items() if re.search(r"[\W_]id$", name) and other.meaning.role is None), None
-    )
-    if column is not None:
+    """The column of file names or ids. An index without a heading serves only if it is text."""
+    ranks = {name: rank for rank, name in enumerate(_BEST_ROW_NAMES)}
+    candidates = [column for column in columns if names_samples(column.name)]
+    for column in sorted(candidates, key=lambda column: ranks.get(fold_case(column.name), len(ranks))):
         with suppress(ValueError):  # they are not needed, so a column that cannot be read is no fault
-            return column.text.tolist() if column.values.shape == (rows,) else None
+            if column.values.shape == (rows,) and not (column.name == UNNAMED and column.is_numeric):
+                return column.text.tolist()
     return None
 
 
@@ -232,7 +212,7 @@ def _class_list(columns: list[Column], labels: Column, options: FileOptions) -> 
     if options.classes is not None:
         return [str(name) for name in options.classes]
     for column in columns:
-        if fold_case(column.name) in _CLASS_LISTS:
+        if fold_case(column.name) in _labels.CLASS_LISTS:
             try:
                 names = column.text.tolist()
             except ValueError as error:
@@ -263,17 +243,26 @@ def _matrix_fields(
         prediction.meaning.role != "prediction" or prediction.values.shape != matrix.shape[:1]
     ):
         prediction = None
-    if classes is None and prediction is not None and has_names(labels) and not columns_have_names:
-        classes = names_from_predictions(prediction, matrix.argmax(1), count)
-    if classes is None:
-        indices, classes = match_to_columns(labels, members, count)
-    else:
+    # The predicted classes can show which column is which class.
+    implied = None
+    if prediction is not None and not prediction.has_fractions and has_names(labels) != prediction.is_numeric:
+        implied = _labels.classes_from_predictions(prediction, matrix.argmax(1), count)
+    if classes is not None:
         if len(classes) != count:
             raise ValueError(f"There are {len(classes)} class names for {count} columns of scores.")
-        if columns_have_names and {*map(fold_case, classes)} & {*map(fold_case, members or ())}:
-            matrix = matrix[:, match_classes(classes, members, count).outputs]
+        if columns_have_names and (order := given_order(members or [], classes)) is not None:
+            matrix = matrix[:, order]
         indices = indices_among(labels, classes)
-    if prediction is not None:
+    elif (
+        implied is not None
+        and has_names(labels) != columns_have_names
+        and {*map(str, _labels.distinct(labels))} <= {*implied}
+    ):
+        indices, classes = indices_among(labels, implied), members if columns_have_names else implied
+        prediction = None
+    else:
+        indices, classes = _labels.match_to_columns(labels, members, count)
+    if prediction is not None and has_names(labels) != prediction.is_numeric:
         _compare_predictions(prediction, matrix, classes)
     stored = scores.columns[0].stored
     if isinstance(stored, Tensor) and stored.shape == matrix.shape:
@@ -282,7 +271,7 @@ def _matrix_fields(
 
 
 def _compare_predictions(prediction: Column, matrix: Array, classes: list[str] | None) -> None:
-    """Warn if the file's own predictions are often not the class with the highest score."""
+    """Refuse a file whose own predictions show another order of the classes, and warn if they follow another rule."""
     try:
         stated = prediction.classes if classes is None else indices_among(prediction, classes)
     except ValueError:  # the column is not needed
@@ -292,8 +281,14 @@ def _compare_predictions(prediction: Column, matrix: Array, classes: list[str] |
     own = matrix[np.arange(len(matrix)), stated.clip(0, matrix.shape[1] - 1)]
     share = float(((own < matrix.max(1)) & (stated != IGNORE)).mean())
     if share > 0.01:
+        pairs = np.unique([matrix.argmax(1), stated], axis=1)
+        if len(matrix) >= 10 and len(set(pairs[0])) == len(set(pairs[1])) == pairs.shape[1] > 1:
+            raise ValueError(
+                f"{prediction.name} follows the highest score, but numbers or names the classes in another order. Give "
+                "--classes with the class of each column of scores."
+            )
         warnings.warn(
             f"In {share:.1%} of the rows, {prediction.name} is not the class with the highest score. The metrics use "
-            "the highest score. Check the order of the classes.",
+            "the highest score.",
             stacklevel=2,
         )

@@ -1,51 +1,62 @@
 """One self-contained HTML page that compares predictions."""
 
-import base64
 import io
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 
 from fgr_accel._core.files import StrPath, write_text
 from fgr_accel.metrics._registry import METRICS
 from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
-from fgr_accel.predictions._predictions import binary_if_two_classes
-from fgr_accel.report import _plots, _risk_summary, _summary
-from fgr_accel.report._findings import findings, main_error
+from fgr_accel.predictions._predictions import binary_if_two_classes, in_sample_order
+from fgr_accel.report import _plots, _summary
+from fgr_accel.report._findings import excess_error, findings
+from fgr_accel.report._markdown import printable
+from fgr_accel.report._pictures import Picture, data_url, thumbnail
 
 _MOST_MODELS = 10  # as many as have a colour of their own
-_MOST_DOMAINS_IN_FULL, _MOST_LABEL_CURVES = 4, 6
+_MOST_DOMAINS_IN_FULL, _MOST_LABEL_CURVES, _MOST_MISTAKES = 4, 6, 12
 _MAIN_METRICS = ("accuracy", "ece", "overconfidence")
 _MAIN_RISK_METRICS = ("prevalence", "mean_risk", "calibration_intercept", "calibration_slope", "risk_brier", "auroc")
 
 
-def write_report(models: Mapping[str, Predictions], path: StrPath, *, bins: int = 15) -> None:
+def write_report(
+    models: Mapping[str, Predictions], path: StrPath, *, bins: int = 15, images: Callable[[int], Picture] | None = None
+) -> str:
     """Write a page that compares up to 10 named sets of predictions. It loads nothing and runs no script.
 
-    Those that have the same rows as the first are also compared with it pairwise. Domains are never pooled.
+    Those that have the same samples as the first are also compared with it pairwise. Domains are never pooled.
 
     Args:
         models: each model's predictions, under the name to show. The first is the baseline.
         path: the HTML file to write. An existing one is replaced atomically.
-        bins: the number of equal-width bins. A diagram has at most 15, and fewer for few rows.
+        bins: the number of equal-width bins. A diagram has at most 15, and fewer for few samples.
+        images: gives the image of a sample, as a PIL image or a path, from its index in the first predictions. The
+            page then shows the most confident mistakes, so it holds small copies of up to 12 images for each model.
+
+    Returns:
+        The sentences that open the page, as text to print.
     """
     if not 1 <= len(models) <= _MOST_MODELS:
         raise ValueError(f"A report compares 1 to {_MOST_MODELS} sets of predictions, got {len(models)}.")
     entries: list[dict[str, Any]] = []
-    for index, (name, predictions) in enumerate(models.items()):
-        predictions = binary_if_two_classes(predictions)
-        table = Table.of(predictions, bins)
-        table.warn_if_near_chance()
+    first = next(iter(models.values()))
+    for index, (name, given) in enumerate(models.items()):
+        predictions = binary_if_two_classes(in_sample_order(given, first))
+        table = _summary.checked_table(predictions, bins)
         summary = _summary.summarise(predictions, table)
         entry = {"name": name, "color": matplotlib.colors.to_hex(f"C{index}"), "summary": summary, "table": table}
         entries.append(entry | {"predictions": predictions, "findings": findings(table, summary)})
+        if images is not None and predictions.labelled.equal(first.labelled) and table.paired_with(entries[0]["table"]):
+            entries[-1]["mistakes"] = _mistakes(predictions, table, images)
 
     pooled = [entry for entry in entries if "domains" not in entry["summary"]]
     sections = [_section(None, pooled)] if pooled else []
@@ -53,10 +64,27 @@ def write_report(models: Mapping[str, Predictions], path: StrPath, *, bins: int 
     template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(
         Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
     )
-    page = template.render(
-        models=entries, sections=sections, severity=_severity(entries), words=_summary, risk_words=_risk_summary
-    )
-    write_text(path, page)
+    write_text(path, template.render(models=entries, sections=sections, severity=_severity(entries), words=_summary))
+    return "\n\n".join("\n  ".join(map(printable, [f"{entry['name']}:", *entry["findings"]])) for entry in entries)
+
+
+def _mistakes(predictions: Predictions, table: Table, images: Callable[[int], Picture]) -> list[dict[str, Any]]:
+    """The samples with the most confident mistakes. Of several labels, each sample's worst is shown."""
+    samples = np.flatnonzero(predictions.labelled.numpy())
+    wrong = np.where(table.correct, 0, table.confidence).reshape(len(table), -1)
+    worst, shown = wrong.max(1), []
+    for row in np.argsort(-worst, kind="stable")[: min(_MOST_MISTAKES, np.count_nonzero(worst))]:
+        if table.task == "multilabel":
+            name = table.class_name(column := wrong[row].argmax())
+            said, truth = (f"no {name}", name) if table.label[row, column] else (name, f"no {name}")
+        else:
+            said, truth = table.class_name(table.prediction[row]), table.class_name(table.label[row])
+        sample = int(samples[row])
+        name = f"sample {sample}" if predictions.row_names is None else predictions.row_names[sample]
+        shown.append(
+            {"name": name, "said": said, "truth": truth, "confidence": worst[row], "image": thumbnail(images(sample))}
+        )
+    return shown
 
 
 def _domains_in_full(entries: list[dict[str, Any]]) -> list[str]:
@@ -64,8 +92,7 @@ def _domains_in_full(entries: list[dict[str, Any]]) -> list[str]:
     errors: dict[str, float] = {}
     for entry in entries:
         for domain, metrics in entry["summary"].get("domains", {}).items():
-            error = metrics[main_error(metrics)] - metrics[f"{main_error(metrics)}_floor"]["value"]
-            errors[domain] = max(error, errors.get(domain, error))
+            errors[domain] = max(excess_error(metrics), errors.get(domain, -1.0))
     worst = sorted(errors, key=lambda domain: -errors[domain])[:_MOST_DOMAINS_IN_FULL]
     return [*worst[:-1], "clean"] if "clean" in errors and "clean" not in worst else worst
 
@@ -166,4 +193,4 @@ def _embed(figure: Figure) -> str:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         figure.savefig(file, format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return data_url(file.getvalue(), "image/svg+xml")

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,6 +15,7 @@ from fgr_accel.metrics._risk import risk_curve
 from fgr_accel.metrics._statistics import proportion_interval
 from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
+from fgr_accel.report._findings import worst_classes
 
 _FEW_ROWS = 10
 _TICKS = (0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999)
@@ -97,7 +98,7 @@ def draw_confidence(table: Table, ax: Axes, label: str | None, color: Any) -> Ax
     _require_top_class(table)
     bins, shares = table.bins, table.binned.count / len(table)
     ax.bar((np.arange(bins) + 0.5) / bins, shares, 0.92 / bins, alpha=0.7, color=color, label=_plain(label))
-    ax.set(xlim=(0, 1.02), xlabel="Confidence", ylabel="Rows")
+    ax.set(xlim=(0, 1.02), xlabel="Confidence", ylabel="Samples")
     return _finish(ax, label, "xy")
 
 
@@ -170,30 +171,9 @@ def plot_worst_classes(predictions: Predictions, *, ax: Axes | None = None, coun
     return draw_worst_classes(Table.of(predictions), _axes(ax), color, count)
 
 
-class PredictedClass(NamedTuple):
-    """The rows for which one class is predicted, and the gap between their two means in standard errors."""
-
-    name: str
-    rows: int
-    confidence: float
-    accuracy: float
-    standard_errors: float
-
-
-def worst_classes(table: Table, count: int) -> list[PredictedClass]:
-    _require_top_class(table)
-    classes, index, rows = np.unique(table.prediction, return_inverse=True, return_counts=True)
-    confidence, hits = np.bincount(index, table.confidence), np.bincount(index, table.correct)
-    gaps = np.abs(confidence - hits) / np.sqrt(np.bincount(index, table.confidence * (1 - table.confidence)) + 1)
-    names = [f"class {k}" if table.classes is None else table.classes[k] for k in classes]
-    return [
-        PredictedClass(names[at], rows[at], confidence[at] / rows[at], hits[at] / rows[at], gaps[at])
-        for at in np.argsort(-gaps, kind="stable")[:count]
-    ]
-
-
 def draw_worst_classes(table: Table, ax: Axes, color: Any, count: int = 10) -> Axes:
     """`plot_worst_classes`, for a table that is already built."""
+    _require_top_class(table)
     worst = worst_classes(table, count)
     ticks = [_plain(f"{entry.name[:24]} ({entry.rows:,})") or "" for entry in worst]
     places, accuracy, mean = np.arange(len(worst)), [c.accuracy for c in worst], [c.confidence for c in worst]
@@ -201,7 +181,7 @@ def draw_worst_classes(table: Table, ax: Axes, color: Any, count: int = 10) -> A
     ax.plot(accuracy, places, "o", color="0.15", label="Accuracy")
     ax.plot(mean, places, "D", markersize=5, color=color, label="Confidence")
     ax.set_yticks(places, ticks)
-    ax.set(ylim=(len(worst) - 0.5, -0.5), ylabel="Predicted class (rows)")
+    ax.set(ylim=(len(worst) - 0.5, -0.5), ylabel="Predicted class (samples)")
     ax.legend(frameon=False, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.08))
     return _finish(ax, None, "x")
 
@@ -214,7 +194,7 @@ def draw_precision(table: Table, ax: Axes, label: str | None, color: Any) -> Axe
     kept = kept[np.unique(np.linspace(0, len(kept) - 1, 300).round().astype(int))]
     precision = table.correct[order].cumsum()[kept - 1] / kept
     ax.plot(kept / len(table), precision, color=color, marker="o" if len(kept) < 20 else None, label=_plain(label))
-    ax.set(xlim=(0, 1.02), xlabel="Rows accepted (coverage)", ylabel="Right among those (precision)")
+    ax.set(xlim=(0, 1.02), xlabel="Samples accepted (coverage)", ylabel="Right among those (precision)")
     return _finish(ax, label, "xy", "lower left")
 
 

@@ -1,36 +1,99 @@
 """The metrics that `fgr-accel measure` prints and the page shows, and their wording."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
 
+from fgr_accel._core.classes import warn_if_near_chance
+from fgr_accel._core.files import stamp
 from fgr_accel.metrics._intervals import require_pairing, table_difference, table_floor, table_interval
-from fgr_accel.metrics._measure import by_domain, measure_table, over_domains
+from fgr_accel.metrics._measure import by_domain, measure_table, measure_table_labels, over_domains
 from fgr_accel.metrics._registry import METRICS, metrics_shown_in
+from fgr_accel.metrics._risk import risk_curve
+from fgr_accel.metrics._statistics import proportion_interval
 from fgr_accel.metrics._table import Table
 from fgr_accel.metrics._tpcr import count_changes
 from fgr_accel.predictions import Predictions
-from fgr_accel.report._risk_summary import risk_details
+from fgr_accel.predictions._predictions import binary_if_two_classes, in_sample_order
+from fgr_accel.report._findings import findings, judge
+from fgr_accel.report._markdown import markdown_table, printable
 
 TextTable = tuple[list[str], list[list[str]]]  # the header and the rows
 
+_ERRORS = ("risk_ece", "ece")
+_LABEL_COLUMNS = ("prevalence", "mean_risk", "calibration_slope", "risk_ece", "high_risk_ece", "risk_brier", "auroc")
+
+
+def measure_text(
+    predictions: Predictions,
+    baseline: Predictions | None = None,
+    *,
+    bins: int = 15,
+    names: Sequence[str] = ("This", "the baseline"),
+) -> str:
+    """What `fgr-accel measure` prints. `names` are those of the predictions and of the baseline."""
+    table, summary = _measured(predictions, baseline, bins)
+    parts = ["\n".join(map(printable, findings(table, summary)))]
+    if table.task != "multiclass":
+        parts += [markdown_table(*risk_table(summary)), markdown_table(*_metric_table(summary, of_risks=True))]
+    if table.task == "binary":
+        parts.append("The rest is about the top class alone, whose errors can be small while the risk is far off.")
+    if table.task != "multilabel":
+        floor = "On this many samples, a calibrated model would show an ECE of {value:.2%}, and rarely over {high:.2%}."
+        parts += [markdown_table(*_metric_table(summary, of_risks=False)), floor.format(**summary["ece_floor"])]
+    if summary.get("nll") == math.inf:
+        parts.append("The NLL is infinite because some true class has a probability of 0, perhaps from rounding.")
+    if "domains" in summary:
+        parts.append(markdown_table(*domain_table(summary)))
+    if "against" in summary:
+        parts += [printable(f"{names[0]} minus {names[1]}:"), markdown_table(*difference_table(summary["against"]))]
+        parts.append(describe_changes(summary["against"]))
+    return "\n\n".join(parts)
+
+
+def measure_json(predictions: Predictions, baseline: Predictions | None = None, *, bins: int = 15) -> str:
+    """What `fgr-accel measure --json` prints. JSON has no NaN or infinity, so they become null."""
+    content = json.dumps(_measured(predictions, baseline, bins)[1] | stamp("metrics"))
+    return json.dumps(json.loads(content, parse_constant=lambda _: None), indent=1)
+
+
+def _measured(predictions: Predictions, baseline: Predictions | None, bins: int) -> tuple[Table, dict[str, Any]]:
+    table, against = checked_table(predictions, bins), {}
+    if baseline is not None:
+        comparison = compare(table, checked_table(in_sample_order(baseline, predictions), bins))
+        against["against"] = comparison | {"reading": baseline.reading}
+    return table, summarise(predictions, table) | {"reading": predictions.reading} | against
+
+
+def checked_table(predictions: Predictions, bins: int) -> Table:
+    """The table that a report is about. It warns if the classes are probably mismatched."""
+    table = Table.of(binary_if_two_classes(predictions), bins)
+    if table.task != "multilabel":
+        warn_if_near_chance(table.prediction, table.label, table.classes)
+    return table
+
 
 def summarise(predictions: Predictions, table: Table) -> dict[str, Any]:
-    """`measure`, with 95% `intervals`, the `ece_floor` and, where there are domains, `measure_domains`.
+    """`measure`, with 95% `intervals`, the `ece_floor`, the `finding` and, where there are domains, `measure_domains`.
 
-    `table` is `Table.of(predictions, bins)`, which the caller keeps for comparisons and plots.
+    `table` is the `checked_table` of the predictions, which the caller keeps for comparisons and plots.
     """
     summary = summarise_table(table)
     if predictions.domains is not None:
-        parts, errors = by_domain(predictions), [name for name in ("risk_ece", "ece") if name in summary]
+        parts, errors = by_domain(binary_if_two_classes(predictions)), [name for name in _ERRORS if name in summary]
         summary |= over_domains({name: _with_intervals(Table.of(part, table.bins), errors) for name, part in parts})
     return summary
 
 
 def summarise_table(table: Table) -> dict[str, Any]:
-    """`summarise`, for all the rows together."""
+    """`summarise`, for all the samples together."""
     summary = _with_intervals(table, _compared(table)) | {"bins": table.bins}
-    return summary if table.task == "multiclass" else summary | risk_details(table)
+    if table.task == "multilabel":
+        summary["labels"] = measure_table_labels(table)
+    elif table.task == "binary":
+        summary |= {"positive_class": table.label_names[0], "risk_curve": _curve(table)}
+    return summary
 
 
 def _compared(*tables: Table) -> list[str]:
@@ -41,8 +104,24 @@ def _with_intervals(table: Table, names: Sequence[str]) -> dict[str, Any]:
     return {
         **measure_table(table),
         "intervals": {name: list(table_interval(table, name)[1:]) for name in names},
-        **{f"{name}_floor": table_floor(table, name)._asdict() for name in ("risk_ece", "ece") if name in names},
+        **{f"{name}_floor": table_floor(table, name)._asdict() for name in _ERRORS if name in names},
+        **dict(zip(("finding", "doubted"), judge(table), strict=True)),
     }
+
+
+def _curve(table: Table) -> list[dict[str, Any]]:
+    label = table.risks.label(0)
+    edges, (count, score, hits) = risk_curve(label.risk, label.present)
+    keys = ("rows", "from", "to", "mean_risk", "prevalence", "low", "high")
+    columns = (
+        count.tolist(),
+        [0.0, *edges],
+        [*edges, 1.0],
+        score / count,
+        hits / count,
+        *proportion_interval(hits, count),
+    )
+    return [dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
 def compare(table: Table, baseline: Table) -> dict[str, Any]:
@@ -64,23 +143,25 @@ def show_range(metric: str, ends: Sequence[float] | None, *, signed: bool = Fals
     return " to ".join(show(metric, end, signed=signed) for end in ends)
 
 
-def verdict(summary: dict[str, Any]) -> str:
-    """One sentence that says whether the ECE is more than noise."""
-    floor = summary["ece_floor"]
-    if summary["ece"] <= floor["high"]:
-        finding = "within sampling noise"
-    elif abs(summary["overconfidence"]) < summary["ece"] / 2:
-        finding = "more than noise, with over- and under-confidence mixed"
-    else:
-        finding = f"more than noise, and mostly {'over' if summary['overconfidence'] > 0 else 'under'}-confidence"
-    rows = "1 row" if summary["rows"] == 1 else f"{summary['rows']:,} rows"
-    return (
-        f"The ECE of {summary['ece']:.2%} is {finding}: on {rows}, a perfectly calibrated model would show "
-        f"{floor['value']:.2%}, and rarely more than {floor['high']:.2%}."
-    )
+def risk_table(summary: dict[str, Any]) -> TextTable:
+    """The metrics of each label or, for a binary task, the calibration curve."""
+    if "labels" in summary:
+        shown = [METRICS[name] for name in _LABEL_COLUMNS]
+        rows = [
+            [name, f"{metrics['rows']:,}", *(info.format(metrics[info.name]) for info in shown)]
+            for name, metrics in summary["labels"].items()
+        ]
+        rows.append(["Mean of labels", "", *(info.format(summary[info.name]) for info in shown)])
+        return ["Label", "Samples", *(info.title for info in shown)], rows
+    cells = ("{rows:,}", "{mean_risk:.2%}", "{prevalence:.2%}", "{low:.2%} to {high:.2%}")
+    rows = [
+        [f"{100 * part['from']:g}% to {100 * part['to']:g}%", *(cell.format(**part) for cell in cells)]
+        for part in summary["risk_curve"]
+    ]
+    return ["Risk", "Samples", "Mean risk", "Positive", "95% interval"], rows
 
 
-def metric_table(summary: dict[str, Any], *, of_risks: bool = False) -> TextTable:
+def _metric_table(summary: dict[str, Any], *, of_risks: bool) -> TextTable:
     """Every metric of the top class, or of the risk, with its interval and the direction in which it is better."""
     rows = [
         [info.title, info.format(summary[name]), show_range(name, summary["intervals"].get(name)), info.direction]
@@ -95,7 +176,7 @@ def domain_table(summary: dict[str, Any]) -> TextTable:
     of_risks = "risk_ece" in summary
     error = "risk_ece" if of_risks else "ece"
     shown = [info for info in metrics_shown_in("domains") if info.name in summary and info.of_risks == of_risks]
-    header = ["Domain", "Rows", *(info.title for info in shown), "ECE, 95% interval", "ECE if calibrated"]
+    header = ["Domain", "Samples", *(info.title for info in shown), "ECE, 95% interval", "ECE if calibrated"]
     rows = []
     for domain, metrics in summary["domains"].items():
         noise = [show_range(error, metrics["intervals"][error]), show(error, metrics[f"{error}_floor"]["value"])]

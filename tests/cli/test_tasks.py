@@ -77,7 +77,7 @@ FILES = {
     | SCORES,
     "joined names.csv": SCORES | {"labels": ["|".join(row) for row in LISTS]},
     "printed lists.csv": SCORES | {"labels": LISTS},
-    "printed arrays.csv": SCORES | {"labels": list(LABELS.float().numpy())},
+    "printed arrays.csv": {"logits": LOGITS.tolist()} | {"labels": list(LABELS.float().numpy())},
     "lists of names.parquet": SCORES | {"labels": LISTS},
     "lists of numbers.jsonl": {"logits": LOGITS.tolist(), "labels": [row.nonzero()[:, 0].tolist() for row in LABELS]},
     "matrices.npz": {"probs": LOGITS.sigmoid(), "labels": LABELS},
@@ -105,7 +105,7 @@ def test_files_of_several_labels(name, tmp_path):
 def test_several_labels_from_a_file_to_a_calibrated_file(run, tmp_path):
     pd.DataFrame(FILES["a column for each.csv"] | {"domain": ["a", "b"] * 200}).to_csv("p.csv", index=False)
     assert "--task multilabel" in run("measure p.csv", 1)
-    assert "Its risk is off by more than noise in 2 of the 2 domains." in run("measure p.csv --task multilabel")
+    assert "Its risk is off, or in doubt, in 2 of the 2 domains." in run("measure p.csv --task multilabel")
     run("calibrate p.csv --task multilabel")
     run("predict calibrator.safetensors p.csv --out q.csv")
     summary = json.loads(run("measure q.csv --against p.csv --task multilabel --json"))
@@ -141,7 +141,8 @@ def test_several_labels_from_a_checkpoint_and_images(run, tmp_path):
     )
     run("predict calibrated test --out p.csv")
     assert Predictions.load("p.csv", require_labels=False).task == "multilabel"
-    run("measure p.csv --true-labels test/metadata.csv", 1)  # the two name their rows differently
+    by_file = json.loads(run("measure p.csv --true-labels test/metadata.csv --json"))
+    assert by_file["risk_brier"] == pytest.approx(summary["risk_brier"], abs=1e-5)
     for command in ("check calibrated test", "threshold calibrated --data test"):
         assert "multi-label" in run(command, 1)
 

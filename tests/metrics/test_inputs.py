@@ -127,11 +127,6 @@ def test_bad_arguments(call, message):
         call()
 
 
-def test_probabilities_given_as_logits_draw_a_warning():
-    with pytest.warns(UserWarning, match="given as logits"):
-        m.ece(PROBS, LABELS, from_logits=True)
-
-
 @pytest.mark.parametrize("offset", [0, 200, -200])
 @pytest.mark.parametrize("norm", ["l1", "l2", "max"])
 def test_large_float32_logits_give_the_ece_of_float64(offset, norm):
@@ -146,3 +141,42 @@ def test_large_float32_logits_give_the_ece_of_float64(offset, norm):
 
 def test_extended_precision():
     assert m.ece(PROBS.numpy().astype(np.longdouble), LABELS) == m.ece(PROBS, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("make", "task"),
+    [
+        (lambda z: z.softmax(1), "multiclass"),
+        (lambda z: z.softmax(1).bfloat16(), "multiclass"),
+        (lambda z: z.softmax(1).round(decimals=2), "multiclass"),
+        (lambda z: 100 * z.softmax(1), "multiclass"),
+        (lambda z: z.softmax(1).T.reshape(1, 3, 20, 10), "multiclass"),
+        (lambda z: z[:, 0].sigmoid(), "binary"),
+        (lambda z: (z[:, 0] / 3 - 4).sigmoid(), "binary"),
+        (lambda z: z.sigmoid(), "multilabel"),
+    ],
+)
+def test_probabilities_are_refused_as_logits(make, task):
+    scores = make(3 * torch.randn(200, 3, generator=torch.Generator().manual_seed(0)))
+    labels = torch.zeros_like(scores[:, 0] if task == "multiclass" else scores).long()
+    with pytest.raises(ValueError, match="from_logits=False"):
+        m.Accumulator(from_logits=True, task=task).update(scores, labels)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda z: z.log_softmax(1),
+        lambda z: z.relu(),
+        lambda z: z + 100 / 3,
+        lambda z: torch.tensor([0.2, 0.3, 0.505]) + z / 1000,
+        lambda z: 100 * torch.eye(3)[z.argmax(1)],
+        lambda z: torch.full_like(z, 1 / 3),
+        lambda z: 0.3 + z[:, 0] / 20,
+        lambda z: z[:, 0].abs(),
+    ],
+)
+def test_unusual_logits_are_taken(make):
+    logits = make(torch.randn(200, 3, generator=torch.Generator().manual_seed(0))).double()
+    probs = logits.softmax(1) if logits.ndim == 2 else logits.sigmoid()
+    assert m.nll(logits, [0] * 200, from_logits=True) == pytest.approx(m.nll(probs, [0] * 200))

@@ -53,6 +53,15 @@ TABLES = {
     "class names alone": wide("{}", members=NAMES, id=range(60), loss=Z[:, 0], actual=NAMES[Y]),
     "class names in another case": wide("Prob {}", members=NAMES, Label=np.char.upper(NAMES[Y])),
     "names first": wide("{}_probability", members=NAMES, max_probability=P.max(1), target=NAMES[Y]),
+    "letters": wide("prob_{}", members="ABS", label=np.array([*"ABS"])[Y]),
+    "letters first": wide("{}_logit", Z, "XYZ", label=np.array([*"XYZ"])[Y]),
+    "letters alone": wide("{}", members="XYZ", label=np.array([*"XYZ"])[Y]),
+    "names that complete a word": wide(
+        "p_{}", members=("red", "roba", "blue"), label=np.array(["red", "roba", "blue"])[Y]
+    ),
+    "names like a split's": wide(
+        "{}_prob", members=("ALL", "valid", "AML"), label=np.array(["ALL", "valid", "AML"])[Y]
+    ),
     "P(class)": wide("P({})", members=NAMES, truth=NAMES[Y]),
     "named logits and a summary": wide("logit_{}", Z, NAMES, logit_max=Z.max(1), label=NAMES[Y]),
     "tidymodels": wide(".pred_{}", members=NAMES, truth=NAMES[Y], **{".pred_class": NAMES[TOP]}),
@@ -146,6 +155,11 @@ def test_the_top_class_alone(frame):
         ({"prediction": HIGH + 1, "prob": RISK, "label": Y2 + 1}, {}),
         ({"prob_benign": RISK, "label": PAIR[Y2]}, {}),
         ({"prob": RISK, "label": 2 * Y2 - 1}, {}),
+        ({"prob_A": 1 - RISK, "prob_B": RISK, "label": np.array([*"AB"])[Y2]}, {}),
+        ({"prob_A": 1 - RISK, "label": np.array([*"AB"])[Y2]}, {}),
+        ({"prob_negative": 1 - RISK, "label": Y2}, {}),
+        ({"prob_positive": RISK, "prob_negative": 1 - RISK, "label": Y2}, {}),
+        ({"prob_tumor": RISK, "is_tumor": Y2}, {"label_column": "is_tumor"}),
         ({"prob": RISK, "label": np.array(["No", "Yes"])[Y2]}, {}),
         ({"prob": RISK, "label": PAIR[Y2]}, {"classes": PAIR}),
         ({"logit_0": -MARGIN, "label": Y2}, {"classes": [1, 0]}),
@@ -209,15 +223,11 @@ def test_two_files_with_their_columns_in_different_orders_are_paired():
 @pytest.mark.parametrize(
     ("frame", "message"),
     [
-        (wide("prob_{}", members=NAMES, label=Y), "label 0 is taken for 'tulip'"),
-        ({"logit_0": MARGIN, "label": Y2}, "lone column logit_0"),
-        ({"confidence": P.max(1), "pred": NAMES[TOP], "label": ["tulips", *NAMES[Y[1:]]]}, "never predicted"),
-        ({"prob": SURE, "label": Y2}, "never below 0.5"),
-        (PLAIN.assign(prediction=(TOP + 1) % 3), "not the class with the highest score"),
-        (wide("prob_{}", label=TOP, ground_truth=Y), "'label' and 'ground_truth' differ"),
+        ({"confidence": P.max(1), "pred": NAMES[TOP], "label": ["wild nose", *NAMES[Y[1:]]]}, "never predicted"),
+        (PLAIN.assign(prediction=np.where(P[:, 0] > 0.1, 0, TOP)), "not the class with the highest score"),
     ],
 )
-def test_a_doubtful_reading_draws_a_warning(frame, message):
+def test_a_right_reading_of_an_odd_file_draws_a_warning(frame, message):
     with pytest.warns(UserWarning, match=message):
         load(frame)
 
@@ -225,6 +235,16 @@ def test_a_doubtful_reading_draws_a_warning(frame, message):
 @pytest.mark.parametrize(
     ("frame", "message"),
     [
+        (wide("prob_{}", members=NAMES, label=Y), "nothing says which number is which. Give --classes"),
+        ({"prob_A": RISK, "prob_B": 1 - RISK, "label": Y2}, "Give --classes"),
+        ({"prob_benign": RISK, "label": Y2}, "--classes other benign"),
+        ({"logit_0": MARGIN, "label": Y2}, "lone column logit_0"),
+        ({"confidence": P.max(1), "pred": NAMES[TOP], "label": ["tulips", *NAMES[Y[1:]]]}, "never predicted"),
+        ({"confidence": SURE - 0.2, "pred": HIGH, "label": Y2}, "--scores confidence"),
+        ({"prob": SURE, "label": Y2}, "never below 0.5"),
+        (PLAIN.assign(prediction=(TOP + 1) % 3), "in another order"),
+        (wide("prob_{}", label=TOP, ground_truth=Y), "'label' and 'ground_truth' differ"),
+        (wide("logit_{}", label=Y), "--scores probs"),
         (wide("{}", Z, label=Y), "--scores logits"),
         (wide("{}", Z, NAMES, label=NAMES[Y]), "--scores logits"),
         (wide("prob_{}", label=NAMES[Y]), "--classes"),
@@ -285,7 +305,7 @@ def test_a_file_that_is_something_else_gets_one_line(suffix, content, capsys):
 @pytest.mark.parametrize("command", ["measure", "report"])
 def test_accuracy_near_chance_draws_a_warning(command, capsys):
     warnings.simplefilter("always")
-    PLAIN.assign(label=(Y + 1) % 3).to_csv("p.csv")
+    PLAIN.assign(label=np.roll(Y, 2)).to_csv("p.csv")
     assert main([command, "p.csv"]) == 0
     assert "near chance" in capsys.readouterr().err
 
@@ -301,8 +321,3 @@ def test_percentages_and_coarsely_rounded_probabilities(scale, decimals, tmp_pat
     table.drop(columns="prob_6").assign(label=0).to_csv(tmp_path / "cut.csv", index=False)
     with pytest.raises(ValueError, match="not probabilities"):
         Predictions.load(tmp_path / "cut.csv")
-
-
-def test_percentages_that_are_given_as_logits_draw_a_warning():
-    with pytest.warns(UserWarning, match="sums to 100"):
-        Predictions(logits=100 * np.random.default_rng(0).dirichlet(np.ones(3), 20), labels=[0] * 20)

@@ -1,4 +1,5 @@
 import base64
+import io
 import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -7,11 +8,14 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.figure import Figure
+from PIL import Image
 
 from fgr_accel import metrics, report
 from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
+from fgr_accel.report._findings import describe_trust
 from fgr_accel.report._plots import draw_precision
+from fgr_accel.report._summary import measure_text
 from tests.helpers import synthetic
 
 LOGITS, LABELS = synthetic()
@@ -87,8 +91,10 @@ def opening(tmp_path, **models):
 def test_the_page_opens_with_three_answers(tmp_path):
     logits, labels = synthetic(3000, temperature=1)
     (accurate, trusted, worst), _ = opening(tmp_path, model=Predictions(logits=logits, labels=labels))
-    assert accurate.startswith(f"It is right on {metrics.accuracy(logits, labels, from_logits=True):.1%} of 3,000 rows")
-    assert "can be trusted" in trusted
+    assert accurate.startswith(
+        f"It is right on {metrics.accuracy(logits, labels, from_logits=True):.1%} of 3,000 samples"
+    )
+    assert "is calibrated" in trusted
     assert worst.startswith("No predicted class stands out")
 
     biased = Predictions(logits=logits + 4 * torch.eye(5)[2], labels=labels, classes=list("abcde"))
@@ -108,3 +114,59 @@ def test_precision_against_coverage():
     top = Predictions(confidences=[0.9] * 20 + [0.5] * 20, predictions=[0] * 40, labels=[0] * 30 + [1] * 10)
     ax = draw_precision(Table.of(top), Figure().subplots(), None, None)
     assert ax.lines[0].get_xydata().tolist() == [[0.5, 1], [1, 0.75]]
+
+
+@pytest.mark.parametrize("task", ["multiclass", "binary"])
+def test_no_model_is_vouched_for_if_its_interval_shows_over_confidence(task):
+    vouched = significant = 0
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        margin = 2 * random.normal(size=500)
+        labels = random.random(500) < 1 / (1 + np.exp(-margin))
+        predictions = Predictions(logits=(1 + seed % 2 * 0.3) * margin, labels=labels, task=task)
+        vouches = "is calibrated" in describe_trust(Table.of(predictions))
+        too_high = metrics.interval(predictions, "overconfidence").low > 0
+        assert not (vouches and too_high)
+        vouched, significant = vouched + (vouches and seed % 2 == 0), significant + too_high
+    assert vouched >= 15  # of the 20 that are calibrated
+    assert significant >= 5
+
+
+@pytest.mark.parametrize("task", ["multiclass", "binary", "multilabel"])
+def test_a_calibrated_guess_is_not_vouched_for(task):
+    labels = np.random.default_rng(0).random((3000, 2)) < 0.3
+    if task == "multilabel":
+        guess = Predictions(probs=np.full((3000, 2), 0.3), labels=labels, task=task)
+    else:
+        guess = Predictions(probs=[[0.7, 0.3]] * 3000, labels=labels[:, 0], task=task)
+    assert "chance" in describe_trust(Table.of(guess))
+
+
+def test_measure_does_not_vouch_for_domains_whose_errors_cancel():
+    labels = ([0] * 6 + [1] * 4) * 100 + [0] * 1000
+    swap = np.arange(2000) // 10 % 2
+    pooled = Predictions(confidences=[0.8] * 2000, predictions=swap, labels=labels ^ swap)
+    assert "is calibrated" in measure_text(pooled)
+    pooled.domains = np.repeat(["far", "near"], 1000)
+    assert "is calibrated" not in measure_text(pooled)
+
+
+def test_the_most_confident_mistakes_are_shown_as_pictures(tmp_path):
+    confidences, labels = [0.99, 0.6, 0.999, 0.9, 0.8], [-100, 1, 0, 1, 1]
+    names = {"classes": ["cat", "<dog>"], "row_names": [f"{row}.png" for row in range(5)]}
+    predictions = Predictions(confidences=confidences, predictions=[0] * 5, labels=labels, **names)
+    for row in range(4):  # the last file is missing
+        Image.new("L", (400, 200), 50 * row).save(tmp_path / f"{row}.png")
+    models = {"a": predictions, "b": predictions[::-1]}
+    headline = report.write_report(models, tmp_path / "r.html", images=lambda row: tmp_path / f"{row}.png")
+    assert headline.startswith("a:\n  It is right on 25.0% of 4 samples")
+    page = Page((tmp_path / "r.html").read_text())
+    assert (
+        re.findall(r"Said cat, ([\d.]+)%Label: <dog>(\d)", page.text)
+        == [("90.00", "3"), ("80.00", "4"), ("60.00", "1")] * 2
+    )
+    pictures = [Image.open(io.BytesIO(base64.b64decode(s.partition(",")[2]))) for s in page.sources if "jpeg" in s[:20]]
+    assert [(picture.size, picture.getpixel((0, 0))[0]) for picture in pictures] == [
+        ((128, 64), 150),
+        ((128, 64), 50),
+    ] * 2
