@@ -294,15 +294,15 @@ def _split(line: str, separator: str) -> list[str]:
 def _merit(cells: Sequence[str], layout: Layout) -> tuple[bool, int, int]:
     """How much a row looks like the header: whether it names labels, how many known names it has, and its width."""
     has_index = len(cells) > 1 and not cells[0] and all(cells[1:])
-    cells = [UNNAMED, *cells[1:]] if has_index else [cell for cell in cells if cell]
+    cells = [cell for cell in cells if cell]
     given = {name.casefold() for name in layout.headings}
     meanings = [meaning_of(cell) for cell in cells if cell[0] not in "-0123456789" and cell.lower() != "true"]
     named = sum(cell.casefold() in given for cell in cells)
     has_labels = named > 0 or any(meaning.role == "label" and meaning.member is None for meaning in meanings)
     known = named + sum(map(names_samples, cells)) + sum(meaning.role is not None for meaning in meanings)
-    if len(cells) < 2:  # a title, or a header that is split at the wrong separator
+    if len(cells) + has_index < 2:  # a title, or a header that is split at the wrong separator
         return False, int(has_labels), len(cells)
-    return has_labels, known, len(cells)
+    return has_labels, known, len(cells) + has_index
 
 
 def _find_header(lines: list[str], layout: Layout) -> tuple[int, str]:
