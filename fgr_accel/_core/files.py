@@ -19,18 +19,18 @@ StrPath = str | os.PathLike[str]
 FORMAT_VERSIONS = {
     "calibration": 1,
     "calibrator": 1,
-    "decision": 1,
+    "decision": 2,
     "features": 1,
     "image_digests": 1,
     "metrics": 1,
     "module": 1,
     "onnx": 1,
     "predictions": 1,
-    "reference": 1,
+    "reference": 2,
     "results": 1,
     "run": 2,
     "sweep": 1,
-    "verdict": 1,
+    "verdict": 2,
 }
 
 

@@ -92,7 +92,7 @@ class PriorShift(Calibrator, kind="prior_shift"):
         new = old if given is None else torch.tensor(given, dtype=torch.float64)
         if len(new) != len(old):
             raise ValueError(f"The prevalence has {len(new)} shares, but the scores have {len(old)} classes.")
-        inverse, bias = _temperature_and_bias(logits.clamp_min(-1e30), labels)
+        inverse, bias = temperature_and_bias(logits.clamp_min(-1e30), labels)
         return {"inverse_temperature": inverse, "bias": bias + (new / old).log(), "prevalence": new}
 
     def log_proba(self, logits: Tensor) -> Tensor:
@@ -119,12 +119,12 @@ def _checked_shares(prevalence: Any) -> list[float]:
     return shares.tolist() if abs(shares.sum() - 1) < 1e-9 else (shares / shares.sum()).tolist()
 
 
-def _temperature_and_bias(logits: Tensor, labels: Tensor) -> tuple[float, Tensor]:
+def temperature_and_bias(logits: Tensor, labels: Tensor, bias_pull: float = 0.01) -> tuple[float, Tensor]:
     """By NLL. Where every row is right there is no minimum, and a weak pull towards temperature scaling gives one."""
     from scipy.optimize import minimize
 
     start = fit_inverse_temperature(logits, labels)
-    pull = np.r_[0.1, np.full(logits.shape[1], 0.01)] / len(labels)
+    pull = np.r_[0.1, np.full(logits.shape[1], bias_pull)] / len(labels)
 
     def loss_and_gradient(point: Any) -> tuple[float, Any]:
         scale, bias = start * np.exp(point[0]), torch.from_numpy(point[1:])

@@ -1,6 +1,5 @@
 """The model and the images that `fgr-accel calibrate --data` works on, and the checkpoint that it writes."""
 
-import contextlib
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -23,8 +22,8 @@ from fgr_accel.hub._pairing import pair, refuse_folded
 from fgr_accel.hub._save import Contents, write_checkpoint
 from fgr_accel.predictions import Predictions
 from fgr_accel.reference._head import UnsupportedHeadError
-from fgr_accel.reference._reference import FEWEST_FOR_REFERENCE, Reference, reference_of
-from fgr_accel.reference._sample import MOST_IMAGES, Observer, Sample
+from fgr_accel.reference._reference import FEWEST_FOR_REFERENCE, Reference
+from fgr_accel.reference._sample import MOST_IMAGES
 
 
 class Job:
@@ -45,15 +44,10 @@ class Job:
         options: dict[str, Any] = {"splits": ["validation"], "labelled": self._labelled, "may_have_calibrated": True}
         self.data = HeldOutImages(arguments, arguments.data, self.checkpoint, runner, **options)
         self.rows, self.progress, self.data_name = len(self.data), self.data.progress, self.data.name
-        self._sample: Sample | None = None
-        self._observer: Observer | None = None
-        with contextlib.suppress(UnsupportedHeadError):
-            self._observer = Observer(self.model)
-        self._features_wanted = MOST_IMAGES
 
     def predict(self) -> Predictions:
         """The model's logits for all the images. Every process must call this."""
-        logits, features = zip(*self.data.map(self._logits_and_features), strict=True)
+        logits, _ = zip(*self.data.map(self._logits_and_features), strict=True)
         predictions: Any = Predictions(
             logits=torch.cat(logits),
             labels=self.data.images.labels,
@@ -61,10 +55,6 @@ class Job:
             task=self.checkpoint.task,
             classes=self.data.class_names,
         )
-        if features[0] is not None:
-            kept = torch.cat([part for part in features if part is not None])[:MOST_IMAGES]
-            rows = slice(len(kept))
-            self._sample = Sample.of(kept, predictions.logits[rows].log_softmax(1), predictions.labels[rows])
         return predictions
 
     def unlabelled_logits(self, source: str) -> Tensor:
@@ -99,14 +89,6 @@ class Job:
 
     @torch.no_grad()
     def _logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Features are kept for the first images alone, which are a random sample."""
-        if self._observer is not None and self._features_wanted > 0:
-            self._features_wanted -= len(images) * self.arguments.processes.count
-            try:
-                features, logits, _ = self._observer(images)
-                return logits, features
-            except UnsupportedHeadError:
-                self._observer = None
         logits = logits_of(self.model(to_model(images, self.model)))
         return two_columns(logits.to("cpu", torch.promote_types(logits.dtype, torch.float32))), None
 
@@ -117,8 +99,6 @@ class Job:
         problem = f"it needs {FEWEST_FOR_REFERENCE} images"
         if self.rows >= FEWEST_FOR_REFERENCE:
             try:
-                if self._sample is not None:
-                    return reference_of(self.model, self._sample)
                 return Reference().fit(self.model, self.loader(range(min(self.rows, MOST_IMAGES))))
             except UnsupportedHeadError:
                 problem = "it needs a model whose last layer is linear"

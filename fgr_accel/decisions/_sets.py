@@ -2,7 +2,6 @@
 
 import math
 from fractions import Fraction
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,6 +31,7 @@ class PredictionSets(Decision):
     """
 
     kind = "sets"
+    _counts_no_class = False
 
     def __init__(self, coverage: float = 0.9, per_class: bool = False) -> None:
         super().__init__(coverage=checked_share("coverage", coverage, 0.9), per_class=bool(per_class))
@@ -45,12 +45,12 @@ class PredictionSets(Decision):
             f"{self.measured['mean_size']:.2f} classes on average."
         )
 
-    def _fit(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    def _fit(self, logits: Tensor, labels: Tensor, familiar: Tensor | None) -> None:
         scores = -logits.log_softmax(1)
         own = scores.gather(1, labels[:, None])[:, 0]
         groups = [own[labels == k] for k in range(logits.shape[1])] if self.settings["per_class"] else [own]
-        thresholds = torch.tensor([_conformal_quantile(group, self._coverage) for group in groups])
-        return thresholds, {"rows": len(own), "mean_size": float((scores <= thresholds).sum()) / len(own)}
+        self._thresholds = torch.tensor([_conformal_quantile(group, self._coverage) for group in groups])
+        self.measured = {"rows": len(own), "mean_size": float((scores <= self._thresholds).sum()) / len(own)}
 
     def _shortfall(self) -> str | None:
         if not (unbounded := int(self._thresholds.isinf().sum())):
@@ -64,7 +64,7 @@ class PredictionSets(Decision):
     def _coverage(self) -> Fraction:
         return Fraction(str(self.settings["coverage"]))  # in floats, a rank could round up to the next
 
-    def _decide(self, logits: Tensor) -> Tensor:
+    def _decide(self, logits: Tensor, familiar: Tensor | None) -> Tensor:
         return -logits.log_softmax(1) <= to_device(self._thresholds, logits.device)
 
 

@@ -22,6 +22,7 @@ _SHARES = np.arange(1, 201) / 200  # of the rows that each candidate accepts
 # The shares at which a part of delta starts, and its weight. A strict start alone would stall for lack of rows.
 _STARTS = {0.05: 1, 0.1: 1, 0.2: 4, 0.3: 4, 0.4: 4, 0.5: 2, 0.7: 1, 1.0: 0.5}
 _MOST_LABELS = 1_000_000
+_NEVER = np.float32(-1)  # the margin of an unfamiliar image
 
 
 class AcceptThreshold(Decision):
@@ -30,6 +31,10 @@ class AcceptThreshold(Decision):
     Call it on logits [N, K] to get a mask [N]. It accepts a row if its two largest logits lie `margin` apart or more.
     With probability 1 − `delta` over the rows of the fit, at least `precision` of the accepted predictions on the same
     traffic are right. If the rows cannot show that for any threshold, it warns and accepts nothing.
+
+    If it was fitted with `familiar=`, as `threshold` does for a model with a reference, call it with that mask too, as
+    `Calibrated.decide` does. It then accepts familiar images alone. Called on logits alone, it uses a second margin,
+    which was fitted without the mask. So each of the two calls has the guarantee.
 
     A margin does not round to 1 as a confidence does. The method is Learn-then-Test (arXiv 2110.01052). One row in
     twenty places 200 candidates. The other rows give each an exact binomial test, from the strictest to the loosest,
@@ -49,6 +54,7 @@ class AcceptThreshold(Decision):
     """
 
     kind = "accept"
+    _counts_no_class = True
 
     def __init__(self, precision: float = 0.95, delta: float = 0.1) -> None:
         super().__init__(
@@ -59,7 +65,7 @@ class AcceptThreshold(Decision):
     def margin(self) -> float:
         """The least accepted difference between the two largest logits. Infinite if the target is out of reach."""
         self._require_fitted()
-        return float(self._thresholds[0])
+        return float(self._thresholds[-1])
 
     @property
     def reachable(self) -> bool:
@@ -70,10 +76,11 @@ class AcceptThreshold(Decision):
         self._require_fitted()
         target, rows = percent(self.settings["precision"]), self.measured["rows"]
         if self.reachable:
-            rule = "Every prediction is accepted."
+            which = "prediction for a familiar image" if self.joint else "prediction"
+            rule = f"Every {which} is accepted."
             if self.margin > 0:
                 odds = math.exp(min(self.margin, 700))
-                rule = f"A prediction is accepted if its class is {odds:.3g} times as probable as the next, or more."
+                rule = f"A {which} is accepted if its class is {odds:.3g} times as probable as the next, or more."
             return (
                 f"{rule} Of {rows:,} labelled images that accepts {self.measured['accepted']:.1%}, and "
                 f"{self.measured['precision']:.1%} of those are right. With {percent(1 - self.settings['delta'])} "
@@ -87,28 +94,42 @@ class AcceptThreshold(Decision):
             )
         return f"{problem} About {self.measured['labels_needed']:,} would do, if these are typical."
 
-    def _fit(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    def _fit(self, logits: Tensor, labels: Tensor, familiar: Tensor | None) -> None:
         margins, wrong = _margins(logits).numpy(), (logits.argmax(1) != labels).numpy()
         risk, delta = 1 - self.settings["precision"], self.settings["delta"]
-        placing, tested = np.split(np.random.default_rng(0).permutation(len(labels)), [_placing_rows(len(labels))])
-        candidates = np.quantile(margins[placing], 1 - _SHARES).astype(np.float32)
-        candidates[-1] = 0
-        passed = _passes(*_counts(margins[tested], wrong[tested], candidates), len(tested), risk, delta)
+        thresholds = [_loosest(margins, wrong, risk, delta)]
+        if familiar is not None:
+            margins = np.where(familiar.numpy(), margins, _NEVER)
+            thresholds.append(_loosest(margins, wrong, risk, delta))
+        self._thresholds, self.joint = torch.tensor(thresholds), familiar is not None
 
-        margin = float(candidates[passed].min()) if passed.any() else math.inf
-        accepted = margins >= margin
-        measured = {"rows": len(labels), "accepted": float(accepted.mean()), "precision": None, "labels_needed": None}
-        if passed.any():
-            measured["precision"] = 1 - float(wrong[accepted].mean())
+        accepted = margins >= thresholds[-1]
+        measured: dict[str, Any] = {"rows": len(labels), "accepted": float(accepted.mean())}
+        if accepted.any():
+            self.measured = measured | {"precision": 1 - float(wrong[accepted].mean()), "labels_needed": None}
         else:
-            measured["labels_needed"] = _labels_needed(margins, wrong, risk, delta)
-        return torch.tensor([margin]), measured
+            self.measured = measured | {"precision": None, "labels_needed": _labels_needed(margins, wrong, risk, delta)}
 
     def _shortfall(self) -> str | None:
         return None if self.reachable else self.summary()
 
-    def _decide(self, logits: Tensor) -> Tensor:
-        return _margins(logits) >= to_device(self._thresholds, logits.device)
+    def _decide(self, logits: Tensor, familiar: Tensor | None) -> Tensor:
+        margins, thresholds = _margins(logits), to_device(self._thresholds, logits.device)
+        return margins >= thresholds[0] if familiar is None else (margins >= thresholds[-1]) & familiar
+
+
+def _loosest(margins: Array, wrong: Array, risk: float, delta: float) -> float:
+    """The lowest margin that is shown to have an error rate of at most `risk`, or infinity."""
+    placing, tested = np.split(np.random.default_rng(0).permutation(len(wrong)), [_placing_rows(len(wrong))])
+    candidates = _candidates(margins[placing])
+    passed = _passes(*_counts(margins[tested], wrong[tested], candidates), len(tested), risk, delta)
+    return float(candidates[passed].min()) if passed.any() else math.inf
+
+
+def _candidates(margins: Array) -> Array:
+    candidates = np.quantile(margins, 1 - _SHARES).astype(np.float32).clip(0)
+    candidates[-1] = 0
+    return candidates
 
 
 def _margins(logits: Tensor) -> Tensor:
@@ -154,9 +175,9 @@ def _budgets(rows: int, risk: float, delta: float) -> Array:
 
 def _labels_needed(margins: Array, wrong: Array, risk: float, delta: float) -> int | None:
     """About how many rows would pass, if each threshold kept its share of rows and its error rate; or None."""
-    accepted, errors = _counts(margins, wrong, np.quantile(margins, 1 - _SHARES))
+    accepted, errors = _counts(margins, wrong, _candidates(margins))
     # A few rows without an error show little, so a threshold must accept a tenth of them to count.
-    rates = np.where(_SHARES >= 0.1, errors / accepted, 1)
+    rates = np.where(_SHARES >= 0.1, errors / accepted.clip(1), 1)
     rows = 1.25 * len(margins)
     while rows < _MOST_LABELS:
         tested = int(rows) - _placing_rows(int(rows))

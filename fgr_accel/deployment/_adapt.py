@@ -98,8 +98,8 @@ def adapt_and_describe(
     if prior_shift and labelled is not None:
         raise ValueError("A prior shift is estimated without labels. Leave out one of the two.")
     traffic, _ = traffic_sample(model, reference, loader)
-    change = find_change(reference.statistics, traffic.features)
-    known = labelled_sample(model, labelled, reference, traffic, change)
+    change = find_change(reference, traffic)
+    known = labelled_sample(model, labelled, reference, traffic)
     outcome = Outcome(change.kind, len(traffic), 0 if known is None else len(known))
     network, calibrator = split_calibrated(model)
     if (

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from fgr_accel.deployment._change import ChangeKind, find_change
+from fgr_accel.deployment._change import ChangeKind, find_change, strangeness
 from fgr_accel.deployment._estimate import class_probabilities
 from fgr_accel.deployment._inputs import GOOD_COUNT, labelled_sample, traffic_sample
 from fgr_accel.metrics import Interval
@@ -114,8 +114,8 @@ def check(
     """
     sample, total = traffic_sample(model, reference, loader)
     summary = reference.statistics
-    change = find_change(summary, sample.features)
-    known = labelled_sample(model, labelled, reference, sample, change)
+    change = find_change(reference, sample)
+    known = labelled_sample(model, labelled, reference, sample)
     probs = class_probabilities(summary, sample.features, change)
     accept, sets = getattr(model, "accept", None), getattr(model, "sets", None)
     unchanged = change.kind == "unchanged"
@@ -135,7 +135,7 @@ def check(
         threshold_holds=None if accept is None else unchanged,
         sets_hold=None if sets is None else unchanged or (change.kind != "images" and sets.settings["per_class"]),
         to_label=sorted(sample.rows[:_TO_LABEL].tolist()),
-        unusual=sample.rows[change.unusualness.topk(_MOST_UNUSUAL).indices].tolist(),
+        unusual=sample.rows[strangeness(reference, sample).topk(_MOST_UNUSUAL).indices].tolist(),
         measured_accuracy=None if known is None else _clopper_pearson(known),
         labelled_images=0 if known is None else len(known),
     )

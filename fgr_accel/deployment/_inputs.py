@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from fgr_accel._core.classes import warn_if_near_chance
-from fgr_accel.deployment._change import Change, is_other_traffic
+from fgr_accel.deployment._change import is_other_traffic
 from fgr_accel.reference._reference import Reference
-from fgr_accel.reference._sample import Sample, observe
+from fgr_accel.reference._sample import Sample, batch_samples
 
 FEWEST_IMAGES, FEWEST_LABELS = 50, 10
 GOOD_COUNT = 300  # of images, in the traffic and in the reference, from which estimates are steady
@@ -22,7 +22,8 @@ def traffic_sample(model: nn.Module, reference: Reference, loader: Iterable[Any]
             "Reference().fit(model, held_out_loader)."
         )
     reference.check_model(model)
-    sample, total = observe(model, loader, labelled=False)
+    sample = Sample.drawn(batch_samples(model, loader, labelled=False))
+    total = len(sample)
     if total < FEWEST_IMAGES:
         raise ValueError(
             f"{total} images are too few. Give at least {FEWEST_IMAGES}, and {GOOD_COUNT} for a steady estimate."
@@ -31,15 +32,15 @@ def traffic_sample(model: nn.Module, reference: Reference, loader: Iterable[Any]
 
 
 def labelled_sample(
-    model: nn.Module, loader: Iterable[Any] | None, reference: Reference, traffic: Sample, change: Change
+    model: nn.Module, loader: Iterable[Any] | None, reference: Reference, traffic: Sample
 ) -> Sample | None:
-    """The labelled images, which must be like the traffic. `change` is the traffic's from the reference."""
+    """The labelled images, which must be like the traffic."""
     if loader is None:
         return None
-    sample = observe(model, loader, labelled=True)[0].with_labels()
+    sample = Sample.drawn(batch_samples(model, loader, labelled=True)).with_labels()
     if len(sample) < FEWEST_LABELS:
         raise ValueError(f"{len(sample)} labelled images are too few. Give at least {FEWEST_LABELS}, and better 50.")
-    if is_other_traffic(reference.statistics, traffic.features, change, sample.features):
+    if is_other_traffic(reference, traffic, sample):
         raise ValueError(
             "The labelled images do not look like the traffic, so their accuracy says nothing about it. Label random "
             "images of the traffic itself, such as those that `check` chooses."

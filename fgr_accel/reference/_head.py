@@ -1,12 +1,11 @@
 """A model's last linear layer, seen as one map from features [N, D] to logits [N, K]."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fgr_accel._core.arrays import two_columns
 from fgr_accel._core.models import last_layers, unwrap, weights_digest
 from fgr_accel._core.tasks import is_multilabel
 
@@ -75,24 +74,11 @@ class Head:
             layer.weight.copy_((part * len(self.layers)).reshape(layer.weight.shape))
             layer.bias.copy_(bias)
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[dict[nn.Module, Tensor]]:
-        """Yield a dict that gets each layer's input whenever it runs. `features` reads it."""
-        inputs: dict[nn.Module, Tensor] = {}
-        with contextlib.ExitStack() as hooks:
-            for layer in self.layers:
-                hooks.enter_context(
-                    layer.register_forward_pre_hook(lambda module, args: inputs.update({module: args[0]}))
-                )
-            yield inputs
-
-    def features(self, inputs: dict[nn.Module, Tensor]) -> Tensor:
-        """float32 [N, D] on the CPU. A layer that runs at each position is taken to be averaged over them."""
-        if len(inputs) != len(self.layers):
+    def check_gives(self, logits: Tensor, features: Tensor | None) -> None:
+        """Raise unless this layer turns the recorded `features` [N, D] into the model's own `logits`."""
+        linear, logits = self.read(), two_columns(logits)
+        if features is None or (features.shape[1], *logits.shape[1:]) != linear.weight.shape[::-1]:
             raise not_linear(self.model)
-        parts = []
-        for layer in self.layers:
-            values = inputs.pop(layer).float()
-            values = values.movedim(1, -1) if isinstance(layer, nn.Conv2d) else values
-            parts.append(values.reshape(len(values), -1, values.shape[-1]).mean(1).cpu())
-        return torch.cat(parts, 1)
+        expected = linear(features[:64].float())
+        if (expected - logits[:64]).abs().max() > 0.03 * expected.abs().max() + 1e-3:  # allows for half precision
+            raise not_linear(self.model)

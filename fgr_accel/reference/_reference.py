@@ -1,33 +1,41 @@
 """What a model's traffic looked like when it was calibrated."""
 
 import json
+import warnings
 from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel._core.files import StrPath, check_stamp, read_tensors, write_tensors
-from fgr_accel._core.inference import split_calibrated
+from fgr_accel._core.inference import Outputs, split_calibrated
+from fgr_accel.calibrators._prior_shift import temperature_and_bias
+from fgr_accel.reference._familiarity import FEWEST_FOR_A_MEAN, MOST_MEANS, Familiarity, group_means
 from fgr_accel.reference._head import Head, Linear
 from fgr_accel.reference._opinion import fit_second_opinion
-from fgr_accel.reference._sample import Sample, observe
-from fgr_accel.reference._summary import FEWEST_FOR_A_MEAN, Summary
-from fgr_accel.reference._temperature import scale_for_labels
+from fgr_accel.reference._sample import Sample, batch_samples
+from fgr_accel.reference._summary import Summary
 
 FEWEST_FOR_REFERENCE = 30
+_BIAS_PULL = 0.4  # a class with one image or none then moves its bias by little
+_MOST_IN_FULL_PRECISION = 1 << 18  # entries of a stored tensor
+_PREFIX = "familiarity."
 
 
 class Reference:
-    """Summary statistics of held-out images, which `check` and `adapt` compare traffic with.
+    """Summary statistics of held-out images, which single images and whole traffic are compared with.
 
-    It holds means, variances and counts of the features that enter the model's last layer, and a copy of that layer.
-    It holds no image, and no row for an image. It stays valid when a calibrator is folded into the model.
+    It holds means, variances and counts of the images' style and of the features that enter the model's last layer, and
+    a copy of that layer. It holds no image, no row for an image, and no mean of fewer than three. It stays valid when a
+    calibrator is folded into the model.
 
     Attributes:
         backbone_digest: A digest of the model's weights before its last layer, or None until it is fitted.
         estimated: True for that of an adapted model, which rests on the model's own probabilities and not on labels.
+        familiarity: The module behind `Calibrated.familiar`. None if the reference comes from a file of version 1,
+            which cannot judge single images.
 
     Examples:
         >>> images, labels = torch.randn(100, 8), torch.arange(100) % 2
@@ -42,6 +50,7 @@ class Reference:
     def __init__(self) -> None:
         self.backbone_digest: str | None = None
         self.estimated = False
+        self.familiarity: Familiarity | None = None
         self._summary: Summary | None = None
 
     def fit(self, model: nn.Module, loader: Iterable[Any]) -> Self:
@@ -55,7 +64,7 @@ class Reference:
         Returns:
             The reference itself.
         """
-        sample, _ = observe(model, loader, labelled=True)
+        sample = Sample.drawn(batch_samples(model, loader, labelled=True))
         vars(self).update(vars(reference_of(split_calibrated(model)[0], sample)))
         warn_if_near_chance(sample.with_labels().predictions.numpy(), sample.with_labels().labels.numpy())
         return self
@@ -97,7 +106,8 @@ class Reference:
             path: The safetensors file to write.
         """
         metadata = {"backbone": str(self.backbone_digest), "estimated": json.dumps(self.estimated)}
-        write_tensors(path, "reference", vars(self.statistics), metadata)
+        tensors = vars(self.statistics) | (self.familiarity.state_dict(prefix=_PREFIX) if self.familiarity else {})
+        write_tensors(path, "reference", {name: _compact(tensor) for name, tensor in tensors.items()}, metadata)
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
@@ -113,41 +123,81 @@ class Reference:
         check_stamp(header, "reference", path)
         reference = cls()
         try:
-            reference._summary = Summary(**{name: tensor.clone() for name, tensor in tensors.items()})
+            tensors = {name: tensor.to(torch.float32, copy=True) for name, tensor in tensors.items()}
+            if not all(tensor.isfinite().all() for tensor in tensors.values()):
+                raise ValueError("it holds NaN or infinite values")
+            if int(header["format_version"]) == 1:
+                counts = tensors["class_counts"] + 0.5
+                tensors |= {"class_shares": counts / counts.sum(), "served_accuracy": tensors["accuracy"].clone()}
+            parts = {
+                name.removeprefix(_PREFIX): tensors.pop(name) for name in list(tensors) if name.startswith(_PREFIX)
+            }
+            reference._summary = Summary(**tensors)
             reference._summary.check()
+            reference.familiarity = Familiarity(tensors["weight"], parts) if parts else None
             reference.backbone_digest, reference.estimated = header["backbone"], header["estimated"] == "true"
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged ({error}). Make the reference again.") from None
         return reference
 
 
-def reference_of(network: nn.Module, sample: Sample) -> Reference:
-    """The reference of `network` for the labelled images of `sample`, which are in random order."""
-    sample, head, reference = sample.with_labels(), Head(network), Reference()
+def reference_of(network: nn.Module, outputs: Outputs | Sample) -> Reference:
+    """The reference of `network`, from what `run_model(..., record=recorder(network))` gave for labelled images.
+
+    Raises:
+        UnsupportedHeadError: If the logits turn out not to come from a linear layer.
+    """
+    head, reference = Head(network), Reference()
+    if isinstance(outputs, Outputs):
+        head.check_gives(outputs.logits, outputs.recorded.get("features"))
+        outputs = Sample.drawn([Sample.of(outputs)])
+    sample, layer = outputs.with_labels(), head.read()
     if len(sample) < FEWEST_FOR_REFERENCE:
         raise ValueError(f"A reference needs {FEWEST_FOR_REFERENCE} labelled images, got {len(sample)}. Give more.")
-    reference._summary, reference.backbone_digest = _summarise(head.read(), sample), head.backbone_digest()
+
+    # Classes with too few images for a mean share one. If even that would give an image away, they have none.
+    counts = torch.bincount(sample.labels, minlength=len(layer.bias))
+    has_mean = counts >= FEWEST_FOR_A_MEAN
+    has_mean &= has_mean.sum() <= MOST_MEANS
+    groups = sample.labels.where(has_mean[sample.labels], len(counts))
+    is_hidden = torch.bincount(groups)[groups] >= FEWEST_FOR_A_MEAN
+    with warnings.catch_warnings(action="ignore"):  # they advise on a calibrator
+        scale, bias = temperature_and_bias(layer(sample.features), sample.labels, _BIAS_PULL)
+    reference._summary = _summarise(layer, scale, bias.float(), sample, has_mean, is_hidden)
+    unbiased = Linear(reference._summary.weight, layer.bias * scale)  # or a rare class would be an unfamiliar one
+    reference.familiarity = Familiarity.fit(unbiased, sample[is_hidden], groups[is_hidden])
+    reference.backbone_digest = head.backbone_digest()
     return reference
 
 
-def _summarise(head: Linear, sample: Sample) -> Summary:
-    features, labels, classes = sample.features, sample.labels, len(head.bias)
-    logits, mean = head(features), features.mean(0)
-    counts = torch.bincount(labels, minlength=classes).float()
-    has_mean = counts >= FEWEST_FOR_A_MEAN
-    sums = torch.zeros(classes, len(mean)).index_add_(0, labels, features)
-    centres = torch.where(has_mean[:, None], sums / counts.clamp_min(1)[:, None], mean)
+def _summarise(layer: Linear, scale: float, bias: Tensor, sample: Sample, has_mean: Tensor, rows: Tensor) -> Summary:
+    """Only the features in the mask `rows` are summed up."""
+    head = Linear(layer.weight * scale, layer.bias * scale + bias)
+    logits, features, labels = head(sample.features), sample.features[rows], sample.labels[rows]
+    counts, mean = torch.bincount(sample.labels, minlength=len(bias)).float(), features.mean(0)
+    centres = mean.repeat(len(bias), 1)
+    centres[has_mean] = group_means(features[has_mean[labels]], labels[has_mean[labels]])
+    # The more classes were seen only once, the more of them may be missing by chance (Good and Turing).
+    shares = logits.softmax(1).sum(0) + (counts == 1).float().mean() + 1e-3
     summary = Summary(
-        *head.scaled(scale_for_labels(logits, labels)),
+        *head,
         mean=mean,
         class_means=centres[has_mean],
         class_counts=counts,
-        predicted_counts=torch.bincount(logits.argmax(1), minlength=classes).float(),
+        class_shares=shares / shares.sum(),
+        predicted_counts=torch.bincount(logits.argmax(1), minlength=len(bias)).float(),
         within=(features - centres[labels]).square().sum(0) / (len(labels) - max(int(has_mean.sum()), 1)),
         spread=features.var(0).sum(),
-        accuracy=(logits.argmax(1) == labels).float().mean(),
+        accuracy=(layer(sample.features).argmax(1) == sample.labels).float().mean(),
+        served_accuracy=(sample.predictions == sample.labels).float().mean(),
         cosine_scale=torch.tensor(0.0),
         teacher_scale=torch.tensor(1.0),
     )
     fit_second_opinion(summary, features, labels)
     return summary
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """A large tensor in half precision, if that holds its values to a thousandth of the largest."""
+    is_in_range = tensor.numel() > _MOST_IN_FULL_PRECISION and 1e-3 < tensor.abs().max() < 6e4
+    return tensor.half() if is_in_range else tensor

@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from fgr_accel.reference._familiarity import FEWEST_FOR_A_MEAN
 from fgr_accel.reference._head import Linear
-
-FEWEST_FOR_A_MEAN = 3  # the mean of fewer images would come close to giving away one of them
 
 
 @dataclass
@@ -15,15 +13,17 @@ class Summary:
     """Labelled images of K classes, summed up by their D features.
 
     Attributes:
-        weight: With `bias`, the model's last layer under its fitted temperature, [K, D].
+        weight: With `bias`, the model's last layer under a temperature and biases fitted to them, [K, D].
         bias: [K].
         mean: The mean features, [D].
-        class_means: Those of each class that `has_mean`, in order.
+        class_means: Those of each class that `has_mean`, in order. With very many classes, none has.
         class_counts: The images of each class, [K].
+        class_shares: The prevalence [K] that the layer is calibrated for. No class has 0.
         predicted_counts: The images that the layer puts in each class, [K].
         within: Each feature's variance about the class means, [D].
         spread: The sum of the features' variances.
-        accuracy: The share of the images that the layer got right.
+        accuracy: The share of the images that the model got right without a calibrator.
+        served_accuracy: The same with the calibrator that it had.
         cosine_scale: What turns the cosines to the class means into logits. 0 unless every class has a mean.
         teacher_scale: The inverse temperature of the second opinion.
     """
@@ -33,10 +33,12 @@ class Summary:
     mean: Tensor
     class_means: Tensor
     class_counts: Tensor
+    class_shares: Tensor
     predicted_counts: Tensor
     within: Tensor
     spread: Tensor
     accuracy: Tensor
+    served_accuracy: Tensor
     cosine_scale: Tensor
     teacher_scale: Tensor
 
@@ -50,12 +52,7 @@ class Summary:
 
     @property
     def has_mean(self) -> Tensor:
-        return self.class_counts >= FEWEST_FOR_A_MEAN
-
-    @property
-    def class_shares(self) -> Tensor:
-        """With half an image added to each class, so that none is impossible."""
-        return (self.class_counts + 0.5) / (self.class_counts + 0.5).sum()
+        return (self.class_counts >= FEWEST_FOR_A_MEAN) & (len(self.class_means) > 0)
 
     @property
     def scale(self) -> Tensor:
@@ -65,9 +62,9 @@ class Summary:
     def check(self) -> None:
         """Raise a ValueError unless the tensors fit together, as they may not in a file."""
         classes, width = self.weight.shape
-        shapes = dict.fromkeys(("bias", "class_counts", "predicted_counts"), (classes,))
+        shapes = dict.fromkeys(("bias", "class_counts", "class_shares", "predicted_counts"), (classes,))
         shapes |= dict.fromkeys(("mean", "within"), (width,))
         for name, tensor in vars(self).items():
             expected = {"weight": (classes, width), "class_means": (int(self.has_mean.sum()), width), **shapes}
-            if tensor.shape != expected.get(name, ()) or tensor.dtype != torch.float32 or not tensor.isfinite().all():
-                raise ValueError(f"its {name} has another shape or type than it should, or is not finite")
+            if tensor.shape != expected.get(name, ()):
+                raise ValueError(f"its {name} has another shape than it should")

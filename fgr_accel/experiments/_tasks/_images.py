@@ -37,7 +37,7 @@ from fgr_accel.hub import Checkpoint, ImageDigests, save_calibrated
 from fgr_accel.hub._model_libraries import output_count
 from fgr_accel.reference._head import UnsupportedHeadError
 from fgr_accel.reference._reference import FEWEST_FOR_REFERENCE, Reference, reference_of
-from fgr_accel.reference._sample import MOST_IMAGES, observe
+from fgr_accel.reference._sample import MOST_IMAGES, Sample, batch_samples
 from fgr_accel.training import DCTLowPass, GradientRectifier
 
 LEFT_OUT = "images that are left out"
@@ -231,7 +231,7 @@ class ImageTask(ClassificationTask):
         batches = scoring_batches(self, TestSet("validation", self.validation), rows)
         loader = ((normalise(pixels, self.preprocessing), labels) for pixels, labels in batches)
         try:
-            return reference_of(whole, observe(self.image_model(model), loader, labelled=True)[0])
+            return reference_of(whole, Sample.drawn(batch_samples(self.image_model(model), loader, labelled=True)))
         except UnsupportedHeadError:
             return None
 
