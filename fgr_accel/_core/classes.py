@@ -106,6 +106,8 @@ def match_classes(
     mapped, unused = mapped or {}, set(unused)
     rest = [name for name in names if name not in mapped]
     numbered = all(name.strip().isdecimal() for name in rest)
+    if known is None and order == "unknown" and not numbered:
+        known = _as_imagenet(rest, outputs)
     if known is not None and not (numbered and not any(name.strip().isdecimal() for name in known)):
         found, rule = _by_name(rest, known, order, unused), "by name"
     elif any(mapped.values()) and (unmapped := [name for name in rest if name not in unused]):
@@ -154,6 +156,14 @@ def fold_case(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
+def cell_text(value: Any) -> str:
+    """A label as text. A whole number is just its digits, even if it was saved as True, 1.0 or 1e+00."""
+    text = str(int(value) if isinstance(value, bool | np.bool_) else value).strip()
+    if re.fullmatch(r"-?\d+(\.0*|,00?|(\.\d+)?[eE]\+0\d)", text) and float(text.replace(",", ".")).is_integer():
+        return str(int(float(text.replace(",", "."))))
+    return text
+
+
 def natural_key(name: str) -> list[int | str]:
     """Sorts names as timm's train.py sorts class folders."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())]
@@ -161,7 +171,7 @@ def natural_key(name: str) -> list[int | str]:
 
 def spelling_key(name: str) -> str:
     """The same for "Sea Lion", "sea_lion" and "SeaLion", and for "07" and "7"; but not for "1-2" and "12"."""
-    return _without_separators(fold_case(name))
+    return _without_separators(fold_case(unicodedata.normalize("NFKC", name)).removesuffix("."))
 
 
 def _without_separators(name: str) -> str:
@@ -234,6 +244,16 @@ def _imagenet_spellings(known: tuple[str, ...]) -> list[list[str]] | None:
     elif sum(map(bool, found)) < 0.9 * len(known):
         return None
     return [[name, *(synsets[own[0]] if len(own) == 1 else [])] for name, own in zip(known, found, strict=True)]
+
+
+def _as_imagenet(names: Sequence[str], outputs: int) -> list[str] | None:
+    """ImageNet's names for a model that has none, if it has 1,000 outputs and all of `names` are ImageNet's."""
+    if outputs != 1000:
+        return None
+    from timm.data import ImageNetInfo
+
+    known = ImageNetInfo().label_descriptions()
+    return known if all(_candidates(names, known)) else None
 
 
 def _by_name(names: list[str], known: Sequence[str], order: Order, unused: Collection[str]) -> dict[str, int]:
@@ -386,8 +406,7 @@ def label_sets(rows: Sequence[Sequence[Any]], names: Sequence[str]) -> Array:
 
     Each row lists the names or numbers of the labels that are present; or every row has a 0, 1 or −100 for each label.
     """
-    texts = [[str(int(item) if isinstance(item, bool | np.bool_) else item).strip() for item in row] for row in rows]
-    texts = [[re.sub(r"^(-?\d+)\.0*$", r"\1", item) for item in row] for row in texts]
+    texts = [[cell_text(item) for item in row] for row in rows]
     if all(len(row) == len(names) and set(row) <= {"0", "1", str(IGNORE)} for row in texts):
         return np.array(texts).astype(np.int64)
     items = sorted({item for row in texts for item in row})

@@ -38,9 +38,27 @@ def find_head(model: nn.Module) -> list[nn.Module]:
         heads = [model]
     else:
         heads = [getattr(model, name) for name in _HEAD_NAMES if hasattr(model, name)][:1]
+        if not hasattr(model, "config"):  # the user's own module, whose layers may have any names
+            heads = _final_layer(model, heads)
         if heads and hasattr(model, "dist_head"):
             heads.append(model.dist_head)
     return [head for head in heads if isinstance(head, nn.Module) and list(head.parameters())]
+
+
+def _final_layer(model: nn.Module, named: list[Any]) -> list[Any]:
+    """`named` if it can be the head, and otherwise the last layer whose output no other linear layer is shaped for."""
+    parts = [part for name, part in model.named_modules() if "aux" not in name.lower() and list(part.parameters(False))]
+    linear = [part for part in parts if isinstance(part, nn.Linear)]
+    if named and isinstance(named[0], nn.Module) and list(named[0].parameters()):
+        own = [layer for layer in linear if layer in set(named[0].modules())]
+        if not own or all(own[-1].out_features != later.in_features for later in linear[linear.index(own[-1]) + 1 :]):
+            return named
+    final = [
+        one for one in linear if all(one.out_features != other.in_features for other in linear if other is not one)
+    ]
+    if parts and isinstance(parts[-1], nn.Conv2d) and not final:  # a head can be a convolution, as in SqueezeNet
+        return parts[-1:]
+    return (final or linear)[-1:]
 
 
 def last_layers(model: nn.Module) -> list[nn.Linear | nn.Conv2d]:
@@ -56,7 +74,7 @@ def on_head_input(model: nn.Module, receive: Callable[[Tensor, Tensor], object])
     """
     heads = find_head(model)
     if not heads:
-        raise ValueError(f"The head of {type(unwrap(model)).__name__} was not found. Name it fc, classifier or head.")
+        raise ValueError(f"The head of {type(unwrap(model)).__name__} was not found. End it in a linear layer.")
 
     def hook(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         receive(inputs[0], output)

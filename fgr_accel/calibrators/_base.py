@@ -432,7 +432,7 @@ def describe_values(name: str, values: Tensor) -> str:
 
 def _warn_of_doubtful_labels(scores: Scores) -> None:
     """This is also the pass that checks the scores' values."""
-    warn_if_near_chance(np.concatenate([top for *_, top in scores.blocks()]), scores.labels)
+    warn_if_near_chance(np.concatenate([top for *_, top in scores.blocks()]), scores.labels, fitting=True)
     seen = len(np.unique(scores.labels))
     if seen < scores.classes:
         warnings.warn(

@@ -3,17 +3,22 @@
 import csv
 import json
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fgr_accel._core.classes import find_classes, is_no_class, spelling_key
+import numpy as np
+
+from fgr_accel._core.classes import cell_text, find_classes, is_no_class, spelling_key
 from fgr_accel._core.files import StrPath
 from fgr_accel.predictions._formats import open_text, read_table, reading_file
 
 ClassMap = Mapping[str, str | int | Sequence[str | int]] | StrPath
-_HEADING = re.compile(r"((class|label|category|display)(es|s)?)?(names?)?")
+Rows = dict[str, list[str]]  # each row's cells, under its place in the file
+_NAME_HEADING = re.compile(r"((class|label|category|display)(es|s)?)?(names?)?")
+_OUTPUT_HEADING = re.compile(r"output|label|class|target|synset|net|index|id$|name|^to$|^$", re.IGNORECASE)
 
 
 def read_class_names(path: StrPath, encoding: str = "utf-8") -> list[str]:
@@ -23,35 +28,43 @@ def read_class_names(path: StrPath, encoding: str = "utf-8") -> list[str]:
     `id2label`, `label2id` or a config that holds one.
     """
     path = Path(path).expanduser()
-    if path.suffix.lower() == ".json":
-        content = _read_json(path, encoding)
-        if isinstance(content, dict):
-            content = next((content[key] for key in ("id2label", "label2id", "label_names") if key in content), content)
-        rows = list(content.items()) if isinstance(content, dict) else [(name,) for name in content]
-        rows = [[str(cell[-1] if isinstance(cell, list) else cell) for cell in row] for row in rows]
-    elif path.suffix.lower() in (".csv", ".tsv", ".xlsx"):
-        rows = list(_read_rows(path, encoding).values())
-        headings = [at for at, row in enumerate(rows) if any(_HEADING.fullmatch(spelling_key(cell)) for cell in row)]
-        rows = rows[headings[0] + 1 :] if headings and not any(map(str.isdecimal, rows[headings[0]])) else rows
-    else:
-        lines = [line.strip() for line in _read_lines(path, encoding)]
-        rows = [[line] for line in lines if line and not line.startswith("# ")]
-        numbered = [re.fullmatch(r"(\d+)[\s:.,;]+(\D.*)|(.*\D)[\t:,;] *(\d+)", line) for (line,) in rows]
-        if len(rows) == 1:
-            rows = list(csv.reader([rows[0][0].strip("[]")], skipinitialspace=True))
-        elif all(numbered) and {int(m[1] or m[4]) for m in numbered if m} == set(range(len(rows))):
-            rows = [[m[1] or m[4], (m[2] or m[3]).strip()] for m in numbered if m]
+    rows = _name_rows(path, encoding)
     if len(rows) == 1 and not any(map(str.isdecimal, rows[0])):
         return [name.strip("' ") for name in rows[0]]
     if rows and all(len(row) == 1 for row in rows):
         return [name for (name,) in rows]
-    columns = list(zip(*rows, strict=False)) if len({len(row) for row in rows}) == 1 else []
-    numbers = [list(map(int, column)) for column in columns if all(map(str.isdecimal, column))]
-    numbers = [c for c in numbers if sorted(c) in (list(range(len(c))), list(range(1, len(c) + 1)))]
-    names = [column for column in columns if not all(map(str.isdecimal, column))]
-    if not numbers or not names:
+    columns = list(zip(*rows, strict=True)) if len({len(row) for row in rows}) == 1 else []
+    names = [column for column in columns if not all(map(str.isdecimal, column))] or columns[1:]
+    numbers = [list(map(int, own)) for own in columns if all(map(str.isdecimal, own))]
+    numbers = [own for own in numbers if sorted(own) in (list(range(len(own))), list(range(1, len(own) + 1)))]
+    if not numbers or not names or not all(names[0]):
         raise ValueError(f"{path} is no list of classes. Give one name on each line, or each output's number and name.")
-    return [name for _, name in sorted(zip(numbers[-1], names[0], strict=True))]
+    order = numbers[0 if len(columns) == 2 else -1]  # pandas puts its own row numbers first
+    return [name for _, name in sorted(zip(order, names[0], strict=True))]
+
+
+def _name_rows(path: Path, encoding: str) -> list[list[str]]:
+    """A row for each name, with its number if the file has one. A file of one line is one row of names."""
+    if path.suffix.lower() == ".json":
+        content = _read_json(path, encoding)
+        if not isinstance(content, dict):
+            return [[cell_text(name)] for name in np.ravel(content)]
+        content = next((content[key] for key in ("id2label", "label2id", "label_names") if key in content), content)
+        pairs = content.items() if isinstance(content, dict) else enumerate(content)
+        return [["" if cell is None else cell_text(np.ravel(cell)[-1]) for cell in pair] for pair in pairs]
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx"):
+        rows = [[cell for cell in row if cell] for row in _read_rows(path, encoding).values()]
+        for at, row in enumerate(rows[:10]):
+            if any(_NAME_HEADING.fullmatch(spelling_key(cell)) for cell in row) and not any(map(str.isdecimal, row)):
+                return rows[at + 1 :] or rows
+        return rows
+    lines = [line.strip() for line in _read_lines(path, encoding) if line.strip() and not line.startswith("# ")]
+    if len(lines) == 1:
+        return list(csv.reader([lines[0].strip("[]")], skipinitialspace=True))
+    matches = [re.fullmatch(r"(\d+)[\s:.,;]+(\D.*)|(.*\D)[\t:,;] *(\d+)", line) for line in lines]
+    numbered = [[match[1] or match[4], (match[2] or match[3]).strip()] for match in matches if match]
+    is_numbered = sorted(int(number) for number, _ in numbered) == list(range(len(lines)))  # unlike "1 star", "2 stars"
+    return numbered if is_numbered else [[line] for line in lines]
 
 
 def read_class_map(
@@ -67,20 +80,17 @@ def read_class_map(
         source, path = str(class_map), Path(class_map).expanduser()
         content = _read_json(path, encoding) if path.suffix.lower() == ".json" else None
     if isinstance(content, Mapping):
-        listed = {
-            key: value if isinstance(value, list | tuple | range | set) else [value] for key, value in content.items()
-        }
-        rows = {repr(key): [str(key), *map(str, values)] for key, values in listed.items()}
+        rows = {repr(key): [str(key), *map(cell_text, np.ravel(np.array(own, object)))] for key, own in content.items()}
     else:
         rows = _classes_first(_read_rows(path, encoding), names)
-    cells = sorted({cell for row in rows.values() for cell in row[1:]})
-    pieces = sorted({*cells, *(piece for cell in cells for piece in _pieces(cell))})
+    cells = {cell for row in rows.values() for cell in row[1:]}
+    pieces = sorted(cells.union(*map(_pieces, cells)))
     by_name = dict(zip(pieces, find_classes(pieces, known or []), strict=True))
 
     def outputs_of(cell: str) -> list[int] | None:
         if (output := by_name.get(cell)) is not None:
             return [output]
-        if span := re.fullmatch(r"(\d+)(?:\.0|\s*[-–]\s*(\d+))?", cell):
+        if span := re.fullmatch(r"(\d+)(?:\s*-\s*(\d+))?", cell):
             first, last = int(span[1]), int(span[2] or span[1])
             return list(range(first, last + 1)) if first <= last < outputs else None
         if _pieces(cell) == [cell]:
@@ -89,20 +99,25 @@ def read_class_map(
         return None if None in found or not found else [output for some in found for output in some or ()]
 
     mapped: dict[str, list[int]] = defaultdict(list)
-    for (place, (key, *own)), index in zip(
-        rows.items(), find_classes([r[0] for r in rows.values()], names), strict=True
-    ):
-        found = [outputs_of(cell) for cell in own]
-        if index is None and not any(found) and (not mapped or len(own) < 1):
-            continue  # a title or a header
-        if None in found or not found:
+    header: list[str] = []
+    indices = find_classes([row[0] for row in rows.values()], names)
+    for (place, (key, *own)), index in zip(rows.items(), indices, strict=True):
+        if index is None and not mapped and not any(map(outputs_of, own)):  # a title, or the header
+            header = own if any(map(_OUTPUT_HEADING.search, filter(None, own))) else []
+            continue
+        if index is None and spelling_key(key) == "total":
+            continue
+        own = [cell for at, cell in enumerate(own) if cell and _OUTPUT_HEADING.search("".join(header[at : at + 1]))]
+        if wrong := [cell for cell in own or [""] if outputs_of(cell) is None]:
             raise ValueError(
-                f"{source}, {place}: {own[found.index(None)] if own else ''!r} is not exactly one of the model's "
-                f"outputs. Give a class name, a WordNet id, or a number from 0 to {outputs - 1}."
+                f"{source}, {place}: {wrong[0]!r} is not exactly one of the model's outputs. Give a class name, a "
+                f"WordNet id, or a number from 0 to {outputs - 1}."
             )
-        mapped[key if index is None else names[index]] += [output for some in found for output in some or ()]
-    if not mapped.keys() & set(names):
+        mapped[key if index is None else names[index]] += [at for cell in own for at in outputs_of(cell) or ()]
+    if len(absent := [key for key in mapped if key not in names]) == len(mapped):
         raise ValueError(f"{source} maps none of the data's classes, {list(names[:5])}. Give rows of class and output.")
+    if absent := [key for key in absent if mapped[key]]:
+        warnings.warn(f"{source} has classes that the data lacks. The model keeps them: {absent[:10]}.", stacklevel=2)
     return dict(mapped)
 
 
@@ -115,32 +130,32 @@ def _pieces(cell: str) -> list[str]:
     return [piece for piece in (piece.strip("[]'\" ") for piece in pieces) if piece]
 
 
-def _classes_first(rows: dict[str, list[str]], names: Sequence[str]) -> dict[str, list[str]]:
+def _classes_first(rows: Rows, names: Sequence[str]) -> Rows:
     """The rows with the column that holds the data's classes first, and without any row numbers before it."""
     columns = [[row[at] for row in rows.values() if len(row) > at] for at in (0, 1)]
     first, second = (len(set(find_classes(column, names)) - {None}) for column in columns)
     if second <= first:
         return rows
-    return {place: row[1:] if len(row) > 2 else row[::-1] for place, row in rows.items()}
+    return {place: row[1:] if any(row[2:]) else row[:2][::-1] for place, row in rows.items()}
 
 
-def _read_rows(path: Path, encoding: str) -> dict[str, list[str]]:
-    """The cells that are filled in, under each row's place."""
+def _read_rows(path: Path, encoding: str) -> Rows:
+    """The rows that are not empty."""
     if path.suffix.lower() in (".json", ".jsonl", ".xlsx"):
         table = read_table(path, encoding=encoding, header=False)
-        rows = {str(place): [str(cell).strip() for cell in row.dropna()] for place, row in table.iterrows()}
+        rows = {str(place): [cell_text(cell) for cell in row.fillna("")] for place, row in table.iterrows()}
     else:  # these rows differ in length, as those of a table of predictions never do
         lines = _read_lines(path, encoding)
         ends = [re.search(r"[\t;,|:=]", re.sub(r'"[^"]*"', "", line)) for line in lines]  # each line's first mark
         separator = max(",\t;|:=", key=[end[0] for end in ends if end].count)
         cells = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        rows = {f"line {cells.line_num}": [cell.strip() for cell in row] for row in cells}
-    return {place: [cell for cell in row if cell] for place, row in rows.items() if any(row)}
+        rows = {f"line {cells.line_num}": [cell_text(cell) for cell in row] for row in cells}
+    return {place: row for place, row in rows.items() if any(row)}
 
 
 def _read_lines(path: Path, encoding: str) -> list[str]:
     with reading_file(path), open_text(path, encoding) as file:
-        return file.read().splitlines()
+        return list(file)
 
 
 def _read_json(path: Path, encoding: str) -> Any:

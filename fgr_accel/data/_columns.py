@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from fgr_accel._core.arrays import IGNORE, Array
-from fgr_accel._core.classes import find_classes, label_sets, spelling_key
+from fgr_accel._core.classes import cell_text, find_classes, label_sets, spelling_key
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "class_name", "category", "target")
+_MISSING = ("NaN", "nan", "NA", "N/A", "n/a", "#N/A", "NULL", "null")
 _FLAGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, str(IGNORE): IGNORE}
 
 
@@ -76,10 +77,11 @@ class Table:
             if indices.max(initial=0) >= len(names):
                 raise ValueError(f"Label {indices.max()} in column {column!r} is past its {len(names)} class names.")
             return names, indices, True
-        texts = {value: _text(value) for value in set(values) - {None}}
+        is_table = self.empty_classes is None
+        texts = {value: cell_text(value) for value in set(values) - {None, *(_MISSING if is_table else ())}}
         if wrong := [value for value, text in texts.items() if not isinstance(value, str) and not _is_whole(text)]:
             raise ValueError(f"Column {column!r} holds {wrong[0]}, not class indices or names. Check --label-column.")
-        ordered = self.empty_classes is None and all(map(_is_whole, texts.values()))
+        ordered = is_table and all(map(_is_whole, texts.values()))
         if ordered:
             texts = {value: str(int(text)) for value, text in texts.items() if int(text) >= 0}
         else:
@@ -110,7 +112,7 @@ class Table:
         """The labels [N, K], if each of the model's classes has a column of its own."""
         if not (columns := class_columns(list(self.columns), reading)):
             return None
-        flags = [[_FLAGS.get(_text(value).lower()) for value in self.values(column)] for column in columns]
+        flags = [[_FLAGS.get(spelling_key(cell_text(value))) for value in self.values(column)] for column in columns]
         for column, values in zip(columns, flags, strict=True):
             if None in values:
                 raise ValueError(
@@ -142,18 +144,13 @@ def require_column(columns: Any, chosen: str | None, usual: Sequence[str], flag:
     return found
 
 
-def _text(value: Any) -> str:
-    """A cell as text. A spreadsheet or pandas may have written a whole number as 1.0."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", str(int(value) if isinstance(value, bool) else value).strip())
-
-
 def _is_whole(text: str) -> bool:
     return text.removeprefix("-").isdecimal()
 
 
 def _items(cell: Any, names: set[str]) -> list[str]:
     """The labels that a cell lists, as in "cat dog", "cat|dog" or "['cat', 'dog']". `names` are never split."""
-    text = "" if cell is None else _text(cell)
+    text = "" if cell is None else cell_text(cell)
     for separator in (r"[|;]", ",", r"\s"):
         items = [item.strip("[]()'\" ") for item in re.split(separator, text)]
         if all(spelling_key(item) in names for item in items if item) or len(items) > 1:

@@ -2,13 +2,13 @@
 
 import os
 import posixpath
+import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fgr_accel._core.classes import fold_case
 from fgr_accel.data._columns import LABEL_COLUMNS, Reading, class_columns, find_column, require_column
 from fgr_accel.predictions._formats import read_table
 
@@ -34,7 +34,7 @@ def read_metadata(tables: Sequence[Path], files: Sequence[Path], reading: Readin
             continue  # it is about something else
         column = require_column(frame, reading.image_column, _FILE_COLUMNS, "--image-column", str(path))
         below = [file for file in files if file.is_relative_to(path.parent)]
-        find, names = _finder(path.parent, below), frame.pop(column)
+        find, names = _finder(path.parent, below), frame.pop(column).fillna("")
         columns, cells = list(frame), frame.where(frame.notna(), None).to_numpy()
         for place, name, values in zip(frame.index, names, cells, strict=True):
             row = dict(zip(columns, map(_tidy, values), strict=True))
@@ -60,12 +60,16 @@ def _tidy(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _loose(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def _finder(folder: Path, files: Sequence[Path]) -> Callable[[str], list[Path]]:
     """Looks up a file as people name it: with either slash, in any letter case, or without its folder or suffix."""
     exact = {file.relative_to(folder).as_posix(): file for file in files}
     loose = defaultdict(list)
     for name, file in exact.items():
-        whole, stem = fold_case(name), fold_case(os.path.splitext(name)[0])
+        whole, stem = _loose(name), _loose(os.path.splitext(name)[0])
         for key in {whole, stem, posixpath.basename(whole), posixpath.basename(stem)}:
             loose[key].append(file)
 
@@ -73,7 +77,7 @@ def _finder(folder: Path, files: Sequence[Path]) -> Callable[[str], list[Path]]:
         name = posixpath.normpath(name.strip().replace("\\", "/"))
         if name in exact:
             return [exact[name]]
-        within = fold_case(name).rpartition(fold_case(folder.resolve().name) + "/")[2]  # a path from above the folder
-        return loose[fold_case(name)] or loose[within]
+        within = _loose(name).rpartition(_loose(folder.resolve().name) + "/")[2]  # a path from above the folder
+        return loose[_loose(name)] or loose[within]
 
     return find

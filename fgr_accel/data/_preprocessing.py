@@ -38,6 +38,7 @@ class Preprocessing:
     Attributes:
         stored: The data config or the image processor, as it is saved.
         channels: The number of channels of the input.
+        assumed: The settings of `changed` that a file of bare weights did not state, and that are only defaults.
 
     Examples:
         >>> from PIL import Image
@@ -49,6 +50,7 @@ class Preprocessing:
 
     def __init__(self, stored: Any, channels: int = 3) -> None:
         self.stored, self.channels = stored, channels
+        self.assumed: Sequence[str] = ()
         self._config: dict[str, Any] | None = None
         config = getattr(stored, "data_config", stored)  # transformers' processor for a timm model has one
         if isinstance(config, Mapping):
@@ -162,8 +164,7 @@ class Preprocessing:
     def _resize(self) -> Any:
         from timm.data import create_transform
 
-        border = self.stored.get("crop_border_pixels") if isinstance(self.stored, Mapping) else None
-        return create_transform(**self.data_config, crop_border_pixels=border, normalize=False)
+        return create_transform(**self.data_config, normalize=False)
 
     def _convert(self, image: Image.Image) -> Image.Image:
         if max(image.size) * min(self.input_size[1:]) ** 2 > _MOST_RESIZED_PIXELS * min(image.size):
@@ -230,7 +231,7 @@ def complete_data_config(config: Mapping[str, Any]) -> dict[str, Any]:
         if len(values) not in (1, channels):
             raise ValueError(f"The preprocessing's {key} has {len(values)} values for {channels} channel(s).")
         complete[key] = tuple(values * (channels // len(values)))
-    return complete
+    return complete | {key: config[key] for key in ["crop_border_pixels"] if config.get(key)}
 
 
 def pixels_of(inputs: Tensor, preprocessing: Preprocessing) -> Tensor:

@@ -35,7 +35,7 @@ def load_checkpoint(
     model_args: Mapping[str, Any] | None = None,
     image_size: int | None = None,
     labels: Sequence[str] | None = None,
-    ema: bool = True,
+    ema: bool | None = None,
     revision: str | None = None,
     token: str | None = None,
 ) -> Checkpoint:
@@ -85,7 +85,12 @@ def load_checkpoint(
         source = path = path.parent
     if path.is_file():
         checkpoint = load_weights_file(
-            path, model, model_args=model_args or {}, image_size=image_size, ema=ema, named=labels is not None
+            path,
+            model,
+            model_args=model_args or {},
+            image_size=image_size,
+            ema=ema,
+            classes=None if labels is None else len(labels),
         )
     else:
         folder = locate(source, (CONFIG, WEIGHTS), revision, token)

@@ -47,6 +47,7 @@ def test_a_line_is_a_name(names, tmp_path):
         ("csv", 'My map\n\nFolder;Outputs\nfish;"tench, Tinca tinca|goldfish"\n;\nbin;ashcan\n'),
         ("csv", "output,folder\n0,fish\n1,fish\n412,bin\n"),
         ("csv", ",folder,output\n0,fish,0-1\n1,bin,412\n"),
+        ("csv", "folder,count,outputs,notes\nfish,7,0-1,hen\nbin,9,4.12e+02,\n"),
         ("tsv", "fish\t0 1\nbin\tn02747177_ashcan\n"),
         ("txt", "fish: tench, goldfish\nbin: trash can\n"),
         ("json", '{"fish": ["tench", 1], "bin": "n02747177"}'),
@@ -78,7 +79,9 @@ def test_a_map_gives_each_class_its_outputs(tmp_path):
         (tmp_path / name).mkdir()
         Image.new("L", (4, 4)).save(tmp_path / name / "0.png")
     class_map = {"dog": range(151, 154), "puppy": "151-153", "fish": "tench", "sky": "_none"}
-    images, match, *_ = open_data(tmp_path, known=IMAGENET, outputs=1000, class_map=class_map, no_class=True)
+    with pytest.warns(UserWarning, match="the data lacks.*fish"):
+        images, match, *_ = open_data(tmp_path, known=IMAGENET, outputs=1000, class_map=class_map, no_class=True)
+    del class_map["fish"]
     assert match.groups == {"fish": [0], "hen": [8], "dog": [151, 152, 153]}
     assert np.array_equal(match.restrict(images.labels), [2, 1, 2, -1])
     with pytest.raises(ValueError, match="both stand for output 152"):
