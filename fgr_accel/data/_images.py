@@ -73,8 +73,7 @@ class Images:
             return Image.fromarray(self.table[row])
         if not isinstance(self.table, list):
             return self.table[row]["image"]
-        with open(self.table[row], "rb") as file:
-            image = Image.open(file)
+        with Image.open(self.table[row]) as image:
             image.load()
         return image
 

@@ -31,8 +31,8 @@ def test_auto_takes_platt_for_a_biased_risk_and_never_for_more_classes():
 
 
 def test_reversed_scores_are_not_turned_round_in_silence():
-    with pytest.warns(UserWarning, match="near chance|Higher scores do not go with class 1"):
-        assert PlattScaling().fit(-LOGITS[:, 0], LABELS[:, 0]).scale > 0
+    with pytest.raises(ValueError, match="predicts 0 as 1, 1 as 0"):
+        PlattScaling().fit(-LOGITS[:, 0], LABELS[:, 0])
 
 
 def test_each_label_is_repaired_and_survives_saving(tmp_path):

@@ -59,7 +59,7 @@ def test_classes_are_matched_by_name(photos, tmp_path):
     (tmp_path / "names.txt").write_text("\n".join(NAMES[index] for index in order))
     named = score(tmp_path / "model", photos, "--whole", "--labels", tmp_path / "names.txt")
     assert named["test"]["clean"]["accuracy"] == 1
-    with pytest.warns(UserWarning, match="near chance"):
+    with pytest.warns(UserWarning, match="do not match"):
         assert score(tmp_path / "model", photos, "--whole")["test"]["clean"]["accuracy"] == 0
 
 
