@@ -15,7 +15,7 @@ Array = NDArray[Any]
 
 IGNORE = -100
 NO_CLASS = -1  # the label of an image that shows none of the model's classes
-NO_LABELS = f"Every label is {IGNORE} or was left out, so there is no row to use. Give the true classes."
+NO_LABELS = f"Every label is {IGNORE} or was left out, so there is no sample to use. Give the true classes."
 BLOCK_ENTRIES = 1 << 17
 # Wide enough for bfloat16, and for a few classes printed with two decimals.
 _SUM_TOLERANCE = 0.011

@@ -1,4 +1,4 @@
-"""Scores for each pixel, [N, K, ...], as rows. Every pixel is a row, and the rest of the library sees only rows."""
+"""Turns scores for each pixel, [N, K, ...], into a matrix with a row for each, which is all that the library sees."""
 
 from collections.abc import Sequence
 

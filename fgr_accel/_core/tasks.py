@@ -1,4 +1,4 @@
-"""The task: whether a row has one of several classes, a yes or a no, or a yes or a no for each of several labels."""
+"""The task: whether a sample has one of several classes, a yes or a no, or a yes or a no for each of several labels."""
 
 from typing import Any, Literal, NamedTuple, Self, get_args
 
@@ -68,7 +68,7 @@ def label_scores(values: Values, from_logits: bool) -> Tensor:
 
 
 def label_matrix(labels: Values | None, shape: tuple[int, ...]) -> Array:
-    """0, 1 or `IGNORE` for each row and label, as int64. Without `labels`, all are `IGNORE`."""
+    """0, 1 or `IGNORE` for each sample and label, as int64. Without `labels`, all are `IGNORE`."""
     if labels is None:
         return np.full(shape, IGNORE)
     matrix = as_array(as_tensor(labels, "labels"))
@@ -87,7 +87,7 @@ def label_matrix(labels: Values | None, shape: tuple[int, ...]) -> Array:
 
 
 class Label(NamedTuple):
-    """The rows in which one label is known: their numbers, its probability and log-odds, and whether it is present."""
+    """The samples in which one label is known: their indices, its probability and log-odds, and the outcome."""
 
     rows: Array
     risk: Array
@@ -101,7 +101,7 @@ class Risks(NamedTuple):
     Attributes:
         risk: The probability of a yes, in float64.
         logit: Its log-odds, which may be infinite.
-        outcome: 0, 1 or `IGNORE`. Every row has a label that is known.
+        outcome: 0, 1 or `IGNORE`. Every sample has a label that is known.
     """
 
     risk: Array
@@ -110,14 +110,15 @@ class Risks(NamedTuple):
 
     @classmethod
     def of(cls, values: Values, labels: Values | None, from_logits: bool, task: Task) -> Self:
-        """It may have no rows."""
+        """It may have no samples."""
         if task == "binary":
             return cls.of_two_classes(Scores(values, labels, from_logits).check())
         matrix = label_scores(values, from_logits).cpu().double()
         outcome = label_matrix(labels, matrix.shape)
         kept = (outcome != IGNORE).any(1)
         risk, logit = (matrix.sigmoid(), matrix) if from_logits else (matrix, matrix.logit())
-        return cls(risk.numpy()[kept], logit.numpy()[kept], outcome[kept])
+        # Most of the work is on one label at a time, so each label's values are kept together in memory.
+        return cls(*(np.asfortranarray(values[kept]) for values in (risk.numpy(), logit.numpy(), outcome)))
 
     @classmethod
     def of_two_classes(cls, scores: Scores) -> Self:
@@ -134,10 +135,11 @@ class Risks(NamedTuple):
 
     def label(self, column: int) -> Label:
         rows = np.flatnonzero(self.outcome[:, column] != IGNORE)
-        return Label(rows, self.risk[rows, column], self.logit[rows, column], self.outcome[rows, column] == 1)
+        known = slice(None) if len(rows) == len(self.outcome) else rows
+        return Label(rows, self.risk[known, column], self.logit[known, column], self.outcome[known, column] == 1)
 
     def labels(self) -> list[Label]:
-        """Those that are known in at least one row."""
+        """Those that are known in at least one sample."""
         return [label for label in map(self.label, range(self.risk.shape[1])) if len(label.rows)]
 
 

@@ -1,8 +1,8 @@
 """Differentiable objectives. Each is an `nn.Module` that maps (logits, target) to a scalar.
 
-The penalties over domains take each row's domain as well.
+The penalties over domains take each sample's domain as well.
 
-Logits are [N, K], or one column that scores class 1. A target is class indices [N], where −100 marks a row to
+Logits are [N, K], or one column that scores class 1. A target is class indices [N], where −100 marks a sample to
 ignore, or probabilities [N, K] as mixup makes them. Half-precision logits are raised to float32.
 
 Each follows its original definition. The FGR code's FLSD-53, weighted MMCE and BSCE-GRA are other formulas.

@@ -7,9 +7,9 @@ from fgr_accel._core.arrays import two_columns
 
 
 def standardise(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Logits [N, K ≥ 2] in float32 or better, the target as indices [N] or probabilities [N, K], and row weights.
+    """Logits [N, K ≥ 2] in float32 or better, the target as indices [N] or probabilities [N, K], and sample weights.
 
-    An ignored row has weight 0 and class 0. Nothing here waits for the device.
+    An ignored sample has weight 0 and class 0. Nothing here waits for the device.
     """
     if logits.ndim not in (1, 2) or target.shape[:1] != logits.shape[:1]:
         raise ValueError(
@@ -91,7 +91,7 @@ def check_label_targets(logits: Tensor, target: Tensor, ignore_index: int) -> No
 
 
 def top_label(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's confidence, and 1 where it is right. A soft target counts as its most probable class."""
+    """Each sample's confidence, and 1 where it is right. A soft target counts as its most probable class."""
     prediction = logits.argmax(1)
     correct = prediction == (target.argmax(1) if target.ndim == 2 else target)
     return logits.softmax(1).gather(1, prediction[:, None])[:, 0], correct.to(logits.dtype)

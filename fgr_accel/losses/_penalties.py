@@ -18,10 +18,10 @@ class MMCEPenalty(nn.Module):
     A soft target counts as its most probable class.
 
     Args:
-        weighted: divide v by the count of right or of wrong rows in place of N, so that the two groups have an equal
+        weighted: divide v by the count of right or of wrong samples in place of N, so that the two groups have an equal
             say. The penalty is then 0 if either is empty. The authors' code and the FGR code each compute another
             quantity under this name, so their multiples do not carry over.
-        ignore_index: rows with this label are left out.
+        ignore_index: samples with this label are left out.
     """
 
     def __init__(self, *, weighted: bool = False, ignore_index: int = -100) -> None:
@@ -63,7 +63,7 @@ class _OverDomains(nn.Module):
         return table[:, :-1], to_device(member, table.device) * table[:, -1:]
 
     def _global_batch(self, table: Tensor, domains: Domains) -> tuple[Tensor, Tensor]:
-        """The rows of `table` from all processes and, on the CPU, a mask [N, E] of each domain's rows."""
+        """The samples of `table` from all processes and, on the CPU, a mask [N, E] of each domain's samples."""
         ids = _numbers(domains, len(table))
         together = self.across_processes and self.training and torch.is_grad_enabled()
         if together and dist.is_initialized() and dist.get_world_size() > 1:
@@ -75,14 +75,14 @@ class _OverDomains(nn.Module):
 class CLOvE(_OverDomains):
     """The mean over the domains of their squared MMCE (Wald et al., arXiv 2102.10395). Add a multiple to a main loss.
 
-    Call it with (logits, target, domains). It is 0 exactly when the model is calibrated in every domain. On n rows
+    Call it with (logits, target, domains). It is 0 exactly when the model is calibrated in every domain. On n samples
     a domain it is too high by up to 1/n, so give each a good number. Time and memory grow as n log n.
 
     Args:
         classwise: take the mean over the classes of the MMCE of each one's probability, and not the MMCE of the
             top-label confidence. On Colored MNIST, this form leaves the spurious feature more readily.
         across_processes: in training mode, take the rows of all processes. All must then call it.
-        ignore_index: rows with this label are left out.
+        ignore_index: samples with this label are left out.
     """
 
     def __init__(self, *, classwise: bool = False, across_processes: bool = True, ignore_index: int = -100) -> None:
@@ -95,7 +95,7 @@ class CLOvE(_OverDomains):
         Args:
             logits: logits [N, K], or one column that scores class 1.
             target: class indices [N], or probabilities [N, K] as mixup makes them.
-            domains: each row's domain: a tensor [N] of whole numbers, or a list of numbers or names.
+            domains: each sample's domain: a tensor [N] of whole numbers, or a list of numbers or names.
 
         Returns:
             A scalar in float32, or in float64 for float64 input.
@@ -124,11 +124,11 @@ class IRMv1(_OverDomains):
     Call it with (logits, target, domains), and add a multiple of it to the main loss.
 
     Args:
-        unbiased: multiply only the gradients of different rows, which suits small batches. The result can be negative,
-            and a domain with a single row is left out.
+        unbiased: multiply only the gradients of different samples, which suits small batches. The result can be
+            negative, and a domain with a single sample is left out.
         regression: the loss is the squared error of one output, and not cross-entropy.
         across_processes: in training mode, take the rows of all processes. All must then call it.
-        ignore_index: rows with this label are left out.
+        ignore_index: samples with this label are left out.
     """
 
     def __init__(
@@ -146,9 +146,9 @@ class IRMv1(_OverDomains):
         """Compute the penalty of a batch. It waits for the device if `domains` is on it, or with several processes.
 
         Args:
-            logits: logits [N, K]; for regression, one output a row.
+            logits: logits [N, K]; for regression, one output a sample.
             target: class indices [N] or probabilities [N, K]; for regression, the true values [N].
-            domains: each row's domain: a tensor [N] of whole numbers, or a list of numbers or names.
+            domains: each sample's domain: a tensor [N] of whole numbers, or a list of numbers or names.
 
         Returns:
             A scalar in float32, or in float64 for float64 input.
@@ -178,7 +178,7 @@ class DeepCORAL(_OverDomains):
     """How far the domains' features are apart in mean and covariance (arXiv 1607.01719), as WILDS computes it.
 
     Call it with (features, domains), the features [N, D] being the head's input, and add a multiple of it to the main
-    loss. It is the mean over pairs of domains of |Δ mean|² / D + |Δ covariance|² / D². A domain with a single row
+    loss. It is the mean over pairs of domains of |Δ mean|² / D + |Δ covariance|² / D². A domain with a single sample
     is left out, and with fewer than two domains it is 0.
 
     Args:
@@ -193,7 +193,7 @@ class DeepCORAL(_OverDomains):
 
         Args:
             features: the input of the model's head, [N, D].
-            domains: each row's domain: a tensor [N] of whole numbers, or a list of numbers or names.
+            domains: each sample's domain: a tensor [N] of whole numbers, or a list of numbers or names.
 
         Returns:
             A scalar in float32, or in float64 for float64 input.
@@ -232,7 +232,7 @@ def _numbers(domains: Any, rows: int) -> Tensor:
 
 
 def _gather(table: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """All processes' rows. The gradient to this one's is multiplied by their number, which DDP's average undoes."""
+    """All processes' samples. The gradient to this one's is multiplied by their number, which DDP's average undoes."""
     count, rank = dist.get_world_size(), dist.get_rank()
     sizes = ids.new_zeros(count)
     sizes[rank] = len(ids)

@@ -17,7 +17,7 @@ from fgr_accel.losses._inputs import check_labels, checked
 class RowLoss(nn.Module):
     """With a soft target, the loss is the target-weighted mean of the losses for each class as the label."""
 
-    def __init__(self, ignore_index: int) -> None:
+    def __init__(self, *, ignore_index: int = -100) -> None:
         super().__init__()
         self.ignore_index = ignore_index
 
@@ -50,11 +50,8 @@ class BrierLoss(RowLoss):
     """The Brier score as a loss: the mean of Σ_k (p_k − [y = k])².
 
     Args:
-        ignore_index: rows with this label are left out. If all are, the loss is 0.
+        ignore_index: samples with this label are left out. If all are, the loss is 0.
     """
-
-    def __init__(self, *, ignore_index: int = -100) -> None:
-        super().__init__(ignore_index)
 
     def _losses(self, probs: Tensor, log_own: Tensor, labels: Tensor) -> Tensor:
         return squared_error(probs, labels)
@@ -68,7 +65,7 @@ def squared_error(probs: Tensor, labels: Tensor) -> Tensor:
 
 class _Weighted(RowLoss):
     def __init__(self, gamma: float, ignore_index: int) -> None:
-        super().__init__(ignore_index)
+        super().__init__(ignore_index=ignore_index)
         if not 0 <= gamma < math.inf:
             raise ValueError(f"gamma must be 0 or more, got {gamma!r}.")
         self.gamma = gamma
@@ -88,7 +85,7 @@ class FocalLoss(_Weighted):
 
     Args:
         gamma: the exponent γ. Larger values lower the model's confidence; 0 is cross-entropy.
-        ignore_index: rows with this label are left out. If all are, the loss is 0.
+        ignore_index: samples with this label are left out. If all are, the loss is 0.
     """
 
     def __init__(self, gamma: float = 3.0, *, ignore_index: int = -100) -> None:
@@ -102,22 +99,19 @@ class FLSD53Loss(RowLoss):
     """The focal loss with γ = 5 where p_y < 0.2, and 3 elsewhere (Mukhoti et al., NeurIPS 2020).
 
     Args:
-        ignore_index: rows with this label are left out. If all are, the loss is 0.
+        ignore_index: samples with this label are left out. If all are, the loss is 0.
     """
-
-    def __init__(self, *, ignore_index: int = -100) -> None:
-        super().__init__(ignore_index)
 
     def _losses(self, probs: Tensor, log_own: Tensor, labels: Tensor) -> Tensor:
         return focal(log_own, torch.where(log_own < math.log(0.2), 5, 3))
 
 
 class BSCEGRALoss(_Weighted):
-    """Cross-entropy, each row's gradient scaled by ‖p − e_y‖₂^γ (Lin et al., CVPR 2025). The scale is a constant.
+    """Cross-entropy, each sample's gradient scaled by ‖p − e_y‖₂^γ (Lin et al., CVPR 2025). The scale is a constant.
 
     Args:
         gamma: the exponent γ; 0 is cross-entropy.
-        ignore_index: rows with this label are left out. If all are, the loss is 0.
+        ignore_index: samples with this label are left out. If all are, the loss is 0.
     """
 
     def __init__(self, gamma: float = 4.0, *, ignore_index: int = -100) -> None:
@@ -137,7 +131,7 @@ class DualFocalLoss(_Weighted):
             that fits its training set almost perfectly. Choose it on validation data.
         rival: "largest" is the most probable class other than y, as in the FGR paper. "below" is the most probable
             class that is less probable than y, as in the dual focal loss's own code.
-        ignore_index: rows with this label are left out. If all are, the loss is 0.
+        ignore_index: samples with this label are left out. If all are, the loss is 0.
 
     Examples:
         >>> from fgr_accel.losses import DualFocalLoss
@@ -196,7 +190,7 @@ class MaxEntLoss(_Weighted):
         classes: the number of classes if they are balanced, or else the training set's count of each.
         moments: "mean" constrains E k, "variance" constrains E k², and "both" constrains E k and Var k.
         gamma: the exponent of the focal loss.
-        ignore_index: rows with this label are left out. If all are, the loss is 0.
+        ignore_index: samples with this label are left out. If all are, the loss is 0.
     """
 
     multipliers: Tensor
@@ -272,7 +266,7 @@ class DualFocal(torch.autograd.Function):
     """The dual focal loss with its gradient in closed form, which takes half as many operations as autograd's.
 
     It is the mean over the kept samples of b^γ · n, where b = 1 − p_y + p_j, n = −log p_y and γ ≥ 1.
-    With e = p − onehot(y) and c = γ · n · b^(γ − 1), a row's gradient on its logits is
+    With e = p − onehot(y) and c = γ · n · b^(γ − 1), a sample's gradient on its logits is
     (b^γ + c · (1 − b)) · e + c · p_j · (onehot(j) − onehot(y)).
     """
 

@@ -15,14 +15,14 @@ _EMPTY_BIN = 1e-8  # added to each bin's mass
 class SoftECE(nn.Module):
     """The L2 calibration error over soft bins (Karandikar et al., arXiv 2108.00106), with FGR's settings.
 
-    A row with confidence c belongs to the bin centred at u with a weight proportional to exp(−(c − u)² / t).
+    A sample with confidence c belongs to the bin centred at u with a weight proportional to exp(−(c − u)² / t).
     The centres run from 0 to 1 inclusive. The kernel is wide, so the value is not comparable with `ece`.
     A soft target counts as its most probable class. Where the error is 0, so is its gradient.
 
     Args:
         bins: the number of centres.
         temperature: t above.
-        ignore_index: rows with this label are left out.
+        ignore_index: samples with this label are left out.
         task: with "multilabel", each sigmoid is a confidence, and its target says how far it is right. All labels
             share the bins, since a batch has too few positives of any one.
 
@@ -108,7 +108,7 @@ class SoftBins:
     def values_and_gradients(self, totals: Tensor) -> tuple[Tensor, Tensor]:
         """The losses [M], and their gradients [M, *logits.shape], given the `sums` over all processes.
 
-        With r = gap / mass in each bin and n rows, the loss is L = √(Σ r·gap / n). A row with the error e and the
+        With r = gap / mass in each bin and n samples, the loss is L = √(Σ r·gap / n). A sample with the error e and the
         shares s, whose logarithms grow with its confidence at the rates a − s·a, has the derivative
         dL/dc = Σ s·r·((a − s·a)(e − r/2) − 1) / (n·L).
         """

@@ -32,7 +32,7 @@ def mass_edges(scores: Array, bins: int) -> Array:
 
 
 class Bins(NamedTuple):
-    """The rows of each bin, and the sums of their scores and of their 0/1 outcomes."""
+    """The samples of each bin, and the sums of their scores and of their 0/1 outcomes."""
 
     count: Array  # type: ignore[assignment]
     score: Array

@@ -28,10 +28,10 @@ def nll(
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         from_logits: whether `probs` holds logits.
         task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
 
     Returns:
         The mean in nats, 0 or more. Lower is better.
@@ -65,10 +65,10 @@ def brier(
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         from_logits: whether `probs` holds logits.
         task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
 
     Returns:
         A number from 0 to 2. Lower is better.
@@ -112,17 +112,17 @@ def classwise_ece(
 ) -> float:
     """Class-wise ECE, the FGR paper's CECE: the mean over the classes k of the ECE of p_k against "the label is k".
 
-    Bins have equal width. Every row counts for every class, with no threshold, and so does a class that never
+    Bins have equal width. Every sample counts for every class, with no threshold, and so does a class that never
     occurs. The value shrinks roughly as 1/K, so do not compare it across data sets. The focal-loss authors' code
     takes K from the largest label and puts a probability of exactly 0 in no bin.
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         bins: the number of bins.
         from_logits: whether `probs` holds logits.
         task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
@@ -149,7 +149,7 @@ def classwise_error(gaps: Array, rows: int) -> float:
 def add_class_gaps(gaps: Array, probs: Array, labels: Array, edges: Array) -> None:
     """Add each (class, bin)'s sum of probability − outcome to `gaps` [K, M].
 
-    At most M entries of a row lie past the first bin, so all go there as column sums, and those few are moved.
+    At most M entries of a sample lie past the first bin, so all go there as column sums, and those few are moved.
     """
     gaps[:, 0] += probs.sum(0, dtype=np.float64)
     np.subtract.at(gaps, (labels, np.searchsorted(edges, pick(probs, labels))), 1)
@@ -172,18 +172,18 @@ def ace(
     """Adaptive calibration error (Nixon et al., arXiv 1904.01685): `classwise_ece` over bins of equal mass.
 
     Each class has its own edges, its sorted probabilities at ranks ⌈m N / M⌉. Tied probabilities share a bin, and
-    bins are weighted by their rows. The FGR paper's ACE values behave like this quantity; its code has none.
+    bins are weighted by their samples. The FGR paper's ACE values behave like this quantity; its code has none.
 
     The name means other things elsewhere: in torch-uncertainty it is `adaptive_ece`, and in netcal it is the
     unweighted mean of the top-label gaps over equal-width bins.
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         bins: the number of bins.
         from_logits: whether `probs` holds logits.
         task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
 
     Returns:
         A fraction from 0 to 1. Lower is better.

@@ -1,15 +1,16 @@
 """How much of a metric is sampling noise."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgr_accel._core.arrays import Array, Values
+from fgr_accel._core.arrays import IGNORE, Array, Values
 from fgr_accel.metrics._bins import width_edges
 from fgr_accel.metrics._registry import METRICS, metric_info
 from fgr_accel.metrics._statistics import Statistic, calibrated_errors, tails
 from fgr_accel.metrics._table import Table
-from fgr_accel.metrics._top_label import top_label
+from fgr_accel.metrics._top_label import forecasts
 from fgr_accel.predictions import Predictions
 from fgr_accel.predictions._predictions import in_sample_order
 
@@ -65,7 +66,7 @@ def interval(
     resamples: int = 1000,
     seed: int = 0,
 ) -> Interval:
-    """A bootstrap interval for the value that `metric` would have on unlimited rows, taken to be independent.
+    """A bootstrap interval for the value that `metric` would have on unlimited samples, taken to be independent.
 
     Noise only ever adds to an ECE, so its percentile interval excludes 0 even for a perfectly calibrated model.
     Here the lower end allows for that: bins whose gap could be 0 contribute their noise in absolute value, and the
@@ -73,7 +74,7 @@ def interval(
     bootstrap tends to. The other metrics get the percentile interval.
 
     Metrics without an interval have the same upward bias as an ECE, which a plain interval would hide. Past 50,000
-    rows, resamples have that many, and their spread is scaled down to fit.
+    samples, resamples have that many, and their spread is scaled down to fit.
 
     Args:
         predictions: the scores and labels.
@@ -85,7 +86,7 @@ def interval(
         seed: the seed of the resamples.
 
     Returns:
-        The metric on these rows, and the ends of the interval. The ends are NaN if the metric is not finite.
+        The metric on these samples, and the ends of the interval. The ends are NaN if the metric is not finite.
 
     Examples:
         >>> from fgr_accel.metrics import interval
@@ -107,9 +108,9 @@ def paired_interval(
     resamples: int = 1000,
     seed: int = 0,
 ) -> Interval:
-    """An interval for the difference between two models on the same rows, which are resampled together.
+    """An interval for the difference between two models on the same samples, which are resampled together.
 
-    If the interval holds 0, the difference may be noise from the choice of test rows. It says nothing about the
+    If the interval holds 0, the difference may be noise from the choice of test samples. It says nothing about the
     noise from training seeds.
 
     For an ECE it errs on the wide side when both models are nearly calibrated. NLL and Brier tell such models apart
@@ -142,14 +143,14 @@ def ece_floor(
     level: float = 0.95,
     seed: int = 0,
 ) -> Interval:
-    """The `ece` that a perfectly calibrated model with these confidences would show on this many rows.
+    """The `ece` that a perfectly calibrated model with these confidences would show on this many samples.
 
-    Each row is made right with the probability of its confidence, 1,000 times over. An ECE within the range of
+    Each sample is made right with the probability of its confidence, 1,000 times over. An ECE within the range of
     those simulations is no evidence of miscalibration.
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         bins: the number of bins.
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
@@ -160,7 +161,7 @@ def ece_floor(
     Returns:
         The mean of the simulated ECEs, and the ends of their range.
     """
-    scores = top_label(probs, labels, from_logits, confidence, correct).confidence
+    scores = forecasts(probs, labels, from_logits, confidence, correct, "multiclass", IGNORE)[0].confidence
     return _mean_and_range(calibrated_errors(scores, width_edges(bins), seed), level)
 
 
@@ -176,21 +177,16 @@ def _mean_and_range(errors: Array, level: float) -> Interval:
 
 def table_interval(table: Table, metric: str, bootstrap: Bootstrap = _USUAL) -> Interval:
     """`interval`, for a table that is already built."""
-    if (metric, bootstrap) in table.computed:
-        return table.computed[metric, bootstrap]
     statistic = _statistic(table, metric)
     if statistic.exact is not None:
         low, high = map(float, statistic.exact(bootstrap.level))
     else:
-        low, high = bootstrap.ends(statistic, len(table))
+        low, high = table.once((metric, bootstrap), lambda: bootstrap.ends(statistic, len(table)))
     if statistic.if_calibrated is not None:
         _, upper = tails(bootstrap.level)
         if statistic.value <= np.quantile(statistic.if_calibrated(bootstrap.seed), upper):
             low = 0
-    table.computed[metric, bootstrap] = Interval(
-        statistic.value, *np.clip([low, high], *METRICS[metric].bounds).tolist()
-    )
-    return table.computed[metric, bootstrap]
+    return Interval(statistic.value, *np.clip([low, high], *METRICS[metric].bounds).tolist())
 
 
 def table_difference(first: Table, second: Table, metric: str, bootstrap: Bootstrap = _USUAL) -> Interval:
@@ -213,7 +209,7 @@ def table_difference(first: Table, second: Table, metric: str, bootstrap: Bootst
 
 
 def require_pairing(table: Table, other: Table) -> Table:
-    """`table.paired_with(other)`, or an error if the two hold different rows."""
+    """`table.paired_with(other)`, or an error if the two hold different samples."""
     paired = table.paired_with(other)
     if paired is None:
         raise ValueError("A paired comparison needs the same samples, but the labels or the ids differ.")
@@ -225,6 +221,4 @@ def _statistic(table: Table, metric: str) -> Statistic:
     if info.interval is None:
         choices = [name for name, other in METRICS.items() if other.interval is not None and other.suits(table.task)]
         raise ValueError(f"There is no interval for {metric!r}. Choose one of {choices}.")
-    if metric not in table.computed:
-        table.computed[metric] = info.interval(table)
-    return table.computed[metric]
+    return table.once(metric, partial(info.interval, table))

@@ -83,7 +83,7 @@ def measure_labels(predictions: Predictions, bins: int = 15) -> dict[str, dict[s
 
     Returns:
         The metrics under each label's name, with the `rows` in which it is known. A metric that needs both outcomes
-        is NaN for a label that has one. A label that is known in no row is left out.
+        is NaN for a label that has one. A label that is known in no sample is left out.
 
     Examples:
         >>> from fgr_accel.metrics import measure_labels
@@ -112,7 +112,7 @@ def over_domains(domains: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def by_domain(predictions: Predictions) -> Iterator[tuple[str, Predictions]]:
-    """Each domain's rows, in natural order of the names: "camera 2" before "camera 10"."""
+    """Each domain's samples, in natural order of the names: "camera 2" before "camera 10"."""
     if predictions.domains is None:
         raise ValueError("These predictions have no domains. Give domains=, or a `domain` column in the file.")
     kept = np.flatnonzero(predictions.labelled.numpy())

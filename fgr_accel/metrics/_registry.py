@@ -31,11 +31,11 @@ Place = Literal["intervals", "domains", "card"]
 
 
 class Streaming(NamedTuple):
-    """How a metric is computed without keeping the rows.
+    """How a metric is computed without keeping the samples.
 
     Attributes:
-        sums: an array of a fixed shape for a batch, which may have no rows. Those of all batches are added up.
-        value: the metric, from the total of those arrays and the number of rows.
+        sums: an array of a fixed shape for a batch, which may have no samples. Those of all batches are added up.
+        value: the metric, from the total of those arrays and the number of samples.
     """
 
     sums: Callable[[Table], Array]
@@ -43,7 +43,7 @@ class Streaming(NamedTuple):
 
     @classmethod
     def mean(cls, values: Callable[[Table], Array]) -> "Streaming":
-        """For a metric that is the mean of one value a row."""
+        """For a metric that is the mean of one value a sample."""
         return cls(lambda table: np.array(values(table).sum(), np.float64), lambda total, rows: float(total / rows))
 
 
@@ -55,7 +55,7 @@ class MetricInfo:
         name: its key in results.
         title: its name in tables and plots.
         meaning: one sentence for a reader who does not know it.
-        compute: its value on a table of rows.
+        compute: its value on a table of samples.
         better: which values are good: "lower", "higher", those near "zero" or "one", or "neither".
         percent: whether it is shown as a percentage. It is always stored as a fraction.
         digits: the decimals that it gets in tables of training runs, in the unit in which it is shown.
@@ -63,7 +63,7 @@ class MetricInfo:
         needs_all_scores: whether it needs every class's score, and not only the top label and its confidence.
         of_risks: whether it is a metric of a binary or multi-label task, and not of the top class.
         interval: how it is resampled, or None if it has no interval.
-        streaming: how an `Accumulator` adds it up, or None if it needs all rows at once.
+        streaming: how an `Accumulator` adds it up, or None if it needs all samples at once.
         recorded: when the recipe records it: after "every_epoch" and at the end, only "at_end", or "never".
         shown_in: where it appears besides the full list. "intervals" means that the commands work out its interval
             and its paired differences; "domains" is the table by domain; "card" is a checkpoint's card.
@@ -117,9 +117,12 @@ class MetricInfo:
 
 
 def _estimated(estimate: Callable[[Label], _risk.Estimate]) -> dict[str, Any]:
+    def over_labels(table: Table) -> _risk.Estimate:
+        return table.once(estimate, lambda: _risk.over_labels(table.risks, estimate))
+
     return {
-        "compute": lambda table: _risk.over_labels(table.risks, estimate).value,
-        "interval": lambda table: _statistics.linearised(*_risk.over_labels(table.risks, estimate)),
+        "compute": lambda table: over_labels(table).value,
+        "interval": lambda table: _statistics.linearised(*over_labels(table)),
     }
 
 
@@ -149,7 +152,7 @@ _OF_RISKS = (
     MetricInfo(
         name="prevalence",
         title="Prevalence",
-        meaning="The share of rows that are positive.",
+        meaning="The share of samples that are positive.",
         better="neither",
         shown_in=("intervals", "domains", "card"),
         **_mean(lambda label: label.present, interval=_prevalence_interval),
@@ -194,7 +197,7 @@ _OF_RISKS = (
     MetricInfo(
         name="risk_ece",
         title="ECE of the risk",
-        meaning="The mean gap between the risk and the share of positives, over bins of equal width.",
+        meaning="The mean gap between the risk and the prevalence, over bins of equal width.",
         interval=_statistics.risk_error,
         shown_in=("intervals", "domains", "card"),
         **_binned(),
@@ -202,7 +205,7 @@ _OF_RISKS = (
     MetricInfo(
         name="high_risk_ece",
         title="ECE of risks above 50%",
-        meaning="The same gap among the rows that are called positive, where easy negatives cannot hide it.",
+        meaning="The same gap among the samples that are called positive, where easy negatives cannot hide it.",
         **_binned(above=0.5),
     ),
     MetricInfo(
@@ -225,7 +228,7 @@ _OF_RISKS = (
     MetricInfo(
         name="auroc",
         title="AUROC",
-        meaning="The chance that a positive row has a higher risk than a negative one.",
+        meaning="The chance that a positive sample has a higher risk than a negative one.",
         better="higher",
         shown_in=("intervals", "domains", "card"),
         **_estimated(_risk.auroc),
@@ -241,7 +244,7 @@ _OF_CLASSES = (
     MetricInfo(
         name="accuracy",
         title="Accuracy",
-        meaning="The share of rows whose top class is the label.",
+        meaning="The share of samples whose top class is the label.",
         compute=lambda table: accuracy(**table.top),
         better="higher",
         interval=lambda table: _statistics.proportion(table.correct),
@@ -274,7 +277,7 @@ _OF_CLASSES = (
     MetricInfo(
         name="adaptive_ece",
         title="Equal-mass ECE",
-        meaning="The ECE over bins that hold equally many rows.",
+        meaning="The ECE over bins that hold equally many samples.",
         compute=lambda table: adaptive_ece(bins=table.bins, **table.top),
         interval=lambda table: _statistics.binned_error(table, mass_edges(table.confidence, table.bins)),
         shown_in=("intervals",),
@@ -320,7 +323,7 @@ _OF_CLASSES = (
     MetricInfo(
         name="ace",
         title="ACE",
-        meaning="Adaptive calibration error: the class-wise ECE over bins that hold equally many rows.",
+        meaning="Adaptive calibration error: the class-wise ECE over bins that hold equally many samples.",
         compute=lambda table: ace_of(table.full.scores, table.bins),
         digits=2,
         needs_all_scores=True,
@@ -342,7 +345,7 @@ _OF_CLASSES = (
     MetricInfo(
         name="mce",
         title="Largest bin gap (MCE)",
-        meaning="The gap between confidence and accuracy in the worst bin, however few rows it holds.",
+        meaning="The gap between confidence and accuracy in the worst bin, however few samples it holds.",
         compute=lambda table: table.binned.error("max"),
         streaming=_from_bin_sums("max"),
     ),
@@ -361,7 +364,7 @@ _OF_CLASSES = (
     MetricInfo(
         name="aurc",
         title="AURC",
-        meaning="Area under the risk-coverage curve: the mean error rate when only the most confident rows are kept.",
+        meaning="Area under the risk-coverage curve: the mean error rate among the most confident samples.",
         compute=lambda table: aurc(**table.top),
         interval=lambda table: _statistics.resampled(aurc, table),
     ),

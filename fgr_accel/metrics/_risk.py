@@ -1,7 +1,7 @@
 """Metrics of a predicted risk, for one label at a time, and their mean over the labels.
 
-Each estimate comes with its influence: what each row adds to it, to first order, times the number of rows. The mean of
-the influences over a resample stands in for a new fit, which makes a bootstrap cheap.
+Each estimate comes with its influence: what each sample adds to it, to first order, times the number of samples. The
+mean of the influences over a resample stands in for a new fit, which makes a bootstrap cheap.
 """
 
 import math
@@ -27,7 +27,7 @@ _UNDEFINED = Estimate(math.nan, np.zeros(0))
 
 
 def over_labels(risks: Risks, estimate: Callable[[Label], Estimate]) -> Estimate:
-    """The mean over the labels for which the metric is defined, with the influence of each of the N rows."""
+    """The mean over the labels for which the metric is defined, with the influence of each of the N samples."""
     values, influence = [], np.zeros(len(risks.risk))
     for label in risks.labels():
         value, own = estimate(label)
@@ -55,7 +55,7 @@ def log_losses(label: Label) -> Array:
 
 
 def auroc(label: Label) -> Estimate:
-    """The influences are DeLong's: each row's share of the other outcome's rows that it is ranked correctly against."""
+    """The influences are DeLong's: the share of the other outcome that each sample is ranked correctly against."""
     if label.present.all() or not label.present.any():
         return _UNDEFINED
     correct_share, own_count = np.empty(len(label.rows)), np.empty(len(label.rows))
@@ -99,13 +99,13 @@ def bin_sums(risks: Risks, bins: int, *, above: float = -1.0) -> Array:
 
 
 def mean_binned_error(sums: Array) -> float:
-    """The mean ECE over the labels of `bin_sums` that have rows."""
+    """The mean ECE over the labels of `bin_sums` that have samples."""
     errors = [Bins(*label).error() for label in sums if label[0].any()]
     return float(np.mean(errors)) if errors else math.nan
 
 
 def row_sums(risks: Risks, values: RowValues) -> Array:
-    """Each label's sum of `values` and its number of rows, as [L, 2]."""
+    """Each label's sum of `values` and its number of samples, as [L, 2]."""
     labels = map(risks.label, range(risks.risk.shape[1]))
     return np.array([(values(label).sum(), len(label.rows)) for label in labels], np.float64)
 
@@ -124,7 +124,7 @@ _FEWEST_EVENTS, _FEWEST_ROWS = 5, 20
 def risk_curve(risk: Array, present: Array) -> tuple[Array, Bins]:
     """The inner edges and the sums of a calibration curve's bins.
 
-    Neighbours are merged until each bin has 20 rows, and expects or observes 5 of either outcome.
+    Neighbours are merged until each bin has 20 samples, and expects or observes 5 of either outcome.
     """
     edges, merged = [], np.zeros(3)
     for edge, sums in zip([*_CURVE_EDGES, 1.0], np.array(Bins.of(risk, present, _CURVE_EDGES)).T, strict=True):

@@ -18,12 +18,12 @@ class Statistic:
     """A metric on one table, in the form that the bootstrap needs.
 
     Attributes:
-        value: the metric on all rows.
-        excess: from a resample's rows, the least and the most by which the estimate may lie above the truth.
+        value: the metric on all samples.
+        excess: from a resample's samples, the least and the most by which the estimate may lie above the truth.
         exact: the interval at a given level, where a formula makes the bootstrap unnecessary.
-        gaps: for an ECE, each bin's weighted gap on the given rows.
+        gaps: for an ECE, each bin's weighted gap on the given samples.
         if_calibrated: for an ECE, the values that a calibrated model would show, simulated from a given seed.
-        width: how many values of each row a resample reads.
+        width: how many values of each sample a resample reads.
     """
 
     value: float
@@ -35,7 +35,7 @@ class Statistic:
 
 
 def percentile(function: Callable[[Rows], float]) -> Statistic:
-    """The plain bootstrap of any function of the chosen rows."""
+    """The plain bootstrap of any function of the chosen samples."""
     value = function(slice(None))
 
     def excess(rows: Array) -> tuple[float, float]:
@@ -46,12 +46,12 @@ def percentile(function: Callable[[Rows], float]) -> Statistic:
 
 
 def mean(values: Array) -> Statistic:
-    """The mean of one value a row."""
+    """The mean of one value a sample."""
     return percentile(lambda rows: float(values[rows].mean()))
 
 
 def linearised(value: float, influence: Array) -> Statistic:
-    """An estimate that a resample moves by the mean of its rows' `influence`."""
+    """An estimate that a resample moves by the mean of its samples' `influence`."""
     return percentile(lambda rows: value if isinstance(rows, slice) else value + float(influence[rows].mean()))
 
 
@@ -80,7 +80,10 @@ def risk_error(table: Table) -> Statistic:
 
     @cache
     def if_calibrated(seed: int) -> Array:
-        return np.mean([calibrated_errors(label.risk, edges, seed + at) for at, label in enumerate(risks.labels())], 0)
+        groups = 1000 if width == 1 else 30  # the mean over several labels hides what coarser groups lose
+        return np.mean(
+            [calibrated_errors(label.risk, edges, seed + at, groups) for at, label in enumerate(risks.labels())], 0
+        )
 
     statistic = _sum_of_gaps((risks.outcome - risks.risk) * known * weight, index, table.bins * width)
     return replace(statistic, if_calibrated=if_calibrated, width=width)
@@ -88,6 +91,7 @@ def risk_error(table: Table) -> Statistic:
 
 def _sum_of_gaps(residual: Array, index: Array, bins: int) -> Statistic:
     """An ECE, which is Σ|gap|, from the residuals [N, ...] and their bins."""
+    residual, index = np.ascontiguousarray(residual), np.ascontiguousarray(index)  # a resample takes whole rows
 
     def gaps_of(rows: Rows) -> Array:
         chosen = index[rows]
@@ -107,10 +111,10 @@ def gap_excess(gaps: Array, resampled: Array, standard_errors: Array) -> tuple[f
     return signed.sum(), np.where(np.abs(gaps) < 2 * standard_errors, np.abs(noise), signed).sum()
 
 
-def calibrated_errors(confidence: Array, edges: Array, seed: int) -> Array:
-    """1,000 ECEs of a calibrated model. Rows of a bin within 0.001 of each other are drawn as one binomial."""
+def calibrated_errors(confidence: Array, edges: Array, seed: int, groups: int = 1000) -> Array:
+    """1,000 ECEs of a calibrated model. A bin's samples within 1 / `groups` of each other are one binomial."""
     index = np.searchsorted(edges, confidence)
-    group = index + (confidence * 1000).astype(np.int64)  # both rise with the confidence
+    group = index + (confidence * groups).astype(np.int64)  # both rise with the confidence
     count = np.bincount(group)
     expected, bin_of = (np.bincount(group, weights)[count > 0] for weights in (confidence, index))
     count = count[count > 0]

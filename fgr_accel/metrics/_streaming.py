@@ -16,7 +16,7 @@ from fgr_accel.metrics._registry import METRICS, MetricInfo, metric_info
 from fgr_accel.metrics._risk import mean_binned_error
 from fgr_accel.metrics._statistics import gap_excess, tails
 from fgr_accel.metrics._table import Table, map_table
-from fgr_accel.metrics._top_label import top_label_or_empty
+from fgr_accel.metrics._top_label import given_top_label
 from fgr_accel.predictions import Predictions
 
 _RESAMPLES, _FEWEST_IMAGES = 1000, 10
@@ -24,18 +24,18 @@ _BINNED = ("ece", "risk_ece")
 
 
 class Accumulator:
-    """Collects batches into the sums of equal-width bins, so that its memory does not grow with the rows.
+    """Collects batches into the sums of equal-width bins, so that its memory does not grow with the samples.
 
     `compute` gives `rows`, `accuracy`, `ece`, `ece_l2`, `mce`, `overconfidence` and, from full scores,
-    `classwise_ece`, `nll` and `brier`: exactly as the functions would on all rows at once. For risks it gives the
+    `classwise_ece`, `nll` and `brier`: exactly as the functions would on all samples at once. For risks it gives the
     metrics that are means or binned. Score maps are read an image at a time, in their own precision.
 
     Args:
         bins: the number of bins.
         from_logits: whether `update` is given logits.
-        keep_scores: keep every row as well, so that `compute` gives all of `measure`, equal-mass metrics included.
+        keep_scores: keep every sample as well, so that `compute` gives all of `measure`, equal-mass metrics included.
         accelerator: the `Accelerator` that prepared the loader. Call `update` within the loop, on each process's own
-            batch: rows that pad the last batch are dropped. Every process must then call `compute`.
+            batch: samples that pad the last batch are dropped. Every process must then call `compute`.
         task: "binary" or "multilabel", for the metrics of the risk.
         ignore_index: a label to leave out besides −100, or several. Add the background to measure the foreground.
 
@@ -65,7 +65,7 @@ class Accumulator:
         self.reset()
 
     def reset(self) -> None:
-        """Forget all rows."""
+        """Forget all samples."""
         self._sums: dict[str, Array] = {}
         self._kept: list[dict[str, torch.Tensor]] = []
         self._resamples = ImageResamples()
@@ -125,7 +125,7 @@ class Accumulator:
         return self
 
     def compute(self) -> dict[str, float]:
-        """The metrics of all rows so far, on all processes. The rows are not forgotten.
+        """The metrics of all samples so far, on all processes. The samples are not forgotten.
 
         Returns:
             The count of `rows`, and each metric under its name in `measure`.
@@ -157,7 +157,7 @@ class Accumulator:
     def interval(self, metric: str = "ece", *, level: float = 0.95) -> Interval:
         """A bootstrap interval over whole score maps, since the pixels of one image are far from independent.
 
-        Every process must call this. For rows, use the function `interval`.
+        Every process must call this. For other scores, use the function `interval`.
 
         Args:
             metric: "accuracy", "ece", "overconfidence", "nll" or "brier"; or a metric of the risk that is streamed
@@ -180,7 +180,7 @@ class Accumulator:
                 whole._add(sums, kept)
                 whole._resamples.merge(resamples)
         if not whole._sums.get("rows", 0):
-            raise ValueError(f"There is no row to measure. Call update() first, with labels other than {IGNORE}.")
+            raise ValueError(f"There is no sample to measure. Call update() first, with labels other than {IGNORE}.")
         return whole
 
     def _add_rows(self, scores: torch.Tensor, labels: torch.Tensor) -> dict[str, Array]:
@@ -190,7 +190,7 @@ class Accumulator:
         return self._add_table(table, {"logits" if self._from_logits else "probs": scores, "labels": labels})
 
     def _add_top_label(self, batch: dict[str, Any]) -> None:
-        rows = top_label_or_empty(from_logits=self._from_logits, **batch)
+        rows = given_top_label(from_logits=self._from_logits, **batch)
         if self._task != "multiclass":
             raise ValueError(f"The task {self._task!r} needs probs and labels, and not confidence and correct.")
         # The classes are unknown, so every label is 1, and the prediction is 1 where it is right.
@@ -209,12 +209,12 @@ class Accumulator:
     def _add(self, sums: dict[str, Array], kept: list[dict[str, torch.Tensor]]) -> None:
         shapes = [{name: values.shape for name, values in side.items()} for side in (self._sums, sums)]
         if all(shapes) and shapes[0] != shapes[1]:
-            raise ValueError("These rows have another class count, or another form of input, than the earlier ones.")
+            raise ValueError("These samples have another class count, or another form of input, than the earlier ones.")
         self._sums |= {name: self._sums.get(name, 0) + values for name, values in sums.items()}
         self._kept += kept
 
     def _real_rows(self, rows: int) -> int:
-        """How many of this batch's rows come before Accelerate's padding, which fills up the last global batch."""
+        """How many of this batch's samples come before Accelerate's padding, which fills up the last global batch."""
         accelerator = self._accelerator
         if accelerator is None or accelerator.num_processes == 1 or not accelerator.even_batches:
             return rows
@@ -253,8 +253,8 @@ class ImageResamples:
         """`totals` are the sums of all images, each taken once."""
         if self.pixels != totals["rows"] or self.images < _FEWEST_IMAGES:
             raise ValueError(
-                f"This interval resamples score maps. It needs {_FEWEST_IMAGES} of them or more, and no other rows; "
-                f"there are {self.images}. For rows, use fgr_accel.metrics.interval."
+                f"This interval resamples score maps. It needs {_FEWEST_IMAGES} of them or more, and nothing else; "
+                f"there are {self.images}. For other scores, use fgr_accel.metrics.interval."
             )
         if info.streaming is None or info.name not in self.sums:
             raise ValueError(f"There is no interval for {info.name!r}. Choose one of {list(self.sums)[1:]}.")

@@ -1,9 +1,9 @@
 """One pass over the scores that leaves all that the metrics need: a few numbers a sample, and the class-wise bins."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -24,6 +24,9 @@ from fgr_accel.metrics._bins import Bins, width_edges
 from fgr_accel.metrics._full_scores import add_class_gaps, row_brier, row_nll
 from fgr_accel.predictions import Predictions
 
+_Result = TypeVar("_Result")
+_SUM_TOLERANCE = 0.01
+
 
 @dataclass(frozen=True)
 class FullScores:
@@ -37,7 +40,7 @@ class FullScores:
 
 @dataclass(frozen=True)
 class Table:
-    """The rows that are not ignored. Every metric of the registry is computed from one of these.
+    """The samples that are not ignored. Every metric of the registry is computed from one of these.
 
     For a multi-label task, `confidence`, `prediction` and `label` are [N, K]: each label's own answer of 0 or 1.
     """
@@ -59,10 +62,12 @@ class Table:
         """Whether each prediction is right, [N]."""
         return self.prediction == self.label
 
-    @cached_property
-    def computed(self) -> dict[Any, Any]:
-        """Results that several parts of a report need, so that each is worked out once."""
-        return {}
+    def once(self, key: Hashable, compute: Callable[[], _Result]) -> _Result:
+        """The result of `compute`, which is kept under `key` because several parts of a report need it."""
+        results = vars(self).setdefault("_results", {})
+        if key not in results:
+            results[key] = compute()
+        return results[key]
 
     @cached_property
     def binned(self) -> Bins:
@@ -105,14 +110,14 @@ class Table:
         return f"{word} {index}" if self.classes is None else self.classes[index]
 
     def of_label(self, column: int) -> "Table":
-        """One label of `risks` as a binary task. It may have no rows."""
+        """One label of `risks` as a binary task. It may have no samples."""
         label = self.risks.label(column)
         risks = Risks(label.risk[:, None], label.logit[:, None], label.present[:, None].astype(np.int64))
         confidence, prediction = np.maximum(label.risk, 1 - label.risk), (label.risk > 0.5).astype(np.int64)
         return Table(confidence, prediction, risks.outcome[:, 0], self.bins, stored_risks=risks)
 
     def paired_with(self, other: "Table") -> "Table | None":
-        """This table with its classes numbered as in `other`, or None if the two hold different rows.
+        """This table with its classes numbered as in `other`, or None if the two hold different samples.
 
         Two files may list the same class names in different orders. Only the labels and predictions are renumbered.
         """
@@ -131,7 +136,7 @@ class Table:
 
     @classmethod
     def of_scores(cls, scores: Scores, bins: int) -> "Table":
-        """The table of a matrix of scores. It may have no rows."""
+        """The table of a matrix of scores. It may have no samples."""
         edges = width_edges(bins)
         confidence, nll, brier = np.empty((3, len(scores)))
         prediction, gaps = np.empty(len(scores), np.int64), np.zeros((scores.classes, bins))
@@ -145,7 +150,7 @@ class Table:
 
     @classmethod
     def of_task(cls, matrix: Any, labels: Any, from_logits: bool, task: Task, bins: int) -> "Table":
-        """The table of scores [N, K] of any task. It may have no rows."""
+        """The table of scores [N, K] of any task. It may have no samples."""
         if task == "multilabel":
             risks = Risks.of(matrix, labels, from_logits, task)
             prediction = np.where(risks.outcome == IGNORE, IGNORE, risks.risk > 0.5)
@@ -157,7 +162,7 @@ class Table:
 
     @classmethod
     def of(cls, record: Predictions, bins: int = 15) -> "Table":
-        """The table of a `Predictions`. It has at least one row."""
+        """The table of a `Predictions`. It has at least one sample."""
         if not isinstance(record, Predictions):
             raise TypeError(f"Expected Predictions(logits=..., labels=...), got {type(record).__name__}.")
         kept = record.labels != IGNORE
@@ -176,9 +181,6 @@ class Table:
 def scores_of(record: Predictions) -> tuple[Any, bool]:
     """The record's matrix, if it has one, and whether that holds logits."""
     return (record.probs, False) if record.logits is None else (record.logits, True)
-
-
-_SUM_TOLERANCE = 0.01
 
 
 def map_table(scores: Tensor, labels: Tensor, from_logits: bool, bins: int) -> Table:

@@ -2,7 +2,7 @@
 
 import math
 from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,10 @@ from fgr_accel.metrics._bins import Bins, mass_edges, width_edges
 _FLOAT32_MARGIN = 1e-5
 # If a row's largest logit is no farther than this from 0, exp neither overflows nor underflows where it matters.
 _LARGEST_PLAIN_LOGIT = 60
+_CELLS = 1 << 14  # of the grid on which `smooth_ece` smooths
+_NARROWEST = 1e-3
+
+Norm = Literal["l1", "l2", "max"]
 
 
 class TopLabel(NamedTuple):
@@ -46,57 +50,40 @@ def forecasts(
     *,
     edges: Array | None = None,
 ) -> list[TopLabel]:
-    """What a metric averages over: the top class, or else each label's risk with whether the label is present."""
-    if probs is None or labels is None or confidence is not None or correct is not None:
-        if task != "multiclass" or ignore_index != IGNORE:
-            raise ValueError("task and ignore_index are about probs and labels. Give those two.")
-        return [top_label(probs, labels, from_logits, confidence, correct)]
-    probs, labels = as_rows(probs, labels, task, ignore_index)
-    if task == "multiclass":
-        return [top_label(probs, labels, from_logits, None, None, edges=edges)]
-    risks = Risks.of(probs, labels, from_logits, task).require_rows()
-    return [TopLabel(label.risk, label.present) for label in risks.labels()]
-
-
-def top_label(
-    probs: Values | None,
-    labels: Values | None,
-    from_logits: bool,
-    confidence: Values | None,
-    correct: Values | None,
-    *,
-    edges: Array | None = None,
-) -> TopLabel:
-    """Each row's confidence and correctness, from either form of input. There is at least one row.
+    """What a metric averages over: the top class, or else each label's risk with whether the label is present.
 
     A caller that only sums the confidences within bins can give the bins' `edges`, which allows a faster softmax.
     """
-    rows = top_label_or_empty(probs, labels, from_logits, confidence, correct, edges=edges)
-    if not len(rows.correct):
-        raise ValueError(NO_LABELS)
-    return rows
+    if probs is None or labels is None or confidence is not None or correct is not None:
+        if task != "multiclass" or ignore_index != IGNORE:
+            raise ValueError("task and ignore_index are about probs and labels. Give those two.")
+        top = given_top_label(probs, labels, from_logits, confidence, correct)
+        if not len(top.correct):
+            raise ValueError(NO_LABELS)
+        return [top]
+    probs, labels = as_rows(probs, labels, task, ignore_index)
+    if task == "multiclass":
+        return [top_label(Scores(probs, labels, from_logits).require_rows(), edges)]
+    return [
+        TopLabel(label.risk, label.present)
+        for label in Risks.of(probs, labels, from_logits, task).require_rows().labels()
+    ]
 
 
-def top_label_or_empty(
-    probs: Values | None,
-    labels: Values | None,
-    from_logits: bool,
-    confidence: Values | None,
-    correct: Values | None,
-    *,
-    edges: Array | None = None,
-) -> TopLabel:
-    """`top_label`, for a batch in which every row may be ignored."""
-    if probs is not None and labels is not None and confidence is None and correct is None:
-        scores = Scores(probs, labels, from_logits)
-        large = scores.classes >= 32 and len(scores) * scores.classes > BLOCK_ENTRIES
-        if edges is not None and from_logits and large and scores.matrix.dtype != torch.float64:
-            return _in_float32(scores, edges)
-        result = TopLabel(np.empty(len(scores)), np.empty(len(scores), bool))
-        for rows, block, top in scores.probabilities():
-            result.confidence[rows] = np.minimum(pick(block, top), 1)
-            result.correct[rows] = top == scores.labels[rows]
-        return result
+def top_label(scores: Scores, edges: Array | None = None) -> TopLabel:
+    """Each sample's confidence and correctness."""
+    large = scores.classes >= 32 and len(scores) * scores.classes > BLOCK_ENTRIES
+    if edges is not None and scores.from_logits and large and scores.matrix.dtype != torch.float64:
+        return _in_float32(scores, edges)
+    result = TopLabel(np.empty(len(scores)), np.empty(len(scores), bool))
+    for rows, block, top in scores.probabilities():
+        result.confidence[rows] = np.minimum(pick(block, top), 1)
+        result.correct[rows] = top == scores.labels[rows]
+    return result
+
+
+def given_top_label(probs: Any, labels: Any, from_logits: bool, confidence: Any, correct: Any) -> TopLabel:
+    """The checked `confidence` and `correct` of a caller who gave no scores. Every sample may be ignored."""
     if probs is not None or labels is not None or confidence is None or correct is None or from_logits:
         raise ValueError("Give either probs and labels (with from_logits=True for logits), or confidence and correct.")
     values = fractions(confidence, "confidence")
@@ -110,7 +97,7 @@ def top_label_or_empty(
 
 
 def _in_float32(scores: Scores, edges: Array) -> TopLabel:
-    """Confidences to about 1e-7. Rows near an edge are redone in float64, so that none lands in another bin."""
+    """Confidences to about 1e-7. Samples near an edge are redone in float64, so that none lands in another bin."""
     confidence, prediction = np.empty(len(scores)), np.empty(len(scores), np.int64)
     scratch = torch.empty(max(BLOCK_ENTRIES, scores.classes), dtype=torch.float32, device="cpu")
     for rows, block, top in scores.blocks():
@@ -129,9 +116,6 @@ def _in_float32(scores: Scores, edges: Array) -> TopLabel:
     return TopLabel(np.minimum(confidence, 1), prediction == scores.labels)
 
 
-Norm = Literal["l1", "l2", "max"]
-
-
 def accuracy(
     probs: Values | None = None,
     labels: Values | None = None,
@@ -142,16 +126,16 @@ def accuracy(
     task: Task = "multiclass",
     ignore_index: Ignored = IGNORE,
 ) -> float:
-    """The share of rows whose top class is the label.
+    """The share of samples whose top class is the label.
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
         task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
 
     Returns:
         A fraction from 0 to 1. A tie for the top class goes to the lowest index.
@@ -181,12 +165,12 @@ def overconfidence(
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
         task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
 
     Returns:
         A number from −1 to 1: positive for an over-confident model, and negative for an under-confident one.
@@ -207,7 +191,7 @@ def ece(
     task: Task = "multiclass",
     ignore_index: Ignored = IGNORE,
 ) -> float:
-    """Expected calibration error: the mean of |accuracy − confidence| over equal-width bins, weighted by their rows.
+    """Expected calibration error: the mean of |accuracy − confidence| over equal-width bins, weighted by their samples.
 
     Bin m of M is ((m − 1)/M, m/M], and 0 belongs to the first. The defaults are the FGR paper's ECE. `norm="l2"`
     gives the root of the weighted mean square, and `norm="max"` the largest gap of a bin (MCE).
@@ -218,14 +202,14 @@ def ece(
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         bins: the number of bins.
         from_logits: whether `probs` holds logits.
         norm: how the gaps of the bins are combined: "l1", "l2" or "max".
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
         task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
@@ -259,19 +243,19 @@ def adaptive_ece(
 ) -> float:
     """`ece` over bins of equal mass: the inner edges are the sorted confidences at ranks ⌈m N / M⌉.
 
-    Tied confidences share a bin, so the order of the rows changes nothing. torch-uncertainty calls this ACE and
-    splits ties by position. The focal-loss authors' code interpolates its edges and drops the least confident row.
+    Tied confidences share a bin, so the order of the samples changes nothing. torch-uncertainty calls this ACE and
+    splits ties by position. The focal-loss authors' code interpolates its edges and drops the least confident sample.
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         bins: the number of bins.
         from_logits: whether `probs` holds logits.
         norm: how the gaps of the bins are combined: "l1", "l2" or "max".
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
         task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
@@ -293,19 +277,19 @@ def debiased_ece(
 ) -> float:
     """The L2 `adaptive_ece` with the sampling noise taken out (Kumar et al., arXiv 1909.10155).
 
-    From each bin's squared gap, a(1 − a)/(n − 1) is subtracted, where a is its accuracy and n its rows; a bin of
-    one row counts as 0. The result is the root of the weighted mean, or 0 if that is negative. The
-    uncertainty-calibration package computes the same, but gives any surplus rows to the lowest bins.
+    From each bin's squared gap, a(1 − a)/(n − 1) is subtracted, where a is its accuracy and n its samples; a bin of
+    one sample counts as 0. The result is the root of the weighted mean, or 0 if that is negative. The
+    uncertainty-calibration package computes the same, but gives any surplus samples to the lowest bins.
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         bins: the number of bins.
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
         task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
@@ -319,10 +303,6 @@ def _debiased_error(rows: TopLabel, bins: int) -> float:
     count, score, hits = (values[binned.count > 1] for values in binned)
     squared = (hits - score) ** 2 / count - hits * (1 - hits / count) / (count - 1)
     return float(np.sqrt(max(squared.sum(), 0) / len(rows.correct)))
-
-
-_CELLS = 1 << 14
-_NARROWEST = 1e-3
 
 
 def smooth_ece(
@@ -343,12 +323,12 @@ def smooth_ece(
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
         task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
@@ -389,17 +369,17 @@ def mmce(
 ) -> float:
     """Maximum mean calibration error (Kumar et al., ICML 2018), unweighted.
 
-    The root of the mean over all pairs of rows of r_i r_j exp(−|c_i − c_j| / 0.4), where c is the confidence and
+    The root of the mean over all pairs of samples of r_i r_j exp(−|c_i − c_j| / 0.4), where c is the confidence and
     r is correctness − c. It is exact, and takes a sort where netcal builds the N × N matrix.
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
         task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
@@ -423,18 +403,18 @@ def aurc(
     correct: Values | None = None,
     ignore_index: Ignored = IGNORE,
 ) -> float:
-    """Area under the risk-coverage curve: the mean over k = 1..N of the error rate of the k most confident rows.
+    """Area under the risk-coverage curve: the mean over k = 1..N of the error rate of the k most confident samples.
 
-    Lower is better. Tied rows count as the average over their orders. torch-uncertainty integrates the same curve
+    Lower is better. Tied samples count as the average over their orders. torch-uncertainty integrates the same curve
     by the trapezoid rule and takes ties as they come.
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
 
     Returns:
         A fraction from 0 to 1.
@@ -459,11 +439,11 @@ def error_auroc(
 
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         from_logits: whether `probs` holds logits.
         confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
         correct: whether each prediction was right, [N].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a row.
+        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
 
     Returns:
         A fraction from 0 to 1, where 0.5 means that confidence tells nothing about errors.
@@ -475,7 +455,7 @@ def error_auroc(
 
 
 def _ties(rows: TopLabel) -> tuple[Array, Array]:
-    """The rows and the errors at each distinct confidence, from the highest down."""
+    """The samples and the errors at each distinct confidence, from the highest down."""
     values, count = np.unique(rows.confidence, return_counts=True)
     errors = np.bincount(np.searchsorted(values, np.sort(rows.confidence[~rows.correct])), minlength=len(values))
     return count[::-1], errors[::-1].astype(np.float64)

@@ -6,7 +6,7 @@ from fgr_accel._core.arrays import IGNORE, Array, Scores, Values
 
 
 def tpcr(before: Values, after: Values, *, from_logits: bool = False) -> float:
-    """Top-1 prediction change rate (arXiv 2609.01072): the share of rows whose top class differs.
+    """Top-1 prediction change rate (arXiv 2609.01072): the share of samples whose top class differs.
 
     It needs no labels and is at least the change in accuracy. With `from_logits=True`, each side may be logits,
     log-probabilities or probabilities (but a single column must be a logit), since only their order matters.
@@ -34,7 +34,7 @@ def prediction_changes(before: Values, after: Values, labels: Values, *, from_lo
     Args:
         before: probabilities [N, K] without the calibrator.
         after: probabilities [N, K] with it.
-        labels: class indices [N]. Rows labelled −100 are left out.
+        labels: class indices [N]. Samples labelled −100 are left out.
         from_logits: whether `before` and `after` may hold logits.
 
     Returns:
@@ -57,10 +57,10 @@ def count_changes(before: Array, after: Array, labels: Array) -> dict[str, float
 
 
 def top_classes(before: Values, after: Values, labels: Values | None, from_logits: bool) -> tuple[Array, Array, Array]:
-    """The top class on each side, and the label, of every row that is not ignored."""
+    """The top class on each side, and the label, of every sample that is not ignored."""
     sides = [Scores(side, labels, from_logits, doubt=False).require_rows() for side in (before, after)]
     shapes = [list(side.matrix.shape) for side in sides]
     if shapes[0] != shapes[1]:
-        raise ValueError(f"before and after must score the same rows and classes, got {shapes[0]} and {shapes[1]}.")
+        raise ValueError(f"before and after must score the same samples and classes, got {shapes[0]} and {shapes[1]}.")
     first, second = (np.concatenate([top for *_, top in side.blocks()]) for side in sides)
     return first, second, sides[0].labels

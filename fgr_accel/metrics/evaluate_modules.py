@@ -17,7 +17,7 @@ from fgr_accel._core.arrays import IGNORE, Array, Scores, as_array
 from fgr_accel._core.score_maps import Ignored, as_rows
 from fgr_accel._core.tasks import Risks, Task, check_task
 from fgr_accel.metrics._full_scores import ace
-from fgr_accel.metrics._top_label import adaptive_ece, ece, top_label_or_empty
+from fgr_accel.metrics._top_label import adaptive_ece, ece, top_label
 from fgr_accel.metrics._tpcr import top_classes
 
 __all__ = ["ACE", "ECE", "TPCR"]
@@ -72,25 +72,25 @@ class _ReducingMetric(evaluate.Metric, ABC):
         return sum(len(first) for first, _ in self._parts)
 
     def add(self, *, prediction: Any = None, reference: Any = None, **inputs: Any) -> None:
-        """Add one row."""
+        """Add one sample."""
         row = {"predictions": prediction, "references": reference, **inputs}
         batch: dict[str, Any] = {name: [value] for name, value in row.items() if value is not None}
         self.add_batch(**batch)
 
     def add_batch(self, *, from_logits: bool | None = None, **inputs: Any) -> None:
-        """Add a batch of rows."""
+        """Add a batch of samples."""
         first, second = self._take(inputs, from_logits)
         self._parts.append((first.copy(), second.copy()))  # the caller may reuse its buffers
 
     def compute(self, *, bins: int | None = None, from_logits: bool | None = None, **inputs: Any) -> Any:
-        """The metric of the rows that were added and those given here. They are then forgotten."""
+        """The metric of the samples that were added and those given here. They are then forgotten."""
         options = {"bins": self.bins if bins is None else bins, "norm": inputs.pop("norm", "l1")}
         if any(value is not None for value in inputs.values()):
             self._parts.append(self._take(inputs, from_logits))
         elif from_logits not in (None, self._held_logits):
             raise ValueError("The batches were read as they were added. Give from_logits to evaluate.load.")
         if not self._parts:
-            raise ValueError("There is no row to measure. Call add_batch first, or give compute the inputs.")
+            raise ValueError("There is no sample to measure. Call add_batch first, or give compute the inputs.")
         parts = self._parts[0] if len(self._parts) == 1 else map(np.concatenate, zip(*self._parts, strict=True))
         columns: dict[str, Any] = dict(zip(self.features, parts, strict=True))
         if self.num_process == 1:
@@ -140,7 +140,7 @@ class ECE(_ReducingMetric):
 
     Args:
         predictions: probabilities [N, K], or one column that scores class 1.
-        references: class indices [N]; -100 marks a row to ignore.
+        references: class indices [N]; -100 marks a sample to ignore.
         bins: 15 unless given here or to evaluate.load.
         from_logits: True if the predictions are logits. Give it to evaluate.load to hold for every batch.
         task: given to evaluate.load. "binary" scores the probability of class 1, and "multilabel" takes [N, K] twice.
@@ -154,7 +154,7 @@ class ECE(_ReducingMetric):
     paper = "1706.04599"
 
     def _reduce(self, first: Any, second: Any, from_logits: bool) -> tuple[Array, Array]:
-        top = top_label_or_empty(first, second, from_logits, None, None)
+        top = top_label(Scores(first, second, from_logits))
         return top.confidence[:, None], top.correct.astype("int64")
 
     def _score(self, first: Array, second: Array, bins: int, norm: Any) -> float:
@@ -168,7 +168,7 @@ class ACE(_ReducingMetric):
 
     Args:
         predictions: probabilities [N, K], or one column that scores class 1.
-        references: class indices [N]; -100 marks a row to ignore.
+        references: class indices [N]; -100 marks a sample to ignore.
         bins: 15 unless given here or to evaluate.load.
         from_logits: True if the predictions are logits. Give it to evaluate.load to hold for every batch.
         task: given to evaluate.load. "binary" scores the probability of class 1, and "multilabel" takes [N, K] twice.

@@ -164,7 +164,7 @@ def _parquet(path: Path, _: Layout) -> list[Column]:
     damaged = partial(_complaints, "It is cut off or not a Parquet file", pa.ArrowException)
 
     def read(name: str, field: str | None = None) -> Array:
-        with damaged(), parquet.ParquetFile(path, metadata=metadata) as file:
+        with damaged():
             column = file.read([name])[name].combine_chunks()
         column = flat = column if field is None else compute.struct_field(column, [field])
         # Lists of one length, which may hold lists, become a matrix.
@@ -174,7 +174,8 @@ def _parquet(path: Path, _: Layout) -> list[Column]:
         return values if flat is column else values.reshape(len(column), -1)
 
     with damaged():
-        metadata = parquet.read_metadata(path)
+        file = parquet.ParquetFile(path)  # once for all columns, since opening reads the schema of each
+    metadata = file.metadata
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     _check_size(sum(g.column(at).num_values for g in groups for at in range(g.num_columns)), MOST_VALUES, "values")
     columns = []

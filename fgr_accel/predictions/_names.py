@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from fgr_accel._core.classes import find_classes
@@ -95,6 +96,7 @@ class Meaning(NamedTuple):
     member: str | None = None
 
 
+@lru_cache(1 << 16)
 def meaning_of(name: str) -> Meaning:
     """For example, "Prob 2" is the member "2" of a family of probabilities."""
     name = name.strip("#. \t")

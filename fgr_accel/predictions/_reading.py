@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fgr_accel._core.arrays import IGNORE, Array, are_probabilities
 from fgr_accel._core.classes import find_classes, fold_case
-from fgr_accel._core.files import check_stamp
+from fgr_accel._core.files import check_stamp, read_tensors
 from fgr_accel.predictions import _columns, _labels
 from fgr_accel.predictions._cells import Column, stack
 from fgr_accel.predictions._columns import ScoreColumns
@@ -159,11 +158,7 @@ def _own_metadata(path: Path) -> dict[str, str] | None:
     """The header of a file that this library wrote, or None for any other file."""
     if path.suffix.lower() != ".safetensors":
         return None
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-    except SafetensorError:
-        return None
+    metadata = read_tensors(path)[1]
     if not metadata.get("format", "").startswith("fgr-accel/"):
         return None
     check_stamp(metadata, "predictions", "It")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fgr_accel._core.arrays import IGNORE
+from fgr_accel._core.arrays import IGNORE, as_array
 from fgr_accel._core.classes import fold_case
 from fgr_accel._core.files import StrPath, atomic
 from fgr_accel.predictions._names import number_of, reads_back
@@ -103,7 +103,7 @@ def _columns(
 
 def _digits(numbers: torch.Tensor) -> Iterable[str]:
     """Nine digits keep a float32 exactly."""
-    return map("{:.9g}".format, numbers.tolist())
+    return map("{:.9g}".format, map(float, as_array(numbers)))
 
 
 def _text(value: Any, guard: str = "'") -> Any:

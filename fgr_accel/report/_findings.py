@@ -1,7 +1,7 @@
 """The sentences that open a report: how accurate a model is, whether its confidence is right, and where it is worst."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from scipy.special import bdtr, bdtrc, ndtr
@@ -16,10 +16,10 @@ _USELESS_FLOOR = 0.08
 
 
 class Judgement(NamedTuple):
-    """A sentence on a model's probabilities, and whether it reports a fault or a doubt."""
+    """A sentence on a model's probabilities, and what it amounts to. "unknown" is for too few samples."""
 
     sentence: str
-    doubted: bool = True
+    verdict: Literal["calibrated", "doubted", "unknown"] = "doubted"
 
 
 def describe_trust(table: Table) -> str:
@@ -32,10 +32,10 @@ def describe_trust(table: Table) -> str:
 
 def judge(table: Table) -> Judgement:
     """The sentence of `describe_trust`, with its verdict."""
-    return judge_confidence(table) if table.task == "multiclass" else _judge_risk(table)
+    return _judge_confidence(table) if table.task == "multiclass" else _judge_risk(table)
 
 
-def judge_confidence(table: Table) -> Judgement:
+def _judge_confidence(table: Table) -> Judgement:
     """The judgement of the top class's confidence."""
     error, floor = table.binned.error(), table_floor(table, "ece").high
     confidence, accuracy = table.confidence.mean(), table.correct.mean()
@@ -58,12 +58,12 @@ def judge_confidence(table: Table) -> Judgement:
         return Judgement(f"Its confidence may be too high: {says}. More samples would tell.")
     if floor > _USELESS_FLOOR:
         return Judgement(
-            f"There are too few samples to judge its confidence: noise alone can give an ECE of {floor:.0%}."
+            f"There are too few samples to judge its confidence: noise alone can give an ECE of {floor:.0%}.", "unknown"
         )
     return Judgement(
         f"Its confidence is calibrated, as far as {_samples(table)} can tell: the ECE of {error:.1%} is within "
         "sampling noise.",
-        doubted=False,
+        verdict="calibrated",
     )
 
 
@@ -109,9 +109,13 @@ def _judge_risk(table: Table) -> Judgement:
     elif slope.high < 1 or (table.task == "binary" and _gap_p_values(table)[0] < _DOUBTFUL):
         fault = "it is over-confident, with risks too near 0 and 1"
     elif floor > _USELESS_FLOOR:
-        fault = f"on {_samples(table)}, noise alone can give an ECE of {floor:.0%}"
+        return Judgement(
+            f"{subject} cannot be judged on {_samples(table)}: noise alone can give an ECE of {floor:.0%}.", "unknown"
+        )
     else:
-        return Judgement(f"{subject} is calibrated, as far as {_samples(table)} can tell: {means}.", doubted=False)
+        return Judgement(
+            f"{subject} is calibrated, as far as {_samples(table)} can tell: {means}.", verdict="calibrated"
+        )
     return Judgement(f"{subject} is at best right on average: {means}, but {fault}.")
 
 
@@ -141,7 +145,7 @@ def excess_error(summary: dict[str, Any]) -> float:
 
 
 def _over_domains(domains: dict[str, dict[str, Any]]) -> list[str]:
-    name, worst = max(domains.items(), key=lambda item: (item[1]["doubted"], excess_error(item[1])))
+    name, worst = max(domains.items(), key=lambda item: (item[1]["verdict"] == "doubted", excess_error(item[1])))
     metric, title, subject = (
         ("auroc", "AUROC", "risk") if "risk_ece" in worst else ("accuracy", "accuracy", "confidence")
     )
@@ -150,9 +154,12 @@ def _over_domains(domains: dict[str, dict[str, Any]]) -> list[str]:
     if ranked:
         (low, low_name), (high, high_name) = ranked[0], ranked[-1]
         first = f"Its {title} runs from {high:.1%} on {high_name} to {low:.1%} on {low_name}."
-    second = f"Its {subject} is within sampling noise of the truth in all {len(domains)} domains."
-    if count := sum(values["doubted"] for values in domains.values()):
-        second = f"Its {subject} is off, or in doubt, in {count} of the {len(domains)} domains."
+    verdicts, total = [values["verdict"] for values in domains.values()], len(domains)
+    second = f"Its {subject} is within sampling noise of the truth in all {total} domains."
+    if "doubted" in verdicts:
+        second = f"Its {subject} is off, or in doubt, in {verdicts.count('doubted')} of the {total} domains."
+    elif "unknown" in verdicts:
+        second = f"No domain shows a fault, but {verdicts.count('unknown')} have too few samples to tell."
     return [first, second, f"It is worst on {name}. {worst['finding']}"]
 
 

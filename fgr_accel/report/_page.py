@@ -108,7 +108,7 @@ def _in_domain(entries: list[dict[str, Any]], domain: str) -> list[dict[str, Any
 
 
 def _section(domain: str | None, entries: list[dict[str, Any]]) -> dict[str, Any]:
-    """The plots and tables of one domain, or of all rows."""
+    """The plots and tables of one domain, or of all samples."""
     baseline, models = entries[0]["table"], []
     for index, entry in enumerate(entries):
         table, color = entry["table"], entry["color"]

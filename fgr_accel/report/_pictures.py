@@ -7,17 +7,18 @@ from contextlib import nullcontext
 from PIL import Image
 
 from fgr_accel._core.files import StrPath
-from fgr_accel.data._rgb import to_rgb
 
 Picture = Image.Image | StrPath
 
 
 def thumbnail(picture: Picture, size: int = 128) -> str | None:
     """A JPEG of at most `size` pixels a side as a data URL, without the image's metadata. None if it is unreadable."""
+    from fgr_accel.data._rgb import IMAGE_ERRORS, to_rgb  # that package is slow to import
+
     try:
         with nullcontext(picture) if isinstance(picture, Image.Image) else Image.open(picture) as image:
             small = to_rgb(image).copy()
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+    except IMAGE_ERRORS:
         return None
     small.thumbnail((size, size))
     small.info = {}

@@ -27,8 +27,8 @@ def plot_reliability(
 ) -> Axes:
     """Accuracy against mean confidence in each equal-width bin, with 95% Clopper–Pearson intervals.
 
-    Below the diagonal the model is over-confident. Bins of fewer than 10 rows are faint and left off the line.
-    Call it again with the same axes to add a model. For a binary or multi-label task, it draws the share of positives
+    Below the diagonal the model is over-confident. Bins of fewer than 10 samples are faint and left off the line.
+    Call it again with the same axes to add a model. For a binary or multi-label task, it draws the prevalence
     against the risk, in bins and on axes that suit rare events.
 
     Args:
@@ -54,7 +54,7 @@ def plot_reliability(
 
 
 def diagram_bins(rows: int) -> int:
-    """As many bins as leave most of them a readable number of rows: 4 for 60 rows, and 15 from about 3,000."""
+    """As many bins as leave most of them a readable number of samples: 4 for 60 samples, and 15 from about 3,000."""
     return min(max(round(rows ** (1 / 3)), 4), 15)
 
 
@@ -78,7 +78,7 @@ def draw_reliability(table: Table, ax: Axes, label: str | None, color: Any) -> A
 def plot_confidence(
     predictions: Predictions, *, ax: Axes | None = None, label: str | None = None, bins: int = 15, color: Any = None
 ) -> Axes:
-    """The share of the rows in each bin of `plot_reliability`.
+    """The share of the samples in each bin of `plot_reliability`.
 
     Args:
         predictions: the scores and labels.
@@ -157,7 +157,7 @@ def draw_severity(domains: dict[str, Any], ax: Axes, label: str | None, metric: 
 def plot_worst_classes(predictions: Predictions, *, ax: Axes | None = None, count: int = 10, color: Any = "C0") -> Axes:
     """Mean confidence beside accuracy, for the predicted classes in which the two are furthest apart.
 
-    Classes are ranked by that gap in standard errors, so that a class of a few rows does not lead by chance.
+    Classes are ranked by that gap in standard errors, so that a class of a few samples does not lead by chance.
 
     Args:
         predictions: the scores and labels.
@@ -187,7 +187,7 @@ def draw_worst_classes(table: Table, ax: Axes, color: Any, count: int = 10) -> A
 
 
 def draw_precision(table: Table, ax: Axes, label: str | None, color: Any) -> Axes:
-    """The accuracy of the most confident rows against their share, at each threshold that keeps 10 rows or more."""
+    """The accuracy of the most confident samples against their share, at each threshold that keeps 10 or more."""
     order = np.argsort(-table.confidence, kind="stable")
     kept = np.flatnonzero(np.diff(table.confidence[order], append=-1)) + 1  # a threshold cannot split a tie
     kept = kept[kept >= min(_FEW_ROWS, len(table))]

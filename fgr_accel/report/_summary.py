@@ -105,7 +105,7 @@ def _with_intervals(table: Table, names: Sequence[str]) -> dict[str, Any]:
         **measure_table(table),
         "intervals": {name: list(table_interval(table, name)[1:]) for name in names},
         **{f"{name}_floor": table_floor(table, name)._asdict() for name in _ERRORS if name in names},
-        **dict(zip(("finding", "doubted"), judge(table), strict=True)),
+        **dict(zip(("finding", "verdict"), judge(table), strict=True)),
     }
 
 
@@ -125,7 +125,7 @@ def _curve(table: Table) -> list[dict[str, Any]]:
 
 
 def compare(table: Table, baseline: Table) -> dict[str, Any]:
-    """The paired `differences` from a baseline on the same rows, and how the predictions changed."""
+    """The paired `differences` from a baseline on the same samples, and how the predictions changed."""
     baseline = require_pairing(baseline, table)
     differences = {name: table_difference(table, baseline, name)._asdict() for name in _compared(table, baseline)}
     return {"differences": differences, **count_changes(baseline.prediction, table.prediction, table.label)}

@@ -28,7 +28,7 @@ def test_json(files, capsys):
 
 
 def test_table(files, capsys):
-    for file, finding in zip(files, ("is too high", "within sampling noise"), strict=True):
+    for file, finding in zip(files, ("is too high", "too few samples to tell"), strict=True):
         assert main(["measure", file]) == 0
         printed = capsys.readouterr().out
         assert finding in printed

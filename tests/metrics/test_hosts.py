@@ -50,7 +50,7 @@ def test_bad_input_is_refused_and_earlier_batches_are_kept():
     module = evaluate.load(metrics.module_path("ece"))
     with pytest.raises(ValueError, match="n_bins"):
         evaluate.load(metrics.module_path("ece"), n_bins=10)
-    with pytest.raises(ValueError, match="no row"):
+    with pytest.raises(ValueError, match="no sample"):
         module.compute()
     module.add_batch(predictions=PROBS, references=LABELS)
     for inputs, message in (((PROBS, LABELS + 0.9), "whole"), ((LOGITS, LABELS), "logits"), ((PROBS, None), "takes")):

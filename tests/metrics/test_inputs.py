@@ -102,7 +102,7 @@ def test_domains_with_their_mean_and_worst():
         ([[0.5, 0.5]], [0, 1], "Unequal lengths"),
         ([[0.5, 0.5], [1.0]], [0, 1], "differ in length"),
         ([], [], "at least one row"),
-        ([[0.5, 0.5]], [-100], "no row"),
+        ([[0.5, 0.5]], [-100], "no sample"),
     ],
 )
 def test_bad_input(metric, probs, labels, message):
@@ -119,7 +119,7 @@ def test_bad_input(metric, probs, labels, message):
         (lambda: m.ece(PROBS), "either"),
         (lambda: m.ece(confidence=[90], correct=[1]), "percent"),
         (lambda: m.ece(confidence=[0.9], correct=[3]), "booleans"),
-        (lambda: m.tpcr(PROBS, PROBS[:5]), "same rows"),
+        (lambda: m.tpcr(PROBS, PROBS[:5]), "same samples"),
     ],
 )
 def test_bad_arguments(call, message):

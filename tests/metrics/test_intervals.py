@@ -69,7 +69,7 @@ def test_the_floor_is_the_ece_of_simulated_calibrated_models():
 
 def test_refusals():
     first, second = (Predictions(probs=[0.2, 0.7], labels=labels) for labels in ([0, 1], [1, 0]))
-    with pytest.raises(ValueError, match="same rows"):
+    with pytest.raises(ValueError, match="same samples"):
         m.paired_interval(first, second)
     with pytest.raises(ValueError, match="no interval for 'mce'"):
         m.interval(first, "mce")

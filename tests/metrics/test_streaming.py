@@ -39,7 +39,7 @@ def test_memory_does_not_grow():
 
 def test_refusals():
     accumulator = Accumulator(from_logits=True)
-    with pytest.raises(ValueError, match="no row"):
+    with pytest.raises(ValueError, match="no sample"):
         accumulator.compute()
     accumulator.update(LOGITS, LABELS)
     with pytest.raises(ValueError, match="class count"):
