@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fgr_accel._core.devices import send
+from fgr_accel._core.devices import send, to_device
 
 # fmt: off
 _LUMA = (
@@ -56,6 +56,18 @@ def dct_matrix(size: int, device: torch.device) -> Tensor:
     # The angle is reduced in integers, where it is exact.
     angle = (2 * index + 1) * index[:, None] % (4 * size) * (math.pi / (2 * size))
     return angle.cos() * torch.where(index[:, None] == 0, math.sqrt(1 / size), math.sqrt(2 / size))
+
+
+def dct_matrices(images: Tensor, block: int | None = None) -> list[Tensor]:
+    """The DCT down and across `images` [N, C, H, W], as a whole or in blocks. The two matrices are cached."""
+    return [_block_dct(side, block or side, images.device) for side in images.shape[2:]]
+
+
+@lru_cache(32)
+def _block_dct(side: int, block: int, device: torch.device) -> Tensor:
+    """The orthonormal DCT [side, side] of each run of `block` pixels. The last run may be shorter."""
+    runs = [dct_matrix(min(block, side - start), torch.device("cpu")) for start in range(0, side, block)]
+    return to_device(torch.block_diag(*runs), device, torch.float32)
 
 
 def frequencies(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""What differs between devices: whether they have float64, and how values reach them."""
+"""What differs between devices: which precisions they have, and how values reach them."""
 
 import numpy as np
 import torch
@@ -30,3 +30,23 @@ def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = 
 def send(values: np.ndarray, device: torch.device) -> Tensor:
     """`values` as a float32 tensor on `device`, copied by `to_device`."""
     return to_device(torch.from_numpy(np.ascontiguousarray(values, dtype=np.float32)), device)
+
+
+def beside(value: Tensor, scores: Tensor) -> Tensor:
+    """A fitted value on the device and in the dtype of `scores`. A copy to the device does not wait for it."""
+    return to_device(value, scores.device, scores.dtype)
+
+
+def widened(scores: Tensor) -> Tensor:
+    """`scores` in float64, or in float32 on a device that has no float64."""
+    return scores.to(widest_float(scores.device))
+
+
+def tiny(scores: Tensor) -> float:
+    """A floor that keeps a divisor or the argument of a logarithm above 0 in the dtype of `scores`."""
+    return max(1e-300, torch.finfo(scores.dtype).tiny)
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    """`tensor` in float32, unless it is float64."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

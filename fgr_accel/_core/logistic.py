@@ -10,7 +10,7 @@ _MOST_STEPS = 100
 
 
 class LogisticFit(NamedTuple):
-    """The coefficients [D], each row's fitted probability [N], and the Hessian [D, D] of the summed loss."""
+    """The coefficients [D], each sample's fitted probability [N], and the Hessian [D, D] of the summed loss."""
 
     coefficients: Array
     probabilities: Array

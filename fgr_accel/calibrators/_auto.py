@@ -1,6 +1,6 @@
-"""Compares calibrators on held-out rows, and chooses one: the method `auto`.
+"""Compares calibrators on held-out samples, and chooses one: the method `auto`.
 
-Temperature scaling is the default. Another method must beat it by more than noise.
+Temperature scaling is the default. Another method must beat it by more than noise, and lose no accuracy.
 """
 
 import math
@@ -21,18 +21,18 @@ from fgr_accel.metrics import ece
 from fgr_accel.predictions import Predictions
 
 _NONE, _DEFAULT = calibrator_info("none"), calibrator_info("temperature")
-# What a fit learns about confidence, it learns from the misclassified rows. With fewer than this, a method that is
-# simply more confident wins on every held-out row, and no test can show its risk.
+# What a fit learns about confidence, it learns from the misclassified samples. With fewer than this, a method that is
+# simply more confident wins on every held-out sample, and no test can show its risk.
 _MIN_ERRORS = 10
 _CONFIDENCE_LEVEL = 0.95
 _MIN_RELATIVE_GAIN = 0.001
-# From this many scores on, `auto` runs only as many folds as it takes to hold out enough rows.
+# From this many scores on, `auto` runs only as many folds as it takes to hold out enough samples.
 _MANY_SCORES, _ENOUGH_ROWS = 1_000_000, 10_000
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
-    """One calibrator's results on the held-out rows. Each list has an entry for each fold."""
+    """One calibrator's results on the held-out samples. Each list has an entry for each fold."""
 
     info: CalibratorInfo
     fitted: list[Calibrator] = field(default_factory=list)
@@ -42,7 +42,7 @@ class Trial:
 
     @property
     def losses(self) -> Tensor:
-        """The NLL of each held-out row, apart from the extreme rows that no fit uses."""
+        """The NLL of each held-out sample, apart from the extreme samples that no fit uses."""
         return torch.cat(self.fold_losses)
 
     @property
@@ -52,6 +52,11 @@ class Trial:
     @property
     def ece(self) -> float:
         return ece(confidence=torch.cat(self.confidences), correct=torch.cat(self.correct))
+
+    @property
+    def hits(self) -> int:
+        """How many held-out samples it classifies correctly."""
+        return int(torch.cat(self.correct).sum())
 
     def gain_over(self, other: "Trial") -> tuple[float, float]:
         """By how much the mean NLL is lower than that of `other`, and the standard error of that paired difference."""
@@ -66,7 +71,7 @@ class Comparison:
     """The result of `compare_calibrators`.
 
     Attributes:
-        predictions: all the rows.
+        predictions: all the samples.
         held_out: a mask [N] for each fold that was run.
         trials: a trial for each candidate.
         chosen: the trial of the method to use.
@@ -89,7 +94,7 @@ class Comparison:
         return self.trials[1]
 
     def before_and_after(self) -> tuple[Predictions, Predictions]:
-        """The held-out rows without the chosen calibrator and with it."""
+        """The held-out samples without the chosen calibrator and with it."""
         matrix, from_logits = full_scores(self.predictions)
         used = torch.stack(self.held_out).any(0)
         before = self.predictions if used.all() else self.predictions[used]
@@ -99,7 +104,7 @@ class Comparison:
         return before, with_logits(before, after)
 
     def fit(self) -> Calibrator:
-        """The chosen calibrator, fitted on all the rows."""
+        """The chosen calibrator, fitted on all the samples."""
         return fit_on(self.chosen.info.create(), self.predictions)
 
 
@@ -145,7 +150,7 @@ def compare_calibrators(
 
 
 def _candidates(rows: int, classes: int, errors: int) -> list[CalibratorInfo]:
-    """Temperature scaling, and then the other methods that the rows can support."""
+    """Temperature scaling, and then the other methods that the samples can support."""
     if errors < _MIN_ERRORS:
         return [_DEFAULT]
     others = [info for info in map(calibrator_info, list_calibrators()) if info not in (_NONE, _DEFAULT)]
@@ -161,7 +166,7 @@ def _run_trials(trials: Sequence[Trial], predictions: Predictions, held_out: lis
     bar = tqdm(
         total=len(held_out) * len(trials), desc="Cross-validating", unit="fit", disable=not progress, leave=False
     )
-    with bar, warnings.catch_warnings(action="ignore"):  # the final fit gives the warnings that hold for all rows
+    with bar, warnings.catch_warnings(action="ignore"):  # the final fit gives the warnings that matter
         for held in held_out:
             fitting, scored = predictions[~held], held & labelled
             scores, labels = matrix[scored], predictions.labels[scored]
@@ -178,7 +183,7 @@ def _run_trials(trials: Sequence[Trial], predictions: Predictions, held_out: lis
 
 
 def _ordinary_rows(matrix: Tensor, labels: Tensor, from_logits: bool) -> Tensor:
-    """A mask [N] of the labelled rows that a fit on all rows would use."""
+    """A mask [N] of the labelled samples that a fit on all samples would use."""
     labelled = labels != IGNORE
     if not labelled.all():
         matrix, labels = matrix[labelled], labels[labelled]
@@ -195,22 +200,41 @@ def _sharpens(trial: Trial, scores: Tensor, from_logits: bool) -> bool:
 
 
 def _choose(trials: Sequence[Trial], errors: int, default_sharpens: bool) -> tuple[Trial, str]:
+    none, default, *_ = trials
+    allowed = [
+        trial
+        for trial in trials
+        if (trial.info.preserves_prediction or trial.hits >= none.hits) and not _is_better(none, trial, errors)
+    ]
+    better = [trial for trial in trials if _is_better(trial, default, errors, _MIN_RELATIVE_GAIN * default.nll)]
+    if winners := [trial for trial in better if trial in allowed]:
+        return min(winners, key=lambda trial: trial.nll), "It beats temperature scaling by more than noise."
+    if default not in allowed:
+        return none, "On the held-out samples, temperature scaling is significantly worse than no calibrator."
+    # Too much confidence costs far more than too little, so raising it must at least help on the held-out samples.
+    if default_sharpens and default.nll >= none.nll:
+        return none, "Temperature scaling would raise the confidence, and the held-out samples speak against that."
+    if better:
+        return default, "Each method that beats it loses held-out accuracy, or is worse than no calibrator."
+    if errors < _MIN_ERRORS:
+        return default, f"Methods with more parameters need {_MIN_ERRORS} misclassified samples; there are {errors}."
+    return default, f"No other method beats it by more than noise, and by {_MIN_RELATIVE_GAIN:.1%} of its NLL."
+
+
+def harms_labels(before: Predictions, after: Predictions) -> bool:
+    """Whether the multi-label predictions `after` have a significantly higher NLL than `before`, by `auto`'s test."""
+    trials = []
+    for side in (before, after):
+        scores, from_logits = full_scores(side)
+        logits = scores.double() if from_logits else scores.double().logit(eps=1e-15)
+        losses = torch.nn.functional.softplus(torch.where(side.labels == 1, -logits, logits))
+        trials.append(Trial(_NONE, fold_losses=[losses.masked_fill(side.labels == IGNORE, 0).sum(1)]))
+    return _is_better(trials[0], trials[1], errors=len(before))
+
+
+def _is_better(trial: Trial, other: Trial, errors: int, margin: float = 0) -> bool:
+    """A one-sided paired t-test. The misclassified samples carry the variance, so they set its degrees of freedom."""
     from scipy.special import stdtrit
 
-    none, default, *_ = trials
-    # A one-sided paired t-test. The misclassified rows carry the variance, so they count as its sample size.
-    critical_value = stdtrit(max(errors - 1, 1), _CONFIDENCE_LEVEL)
-
-    def beats_default(trial: Trial) -> bool:
-        gain, standard_error = trial.gain_over(default)
-        return gain > max(critical_value * standard_error, _MIN_RELATIVE_GAIN * default.nll)
-
-    winners = [trial for trial in trials if trial is not default and beats_default(trial)]
-    if winners:
-        return min(winners, key=lambda trial: trial.nll), "It beats temperature scaling by more than noise."
-    # Too much confidence costs far more than too little, so raising it must at least help on the held-out rows.
-    if default_sharpens and default.nll >= none.nll:
-        return none, "Temperature scaling would raise the confidence, and the held-out rows speak against that."
-    if errors < _MIN_ERRORS:
-        return default, f"Methods with more parameters need {_MIN_ERRORS} misclassified rows, and there are {errors}."
-    return default, f"No other method beats it by more than noise, and by {_MIN_RELATIVE_GAIN:.1%} of its NLL."
+    gain, standard_error = trial.gain_over(other)
+    return gain > max(stdtrit(max(errors - 1, 1), _CONFIDENCE_LEVEL) * standard_error, margin)

@@ -16,7 +16,7 @@ from fgr_accel._core.models import logits_of, weights_digest
 from fgr_accel._core.score_maps import Ignored, as_maps, as_maps_again, mark_ignored, pixel_rows, sample_pixels
 from fgr_accel._core.tasks import Task, label_scores
 from fgr_accel.calibrators import _rows
-from fgr_accel.calibrators._rows import Rows, row_keys
+from fgr_accel.calibrators._rows import Rows
 from fgr_accel.calibrators._storage import Storable, save_calibrator
 from fgr_accel.calibrators._tensors import as_logits, keep_top, row_blocks, two_columns
 from fgr_accel.predictions._predictions import domain_array
@@ -52,11 +52,11 @@ class Calibrator(Storable):
 
     Only CPUs and CUDA devices are taken to have float64. Calling a built-in calibrator does not wait for the device,
     except on MPS, whose non-blocking copies can read freed memory; `fit` and `predict_proba` check their input, and do
-    wait. On a simulated device without float64, the probabilities of 5,000 real rows were within 1e-5 of the CPU's.
+    wait.
 
     To load a subclass, import its module first, or give the command `--import MODULE`: a file never causes an import.
     `save` refuses one that would load with another output. A subclass that replaces its parent's `log_proba` inherits
-    neither `preserves_prediction` nor `foldable`.
+    none of `preserves_prediction`, `foldable` and `affine`.
 
     Args:
         **settings: values to keep in `settings`, which is printed and saved.
@@ -64,18 +64,18 @@ class Calibrator(Storable):
     Attributes:
         num_classes: the number of classes, or None until it is fitted.
         class_names: the names of the classes, if a command fitted it on named ones; or None.
-        weights_digest: a digest of the weights of the model that it belongs to, or None if that is not known yet.
-        task: "multilabel" if it gives each column a probability of its own, and not one distribution for a row.
+        weights_digest: a hash of the weights of the model that it belongs to, or None if that is not known yet.
+        task: "multilabel" if it gives each column a probability of its own, and not one distribution for a sample.
         preserves_prediction: whether the top class of its output is always that of its input.
         foldable: whether it implements `affine`, so that it can be merged into a model's head.
-        needs_domains: whether `fit` needs each row's domain.
+        needs_domains: whether `fit` needs each sample's domain.
         needs_images: whether it is fitted on a model and images. See `ImageCalibrator`.
         needs_labels: False if it is fitted on unlabelled images of the domain where it will be used.
         reads_model: whether applying it needs the model too, so that only `run` and `Calibrated` can.
         gives_unfamiliarity: whether `run` returns an unfamiliarity.
-        min_rows: the fewest rows or images that it can be fitted on.
+        min_rows: the fewest samples that it can be fitted on.
         max_classes: the most classes that it accepts.
-        max_scores: the largest product of rows and classes that it can be fitted on.
+        max_scores: the largest product of samples and classes that it can be fitted on.
 
     Examples:
         >>> class ClassBias(Calibrator):
@@ -105,11 +105,17 @@ class Calibrator(Storable):
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         super().__init_subclass__(kind)
-        defined = vars(cls)
-        # What a parent promises about its map does not hold for a subclass that replaces the map.
-        if "log_proba" in defined or "forward" in defined:
+        # What a parent promises about its map does not hold for a subclass, or a mixin, that replaces the map.
+        defined: dict[str, Any] = {}
+        for base in cls.__mro__:
+            if base is not cls and issubclass(base, Calibrator):
+                break
+            defined = dict(vars(base)) | defined
+        if defined.keys() & {"log_proba", "forward", "run"}:
             cls.preserves_prediction = defined.get("preserves_prediction", False)
             cls.foldable = defined.get("foldable", False)
+            if not cls.foldable and "affine" not in defined:
+                cls.affine = Calibrator.affine  # type: ignore[method-assign]
         if "affine" in defined:
             cls.foldable = True
 
@@ -123,27 +129,27 @@ class Calibrator(Storable):
         model: nn.Module | None = None,
         ignore_index: Ignored = IGNORE,
     ) -> Self:
-        """Fit on rows that the model was not trained on.
+        """Fit on samples that the model was not trained on.
 
-        A row whose label has a logit of −inf, or one extremely far below the others, is left out with a warning.
+        A sample whose label has a logit of −inf, or one extremely far below the others, is left out with a warning.
         In rounded probabilities, the value that a 0 stands for is fitted too.
 
-        "Extremely far" is more than 50 below the top logit, and more than ten times the distance that nine in ten rows
-        stay within. Vector, matrix and Dirichlet scaling also leave out the few rows in which another class is masked.
-        The value of a 0 is stored, and used when probabilities are given again. On 10,000 real rows whose temperature
-        is 2.05, rounding to 6, 4, 3 and 2 decimals gives 2.06, 2.07, 2.06 and 2.19. Fitted on such zeros, isotonic
-        regression after a temperature gives every class at least a tenth of what that temperature gives a 0.
+        "Extremely far" is more than 50 below the top logit, and more than ten times the distance that nine in ten
+        samples stay within. Vector, matrix and Dirichlet scaling also leave out the few samples in which another class
+        is masked. The value of a 0 is stored, and used when probabilities are given again. On 10,000 real samples whose
+        temperature is 2.05, rounding to 6, 4, 3 and 2 decimals gives 2.06, 2.07, 2.06 and 2.19. Fitted on such zeros,
+        isotonic regression after a temperature gives every class at least a tenth of what that temperature gives a 0.
 
-        Rows that are separable, or lack a class, have no finite best fit. You get a warning and a finite calibrator.
+        Samples that are separable, or lack a class, have no finite best fit. You get a warning and a finite calibrator.
         Solvers run to convergence, or warn. The limits are 1,000,000 classes and 2 billion scores; a full matrix takes
         2,000 classes and is slow past a few hundred, and pooled isotonic regression takes 250 million scores.
 
         Args:
             logits: the model's logits [N, K]. One column [N] is the logit of class 1 of two. Of score maps
-                [N, K, H, W], a fixed sample of 500,000 pixels is used.
-            labels: class indices [N], or [N, H, W]. Rows labelled −100 are left out.
+                [N, K, H, W], a fixed subset of 500,000 pixels is used.
+            labels: class indices [N], or [N, H, W]. Samples labelled −100 are left out.
             from_logits: False takes probabilities in place of logits.
-            domains: each row's domain [N], which the robust calibrators need. The others pool the domains.
+            domains: each sample's domain [N], which the robust calibrators need. The others pool the domains.
             model: the model that gave the logits. The calibrator then warns beside any other weights. Without
                 it, the calibrator belongs to the first model that it is joined with.
             ignore_index: another label to leave out, or several.
@@ -151,36 +157,10 @@ class Calibrator(Storable):
         Returns:
             The calibrator itself.
         """
-        logits, labels, domains = rows_to_fit(logits, labels, domains, self.task, ignore_index)
-        scores = Scores(logits, labels, from_logits).require_rows()
-        self.check_size(len(scores), scores.classes)
-        _warn_of_doubtful_labels(scores)
-        matrix = scores.matrix.to(float64_device(scores.matrix.device))[scores.source_rows(slice(None))]
-        targets = torch.tensor(scores.labels, device=matrix.device)
-        row_numbers = np.arange(len(scores)) if scores.kept is None else scores.kept
-
-        masks = None
-        if domains is not None:
-            names = domain_array(domains, len(scores.matrix))[row_numbers]
-            masks = [torch.from_numpy(names == name).to(matrix.device) for name in np.unique(names)]
-
-        zero_logit = None if from_logits else _rows.estimate_zero_logit(matrix, targets)
-        if zero_logit is None:
-            rows = Rows(as_logits(matrix, from_logits), targets, from_logits, masks)
-        else:
-            _rows.warn_of_zeros(matrix, targets, zero_logit)
-            rows = Rows(_rows.fill_zeros(matrix, zero_logit), targets, from_logits, masks)
-
-        extreme = _rows.extreme_rows(rows.logits, targets)
-        if extreme.any():
-            _rows.warn_of_extreme_rows(row_numbers[extreme.cpu().numpy()].tolist(), len(targets))
-
-        self._fit_rows(rows.without(extreme))
-        stored = None if zero_logit is None else torch.tensor(zero_logit, dtype=torch.float64, device=matrix.device)
-        self.register_buffer("zero_logit", stored)
+        logits, labels, domains = _rows_to_fit(logits, labels, domains, self.task, ignore_index)
+        self._fitted_rows = _rows.row_keys(self._fit_scores(logits, labels, from_logits, domains))
         self.weights_digest = None if model is None else weights_digest(model)
-        self._fitted_rows = row_keys(matrix)
-        return self.to(scores.matrix.device)
+        return self.to(logits.device)
 
     def forward(self, logits: Tensor) -> Tensor:
         """Calibrate logits. Their values are not checked, so nothing waits for the device.
@@ -257,7 +237,7 @@ class Calibrator(Storable):
         """Compute the fitted values. It runs without gradients; use `torch.enable_grad()` if you need them.
 
         Args:
-            rows: checked rows, with `logits` [N, K], `labels` [N] and `domains`. Do not change them in place.
+            rows: checked samples, with `logits` [N, K], `labels` [N] and `domains`. Do not change them in place.
 
         Returns:
             Tensors or numbers by name. Each becomes a float64 attribute of that name, and is saved.
@@ -265,7 +245,7 @@ class Calibrator(Storable):
         raise NotImplementedError(f"{type(self).__name__} must implement fit_values(rows).")
 
     def log_proba(self, logits: Tensor) -> Tensor:
-        """Apply the fitted map. Each row must be treated on its own, since long inputs arrive in blocks.
+        """Apply the fitted map. Each sample must be treated on its own, since long inputs arrive in blocks.
 
         Args:
             logits: [N, K], in float32 or float64. Use `.to(logits)` on the fitted values, which may be on the CPU.
@@ -279,7 +259,8 @@ class Calibrator(Storable):
         """Describe a linear map, so that it can be folded into a model's head.
 
         Returns:
-            W [K, K], or its diagonal [K], and b [K], if the map is softmax(W z + b). Otherwise None.
+            W [K, K], or its diagonal [K], and b [K], if the map is softmax(W z + b), or sigmoid(W z + b) for
+            several labels. Otherwise None, as for vector or matrix scaling that was fitted on probabilities.
         """
         return None
 
@@ -333,7 +314,7 @@ class Calibrator(Storable):
         """Raise a ValueError if scores of this size are past the calibrator's limits.
 
         Args:
-            rows: the number of rows to fit on.
+            rows: the number of samples to fit on.
             classes: the number of classes.
         """
         name = type(self).__name__
@@ -344,17 +325,47 @@ class Calibrator(Storable):
             )
         if rows * classes > self.max_scores:
             raise ValueError(
-                f"{name} fits on at most {self.max_scores:,} scores, got {rows:,} rows of {classes:,}. Use a random "
-                f"sample of {self.max_scores // classes:,} rows or fewer."
+                f"{name} fits on at most {self.max_scores:,} scores, got {rows:,} samples of {classes:,}. Use a random "
+                f"subset of {self.max_scores // classes:,} samples or fewer."
             )
 
     def extra_repr(self) -> str:
         """Return the settings, for `print`."""
         return ", ".join(f"{name}={value!r}" for name, value in self.settings.items())
 
+    def _fit_scores(self, logits: Tensor, labels: Tensor, from_logits: bool, domains: Values | None) -> Tensor:
+        """Check and repair the samples, and fit on them. Returns the scores [N, K] of those that have a label."""
+        scores = Scores(logits, labels, from_logits).require_rows()
+        self.check_size(len(scores), scores.classes)
+        _warn_of_doubtful_labels(scores)
+        matrix = scores.matrix.to(float64_device(scores.matrix.device))[scores.source_rows(slice(None))]
+        targets = torch.tensor(scores.labels, device=matrix.device)
+        row_numbers = np.arange(len(scores)) if scores.kept is None else scores.kept
+
+        masks = None
+        if domains is not None:
+            names = domain_array(domains, len(scores.matrix))[row_numbers]
+            masks = [torch.from_numpy(names == name).to(matrix.device) for name in np.unique(names)]
+
+        zero_logit = None if from_logits else _rows.estimate_zero_logit(matrix, targets)
+        if zero_logit is None:
+            rows = Rows(as_logits(matrix, from_logits), targets, from_logits, masks)
+        else:
+            _rows.warn_of_zeros(matrix, targets, zero_logit)
+            rows = Rows(_rows.fill_zeros(matrix, zero_logit), targets, from_logits, masks)
+
+        extreme = _rows.extreme_rows(rows.logits, targets)
+        if extreme.any():
+            _rows.warn_of_extreme_rows(row_numbers[extreme.cpu().numpy()].tolist(), len(targets))
+
+        self._fit_rows(rows.without(extreme))
+        stored = None if zero_logit is None else torch.tensor(zero_logit, dtype=torch.float64, device=matrix.device)
+        self.register_buffer("zero_logit", stored)
+        return matrix
+
     def _fit_rows(self, rows: Rows) -> None:
         if len(rows.labels) < self.min_rows:
-            raise ValueError(f"{type(self).__name__} needs at least {self.min_rows} rows, got {len(rows.labels)}.")
+            raise ValueError(f"{type(self).__name__} needs at least {self.min_rows} samples, got {len(rows.labels)}.")
         with torch.no_grad(), torch.autocast(rows.logits.device.type, enabled=False):
             self.set_fitted(self.fit_values(rows), rows.logits.shape[1])
         self.to(rows.logits.device)
@@ -385,7 +396,7 @@ class Calibrator(Storable):
         if scores.ndim != 2 or scores.shape[1] != self.num_classes:
             raise ValueError(
                 f"This calibrator was fitted on {self.num_classes} classes, but the scores come as "
-                f"{list(scores.shape)} (one column counts as two). Give [rows, {self.num_classes}], "
+                f"{list(scores.shape)} (one column counts as two). Give [N, {self.num_classes}], "
                 "or fit it on this model's logits."
             )
 
@@ -409,10 +420,10 @@ class Folded(Calibrator, kind="folded"):
         return nn.functional.logsigmoid(logits) if self.task == "multilabel" else logits.log_softmax(1)
 
 
-def rows_to_fit(
+def _rows_to_fit(
     logits: Values, labels: Values, domains: Values | None, task: Task, ignore_index: Ignored
 ) -> tuple[Tensor, Tensor, Values | None]:
-    """Rows as they are, and score maps as a sample of their pixels."""
+    """Samples as they are, and score maps as a subset of their pixels."""
     scores, targets = as_maps(as_tensor(logits, "logits"), as_tensor(labels, "labels"), task)
     targets = mark_ignored(targets, ignore_index)
     if scores.ndim <= 2:
@@ -435,8 +446,11 @@ def _warn_of_doubtful_labels(scores: Scores) -> None:
     warn_if_near_chance(np.concatenate([top for *_, top in scores.blocks()]), scores.labels, fitting=True)
     seen = len(np.unique(scores.labels))
     if seen < scores.classes:
+        cure = "Use samples of every class."
+        if seen <= scores.classes / 2:
+            cure += " If the model needs no others, give --only-classes (only_classes=True in calibrate)."
         warnings.warn(
-            f"Only {seen} of the {scores.classes} classes occur in the calibration labels, so the fit may not "
-            "hold for the others. Use rows of every class.",
-            stacklevel=3,
+            f"Only {seen} of the {scores.classes} classes occur in the calibration labels, so the fit may not hold for "
+            f"the others. {cure}",
+            stacklevel=4,
         )

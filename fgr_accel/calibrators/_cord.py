@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from fgr_accel._core.arrays import Scores, Values
-from fgr_accel._core.devices import float64_device
+from fgr_accel._core.devices import beside, float64_device, tiny, widened
 from fgr_accel.calibrators._base import Calibrator, Rows
-from fgr_accel.calibrators._tensors import beside, just_above, keep_top, row_blocks, tiny, widened
+from fgr_accel.calibrators._tensors import just_above, keep_top, row_blocks
 
 _MARGIN = 1e-12
 _ZERO_MIX = 1e-10
 
 
 class _Masses(NamedTuple):
-    """For each row, probabilities of the originally predicted class, in the device's widest float and shaped [N, 1]."""
+    """Probabilities [N, 1] of each sample's originally predicted class, in the device's widest float."""
 
     calibrated: Tensor
     reference: Tensor
@@ -27,7 +27,7 @@ class CORD(Calibrator, kind="cord"):
     """Wrap a calibrator so that it never changes the top-1 prediction (arXiv 2609.01072).
 
     The originally predicted class gets a new probability that keeps it in the lead. The other classes share the
-    rest in the calibrator's ratios. One fitted number, `eta`, moves all rows so that on the fitting rows the mean
+    rest in the calibrator's ratios. One fitted number, `eta`, moves all samples so that on the fitting samples the mean
     probability of that class stays the calibrator's. The repair uses no labels.
 
     The paper describes its pointwise baseline only in outline, so this reading of it is ours.
@@ -35,7 +35,7 @@ class CORD(Calibrator, kind="cord"):
     Args:
         base: the calibrator, which `fit` fits. Without one, use `fit_pairs` and `repair` on any probabilities.
         pointwise: the paper's baseline: raise the predicted class just enough where it has lost its lead, and
-            leave every other row alone.
+            leave every other sample alone.
 
     Examples:
         Vector scaling alone would turn the last prediction into class 1:
@@ -51,8 +51,8 @@ class CORD(Calibrator, kind="cord"):
     eta: Tensor
 
     def __init__(self, base: Calibrator | None = None, *, pointwise: bool = False) -> None:
-        if base is not None and not isinstance(base, Calibrator):
-            raise TypeError("CORD wraps a calibrator of this library. For any other, use CORD().fit_pairs(p, q).")
+        if base is not None and (not isinstance(base, Calibrator) or base.task == "multilabel"):
+            raise TypeError("CORD wraps a multi-class Calibrator. For another library's, use CORD().fit_pairs(p, q).")
         super().__init__(pointwise=bool(pointwise))
         self.base = base
         self.needs_domains = base is not None and base.needs_domains
@@ -61,8 +61,8 @@ class CORD(Calibrator, kind="cord"):
         """Fit on the output of any calibrator, from any library. `base` is left as it is.
 
         Args:
-            before: the model's probabilities [N, K] for the rows that the calibrator was fitted on.
-            after: the calibrator's probabilities [N, K] for those rows.
+            before: the model's probabilities [N, K] for the samples that the calibrator was fitted on.
+            after: the calibrator's probabilities [N, K] for those samples.
 
         Returns:
             The calibrator itself.
@@ -82,7 +82,7 @@ class CORD(Calibrator, kind="cord"):
             after: the calibrator's probabilities [N, K].
 
         Returns:
-            `after`, changed so that each row's top class is that of `before`.
+            `after`, changed so that each sample's top class is that of `before`.
         """
         first, second = _pair(before, after)
         self._check_width(first)
@@ -95,7 +95,7 @@ class CORD(Calibrator, kind="cord"):
     def fit_values(self, rows: Rows) -> dict[str, Tensor | float]:
         base = self._base()
         if base.needs_images or type(base).fit is Calibrator.fit:
-            base._fit_rows(rows)  # the rows are already checked
+            base._fit_rows(rows)  # the samples are already checked
         else:
             domains = None if rows.domains is None else torch.stack(rows.domains).int().argmax(0)
             base.fit(rows.logits, rows.labels, domains=domains)
@@ -154,7 +154,7 @@ class CORD(Calibrator, kind="cord"):
         return (others + rival).scatter_(1, top, torch.maximum(mass.log().to(rival.dtype), least))
 
     def _fit_eta(self, parts: list[_Masses]) -> float:
-        """The η nearest 0 at which the mean mass is the calibrator's, as far as the rows' limits allow."""
+        """The η nearest 0 at which the mean mass is the calibrator's, as far as the samples' limits allow."""
         if self.settings["pointwise"]:
             return 0.0
         masses = _Masses(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
@@ -199,7 +199,7 @@ def _pair(before: Values, after: Values) -> tuple[Tensor, Tensor]:
 
 
 def _logs(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Both as logarithms, and the top class of `before`. A row with a 0 gets a trace of the uniform."""
+    """Both as logarithms, and the top class of `before`. A sample with a 0 gets a trace of the uniform."""
 
     def log(probs: Tensor) -> Tensor:
         probs = widened(probs).clamp_min(0)

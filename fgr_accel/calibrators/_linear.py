@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fgr_accel._core.devices import beside, widened
 from fgr_accel.calibrators import _solvers
 from fgr_accel.calibrators._base import Calibrator, Rows, describe_values
 from fgr_accel.calibrators._rows import unusually_wide_rows
 from fgr_accel.calibrators._solvers import fit_inverse_temperature
-from fgr_accel.calibrators._tensors import beside, fold_numbers, row_blocks, widened
+from fgr_accel.calibrators._tensors import fold_numbers, row_blocks
 
 _MOST_MATRIX_CLASSES = 2000
 
@@ -55,8 +56,8 @@ class _Linear(Calibrator):
         solution = _solvers.solve(features, labels, start, ridge) if bounded else None
         if solution is None or solution.separated:
             warnings.warn(
-                f"The calibration rows are separable or lack a class, so {type(self).__name__} has no finite best "
-                "fit. It was held near temperature scaling. Use more rows, or a structured method.",
+                f"The calibration samples are separable or lack a class, so {type(self).__name__} has no finite best "
+                "fit. It was held near temperature scaling. Use more samples, or a structured method.",
                 stacklevel=2,
             )
             ridge = torch.maximum(ridge, _structured_ridge(self, features))
@@ -64,18 +65,18 @@ class _Linear(Calibrator):
         if not solution.converged:
             warnings.warn(
                 f"{type(self).__name__} did not converge in {_solvers.MAX_ITERATIONS} iterations, which suggests "
-                "too few rows for its coefficients. Use a structured method.",
+                "too few samples for its coefficients. Use a structured method.",
                 stacklevel=2,
             )
         return solution.parameters
 
 
 def _without_wide_rows(rows: Rows) -> Rows:
-    """In a linear map, a mask on any class gives a row enormous weight, unless most rows have such a mask."""
+    """In a linear map, a mask on any class gives a sample enormous weight, unless most samples have such a mask."""
     wide = unusually_wide_rows(rows.logits)
     if wide.any():
         warnings.warn(
-            f"In {int(wide.sum()):,} of {len(wide):,} rows the logits span a far wider range than in the others, as "
+            f"In {int(wide.sum()):,} of {len(wide):,} samples the logits span a far wider range than in the others, as "
             "with a masked class. They would decide a linear map alone, so they were left out of the fit.",
             stacklevel=2,
         )
@@ -93,7 +94,7 @@ def _structured_ridge(calibrator: _Linear, features: Tensor) -> Tensor:
 
 
 class _OnLogits(_Linear):
-    """Adding a constant to a row's logits changes these maps, so they record which form they were fitted on."""
+    """Adding a constant to a sample's logits changes these maps, so they record which form they were fitted on."""
 
     on_logits: Tensor
 
@@ -125,7 +126,7 @@ class VectorScaling(_OnLogits, kind="vector"):
 
     It can change a prediction, and it can be folded into a model's head.
 
-    It changes if a constant is added to a row's logits, so once fitted on logits it refuses probabilities. The same
+    It changes if a constant is added to a sample's logits, so once fitted on logits it refuses probabilities. The same
     holds for `MatrixScaling`.
 
     Examples:
@@ -141,7 +142,7 @@ class VectorScaling(_OnLogits, kind="vector"):
 
 
 class MatrixScaling(_OnLogits, kind="matrix"):
-    """softmax(W z + b), by NLL with no penalty. It overfits unless there are many more rows than K²."""
+    """softmax(W z + b), by NLL with no penalty. It overfits unless there are many more samples than K²."""
 
     diagonal = False
 
@@ -224,7 +225,7 @@ def _softened(logits: Tensor, inverse: Tensor | float, share: Tensor | float) ->
 class StructuredVectorScaling(_Structured, kind="structured_vector"):
     """Temperature scaling, then a vector correction under a ridge of K/n (Berta et al., with probmetrics' defaults).
 
-    The ridge follows the counts of classes and rows, so there is nothing to tune.
+    The ridge follows the counts of classes and samples, so there is nothing to tune.
     """
 
     diagonal = True

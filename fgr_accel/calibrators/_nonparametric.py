@@ -1,5 +1,6 @@
 """Calibrators that look each probability up in a fitted table: histogram binning and isotonic regression."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 
 from fgr_accel._core.arrays import Array, Scores
+from fgr_accel._core.devices import beside, tiny, widened
 from fgr_accel.calibrators._base import Calibrator, Rows
 from fgr_accel.calibrators._solvers import fit_inverse_temperature
-from fgr_accel.calibrators._tensors import beside, normalise_mapped, row_blocks, tiny, widened
+from fgr_accel.calibrators._tensors import row_blocks
 from fgr_accel.metrics._bins import check_bins
 from fgr_accel.metrics._full_scores import class_columns
 
@@ -18,7 +20,7 @@ _FLOOR = 0.1  # as a share of the calibrated probability of a class that was rou
 
 
 class HistogramBinning(Calibrator, kind="histogram"):
-    """Each class's probability becomes that class's frequency in its equal-width bin; rows are then normalised.
+    """Each class's probability becomes that class's frequency in its equal-width bin, and is then normalised.
 
     An empty bin gives its midpoint. It can change a prediction.
 
@@ -41,7 +43,7 @@ class HistogramBinning(Calibrator, kind="histogram"):
             hits.index_put_((index.gather(1, labels[:, None])[:, 0], labels), count.new_ones(()), accumulate=True)
         if ((hits == 0) | (hits == count)).all():
             warnings.warn(
-                "The calibration rows are perfectly separable, so every bin has a frequency of 0 or 1. Use more rows.",
+                "The calibration samples are separable, so every bin has a frequency of 0 or 1. Use more samples.",
                 stacklevel=2,
             )
         midpoints = (torch.arange(bins).to(count)[:, None] + 0.5) / bins
@@ -50,20 +52,20 @@ class HistogramBinning(Calibrator, kind="histogram"):
     def log_proba(self, logits: Tensor) -> Tensor:
         log_probs = widened(logits).log_softmax(1)
         mapped = beside(self.frequencies, log_probs).gather(0, self._bin(log_probs))
-        return normalise_mapped(mapped, log_probs)
+        return _normalise_mapped(mapped, log_probs)
 
     def _bin(self, log_probs: Tensor) -> Tensor:
         bins = self.settings["bins"]
         edges = torch.arange(1, bins, dtype=log_probs.dtype, device=log_probs.device) / bins
         # A probability given as exactly an edge must stay in the lower bin after its trip through the logarithm.
-        return torch.bucketize(log_probs.contiguous(), edges.log() + 1e-14)
+        return _search(edges.log()[None] + 1e-14, log_probs.contiguous())
 
 
 class Isotonic(Calibrator, kind="isotonic"):
-    """The non-decreasing map of probabilities with the least squared error; rows are then normalised.
+    """The non-decreasing map of probabilities with the least squared error. Its output is then normalised.
 
     By default each class has its own map (one-vs-all), which can change a prediction. Between the fitted points
-    the map is linear. It may give a class next to no probability, so on few rows its NLL is poor.
+    the map is linear. It may give a class next to no probability, so on few samples its NLL is poor.
 
     For more than two classes, the robust fit runs one-vs-all. That is our choice, and not the paper's.
 
@@ -104,8 +106,8 @@ class Isotonic(Calibrator, kind="isotonic"):
             maps = [_fit_map(domains) for domains in groups]
         if any(set(points[1]) == {0, 1} and points.shape[1] <= 4 for points in maps):
             warnings.warn(
-                "Some class is perfectly separable in the calibration rows, so isotonic regression gives it "
-                "probabilities of 0 and 1. Use more rows, or a method with fewer parameters.",
+                "Some class is perfectly separable in the calibration samples, so isotonic regression gives it "
+                "probabilities of 0 and 1. Use more samples, or a method with fewer parameters.",
                 stacklevel=2,
             )
         width = max(2, *(points.shape[1] for points in maps))
@@ -129,7 +131,7 @@ class Isotonic(Calibrator, kind="isotonic"):
         if zero_logit is not None and self.settings["after_temperature"]:
             # The lowest step may have had no label by chance, but the zeros together have a known share of them.
             mapped = torch.maximum(mapped, beside(_FLOOR * (zero_logit * self.inverse_temperature).exp(), mapped))
-        return normalise_mapped(mapped, log_probs)
+        return _normalise_mapped(mapped, log_probs)
 
     def summary(self) -> str:
         maps, points = self.knots.shape
@@ -139,10 +141,27 @@ class Isotonic(Calibrator, kind="isotonic"):
         return described
 
 
+def _normalise_mapped(mapped: Tensor, log_probs: Tensor) -> Tensor:
+    """Log-probabilities in proportion to `mapped`. A trace of the input breaks its ties and keeps it above 0."""
+    return torch.logaddexp(mapped.clamp_min(tiny(mapped)).log(), log_probs + math.log(1e-9)).log_softmax(1)
+
+
+def _search(table: Tensor, points: Tensor) -> Tensor:
+    """How many entries of its row of the sorted `table` [K, M], or of [1, M], lie below each of `points` [K, N]."""
+    if not torch.compiler.is_exporting():
+        return torch.searchsorted(table.squeeze(0), points)
+    # ONNX has no such operator, so the binary search is written out.
+    size, below = table.shape[1], torch.zeros_like(points, dtype=torch.long)
+    for bit in reversed(range(size.bit_length())):
+        trial = (below + 2**bit).clamp_max(size)
+        below = torch.where(table.expand(points.shape[0], -1).gather(1, trial - 1) < points, trial, below)
+    return below
+
+
 def _interpolate(knots: Tensor, values: Tensor, points: Tensor) -> Tensor:
     """Each column of `points` [N, K] through its piecewise linear map. The tables are [K, M], or [1, M] for all."""
     points, knots, values = points.T.contiguous(), beside(knots, points), beside(values, points)
-    right = torch.searchsorted(knots.squeeze(0), points).clamp(1, knots.shape[1] - 1)
+    right = _search(knots, points).clamp(1, knots.shape[1] - 1)
     knots, values = knots.expand(len(points), -1), values.expand(len(points), -1)
     low, high = knots.gather(1, right - 1), knots.gather(1, right)
     share = ((points - low) / (high - low).clamp_min(tiny(points))).clamp(0, 1)
@@ -158,7 +177,7 @@ def _fit_map(domains: Sequence[tuple[Array, ...]]) -> Array:
     """The knots and values [2, M] from each domain's scores, and those of them whose outcome is 1.
 
     A run of scores with the outcome 0 always gets one value, so it enters as one weighted point. With many classes
-    that leaves a small part of the rows.
+    that leaves a small part of the samples.
     """
     from scipy.optimize import isotonic_regression
 
@@ -173,7 +192,7 @@ def _fit_map(domains: Sequence[tuple[Array, ...]]) -> Array:
     def count_in_runs(sorted_scores: Array) -> Array:
         return np.diff(np.searchsorted(sorted_scores, last, "right"), prepend=0)
 
-    # For each domain and run, the share of the domain's rows that lie in the run, and that do so with the outcome 1.
+    # For each domain and run, the share of the domain's samples that lie in the run, and that do so with the outcome 1.
     mass = np.array([count_in_runs(every) / len(every) for every, _ in ordered])
     hits = np.array([count_in_runs(positive) / len(every) for every, positive in ordered])
 

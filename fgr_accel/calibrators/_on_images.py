@@ -1,20 +1,20 @@
 """Calibrators that are fitted on a model and images: their base class, and PseudoCal."""
 
+import itertools
 import warnings
 from collections.abc import Iterable
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from fgr_accel._core.arrays import Scores
-from fgr_accel._core.inference import split_batch, to_model
-from fgr_accel._core.models import evaluating, logits_of, weights_digest
+from fgr_accel._core.inference import Outputs, run_model, split_batch, split_calibrated
+from fgr_accel._core.models import evaluating, weights_digest
 from fgr_accel.calibrators._base import Calibrator, Rows
 from fgr_accel.calibrators._rows import extreme_rows
 from fgr_accel.calibrators._solvers import fit_inverse_temperature
 from fgr_accel.calibrators._temperature import Scaled
-from fgr_accel.calibrators._tensors import as_logits
 
 _ADVICE = "Shuffle the loader, and use batches of 32 images or more."
 
@@ -52,6 +52,8 @@ class ImageCalibrator(Calibrator):
             raise TypeError(
                 f"{type(self).__name__} is fitted on a model and batches of images, not on logits: fit(model, loader)."
             )
+        if split_calibrated(model)[1] is not None:
+            raise TypeError("This model has a calibrator already. Fit on the classifier inside it: its .model.")
         self.check_model(model)
         with evaluating(model), torch.no_grad():
             self.fit_images(model, loader, progress)
@@ -101,40 +103,31 @@ class PseudoCal(Scaled, ImageCalibrator, kind="pseudocal"):
         super().__init__(mix=float(mix), soft=bool(soft), seed=int(seed))
 
     def fit_images(self, model: nn.Module, loader: Iterable[Any], progress: bool) -> None:
-        from tqdm.auto import tqdm
-
         generator = torch.Generator().manual_seed(self.settings["seed"])
+        batches, copies = itertools.tee(split_batch(batch)[0] for batch in loader)
         blends, seen = [], 0
-        for batch in tqdm(loader, desc="Blending", disable=not progress, leave=False):
-            images = to_model(split_batch(batch)[0], model)
+        for outputs, images in zip(run_model(model, batches, progress=progress), copies, strict=True):
             seen += len(images)
-            blend = self._blend(model, images, torch.randperm(len(images), generator=generator))
-            if blend is not None:
-                blends.append(blend)
+            mixed, labels = self._blend(images, outputs, torch.randperm(len(images), generator=generator))
+            if len(labels):
+                blends += run_model(model, [(mixed, labels)])
         if not blends:
             raise NothingToFitError(
                 f"No two images of a batch have different predictions, so none can be blended. {_ADVICE}"
             )
-        logits, labels = (torch.cat(parts) for parts in zip(*blends, strict=True))
+        joined = Outputs.joined(blends)
+        logits, labels = Scores(joined.logits, None, True).check().matrix, cast(Tensor, joined.labels)
         if len(labels) < seen / 5:
             warnings.warn(f"Only {len(labels)} of {seen} images could be blended. {_ADVICE}", stacklevel=3)
         ordinary = ~extreme_rows(logits, labels)
         inverse = fit_inverse_temperature(logits[ordinary], labels[ordinary])
         self.set_fitted({"inverse_temperature": inverse}, logits.shape[1])
 
-    def _blend(self, model: nn.Module, images: Tensor, partners: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The logits and pseudo-labels of the blends of each image with its partner, where their predictions differ."""
-        mix, probs = self.settings["mix"], _checked_logits(model, images).softmax(1)
+    def _blend(self, images: Tensor, outputs: Outputs, partners: Tensor) -> tuple[Tensor, Tensor]:
+        """The blends of each image with its partner, where their predictions differ, and their pseudo-labels."""
+        mix, probs = self.settings["mix"], Scores(outputs.logits, None, True).check().matrix.softmax(1)
         predictions = probs.argmax(1)
         first = (predictions != predictions[partners]).nonzero()[:, 0]
-        if not len(first):
-            return None
         second = partners[first]
-        logits = _checked_logits(model, mix * images[first] + (1 - mix) * images[second])
-        if self.settings["soft"]:
-            return logits, probs[second].lerp(probs[first], mix).argmax(1)
-        return logits, predictions[first]
-
-
-def _checked_logits(model: nn.Module, images: Tensor) -> Tensor:
-    return as_logits(Scores(logits_of(model(images)), None, True).check().matrix, True).cpu()
+        labels = probs[second].lerp(probs[first], mix).argmax(1) if self.settings["soft"] else predictions[first]
+        return mix * images[first] + (1 - mix) * images[second], labels

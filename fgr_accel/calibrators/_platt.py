@@ -1,21 +1,18 @@
 """Platt scaling, for one risk or for several labels."""
 
 import warnings
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from fgr_accel._core.arrays import IGNORE, Array, Values
+from fgr_accel._core.devices import beside
 from fgr_accel._core.logistic import finite_logits, fit_logistic
-from fgr_accel._core.models import weights_digest
-from fgr_accel._core.score_maps import Ignored
 from fgr_accel._core.tasks import Risks, label_scores
-from fgr_accel.calibrators._base import Calibrator, Rows, describe_values, rows_to_fit
-from fgr_accel.calibrators._rows import row_keys
-from fgr_accel.calibrators._tensors import beside
+from fgr_accel.calibrators._base import Calibrator, Rows, describe_values
 
 _LEAST_SCALE = 1e-3
 # The standard deviations of a label's pair about the shared one: of its scale as a share, and of its bias. A weighted
@@ -35,7 +32,7 @@ class PlattScaling(Calibrator, kind="platt"):
             more so the fewer positives it has. A label with one outcome takes the shared pair.
 
     Examples:
-        A model that says 50% where one row in ten is positive:
+        A model that says 50% where one sample in ten is positive:
 
         >>> logits, labels = torch.linspace(-1, 1, 1000), torch.arange(1000) % 10 == 9
         >>> round(float(PlattScaling().fit(logits, labels).predict_proba(logits)[:, 1].mean()), 2)
@@ -53,28 +50,14 @@ class PlattScaling(Calibrator, kind="platt"):
         if task == "binary":
             self.max_classes = 2
 
-    def fit(
-        self,
-        logits: Values,
-        labels: Values,
-        *,
-        from_logits: bool = True,
-        domains: Values | None = None,
-        model: nn.Module | None = None,
-        ignore_index: Ignored = IGNORE,
-    ) -> Self:
+    def _fit_scores(self, logits: Tensor, labels: Tensor, from_logits: bool, domains: Values | None) -> Tensor:
         if self.task == "binary":
-            return super().fit(
-                logits, labels, from_logits=from_logits, domains=domains, model=model, ignore_index=ignore_index
-            )
-        scores, targets, _ = rows_to_fit(logits, labels, None, self.task, ignore_index)
-        risks = Risks.of(scores, targets, from_logits, self.task).require_rows()
+            return super()._fit_scores(logits, labels, from_logits, domains)
+        risks = Risks.of(logits, labels, from_logits, self.task).require_rows()
         self.check_size(*risks.logit.shape)
         scale, bias = _fit_labels(risks._replace(logit=finite_logits(risks.logit))).T
         self.set_fitted({"scale": torch.tensor(scale), "bias": torch.tensor(bias)}, len(scale))
-        self.weights_digest = None if model is None else weights_digest(model)
-        self._fitted_rows = row_keys(label_scores(scores, from_logits))
-        return self.to(scores.device)
+        return label_scores(logits, from_logits)
 
     def check_size(self, rows: int, classes: int) -> None:
         if self.task == "binary" and classes > 2:
@@ -89,8 +72,8 @@ class PlattScaling(Calibrator, kind="platt"):
         scale, bias = _fit_pair(finite_logits(pairs[:, 1] - pairs[:, 0]), _smoothed(present))
         if scale == _LEAST_SCALE:
             warnings.warn(
-                "Higher scores do not go with class 1 in these rows, so every row gets about the same risk. Check "
-                "which class the scores are for.",
+                "Higher scores do not go with class 1 in these samples, so every sample gets about the same risk. "
+                "Check which class the scores are for.",
                 stacklevel=2,
             )
         return {"scale": scale, "bias": bias}
@@ -143,7 +126,7 @@ def _fit_labels(risks: Risks) -> Array:
     if one_outcome:
         warnings.warn(
             f"{len(one_outcome)} of the {len(pairs)} labels (columns {one_outcome[:10]}, from 0) are never or always "
-            "present in these rows, so they take the scale and the bias that all labels share.",
-            stacklevel=3,
+            "present in these samples, so they take the scale and the bias that all labels share.",
+            stacklevel=4,
         )
     return pairs

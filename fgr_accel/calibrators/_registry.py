@@ -40,8 +40,8 @@ class CalibratorInfo:
         name: what `create_calibrator` and the commands call it.
         title: what tables call it.
         factory: makes an unfitted instance.
-        auto: given the numbers of rows and classes, whether `auto` tries it. None if it never does.
-        source_digest: for a user's own calibrator, a digest of its source. None for a built-in one.
+        auto: given the numbers of samples and classes, whether `auto` tries it. None if it never does.
+        source_digest: for a user's own calibrator, a hash of its source. None for a built-in one.
     """
 
     name: str
@@ -77,24 +77,15 @@ class CalibratorInfo:
         )
 
 
+_COPIED = [field.name for field in dataclasses.fields(CalibratorInfo) if hasattr(Calibrator, field.name)]
+
+
 def _record(name: str, title: str, factory: Callable[..., Any], auto: SizeRule | None = None) -> CalibratorInfo:
     calibrator = factory()
     if not isinstance(calibrator, Calibrator):
         raise ValueError(f"{name} is not a calibrator. It must be a subclass of fgr_accel.calibrators.Calibrator.")
-    return CalibratorInfo(
-        name,
-        title,
-        factory,
-        needs_images=calibrator.needs_images,
-        needs_labels=calibrator.needs_labels,
-        needs_domains=calibrator.needs_domains,
-        reads_model=calibrator.reads_model,
-        min_rows=calibrator.min_rows,
-        foldable=calibrator.foldable,
-        preserves_prediction=calibrator.preserves_prediction,
-        gives_unfamiliarity=calibrator.gives_unfamiliarity,
-        auto=auto,
-    )
+    copied = {name: getattr(calibrator, name) for name in _COPIED}
+    return CalibratorInfo(name, title, factory, auto=auto, **copied)
 
 
 def _sizes(

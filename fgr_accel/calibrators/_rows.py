@@ -23,13 +23,13 @@ _MASKED_DISTANCE = 1e30
 _FINEST_ROUNDING = 1e-20
 _SAMPLE_ROWS = 2000
 _COLUMNS = 8
-# Rounded scores repeat by chance. Past this share of repeats among the fitted rows, a match proves nothing.
+# Rounded scores repeat by chance. Past this share of repeats among the fitted samples, a match proves nothing.
 _MOST_REPEATS = 0.01
 _FEWEST_MATCHES = 0.05
 
 
 class Rows(NamedTuple):
-    """The checked rows that `Calibrator.fit_values` receives.
+    """The checked samples that `Calibrator.fit_values` receives.
 
     Attributes:
         logits: [N, K], in float32 or float64. If probabilities were given, these are their logarithms.
@@ -46,11 +46,13 @@ class Rows(NamedTuple):
     def masks(self) -> list[Tensor]:
         """Return `domains`, or raise a ValueError if none were given."""
         if self.domains is None:
-            raise ValueError("A robust calibrator needs to know each row's domain. Give domains=, or a domain column.")
+            raise ValueError(
+                "A robust calibrator needs to know each sample's domain. Give domains=, or a domain column."
+            )
         return self.domains
 
     def without(self, dropped: Tensor) -> "Rows":
-        """Return the rows where the mask `dropped` [N] is False. A domain that has no row left disappears."""
+        """Return the samples where the mask `dropped` [N] is False. A domain that has no sample left disappears."""
         if not dropped.any():
             return self
         kept = ~dropped
@@ -59,18 +61,18 @@ class Rows(NamedTuple):
 
 
 def extreme_rows(logits: Tensor, labels: Tensor) -> Tensor:
-    """A mask [N] of the rows whose label is masked: its logit is −inf, or far lower than the other rows explain."""
+    """A mask [N] of the samples whose label is masked: its logit is −inf, or far lower than the others explain."""
     gaps = logits.amax(1) - logits.gather(1, labels[:, None])[:, 0]
     if gaps.max() <= _EXTREME_DISTANCE:
         return torch.zeros_like(labels, dtype=torch.bool)
     sample = slice(None, None, max(1, len(logits) // _SAMPLE_ROWS))
     first, second = logits[sample].topk(2).values.unbind(1)
-    # The lead of a correct row shows the scale of the logits even where the model makes next to no errors.
+    # The lead of a correct sample shows the scale of the logits even where the model makes next to no errors.
     return gaps > _extreme_limit(torch.maximum(gaps[sample], first - second))
 
 
 def unusually_wide_rows(logits: Tensor) -> Tensor:
-    """A mask [N] of the few rows whose logits span a far wider range than those of the other rows."""
+    """A mask [N] of the few samples whose logits span a far wider range than those of the other samples."""
     spans = (logits.amax(1) - logits.amin(1)).clamp_max(_MASKED_DISTANCE / 100)
     return spans > _extreme_limit(spans)
 
@@ -80,30 +82,30 @@ def _extreme_limit(distances: Tensor) -> float:
     if not len(ordered):
         return _MASKED_DISTANCE
     median, high = (float(ordered[int(share * (len(ordered) - 1))]) for share in (0.5, 0.9))
-    usual = min(high, _EXTREME_FACTOR * median)  # the median takes over if more than a tenth of the rows are extreme
+    usual = min(high, _EXTREME_FACTOR * median)  # the median takes over if over a tenth are extreme
     return max(_EXTREME_DISTANCE, _EXTREME_FACTOR * usual)
 
 
 def warn_of_extreme_rows(row_numbers: list[int], total: int) -> None:
-    """Name the rows that are left out of a fit. Raises a ValueError if no row would remain."""
+    """Name the samples that are left out of a fit. Raises a ValueError if no sample would remain."""
     cause = "the label's score is 0, −inf or extremely far below the others"
     cure = "Check for a mask over the true class, an overflow or a wrong label."
     if len(row_numbers) == total:
-        raise ValueError(f"In every row {cause}, so there is nothing to fit. {cure}")
+        raise ValueError(f"In every sample {cause}, so there is nothing to fit. {cure}")
     shown = ", ".join(map(str, row_numbers[:10]))
     if len(row_numbers) > 10:
         shown += ", ..."
     warnings.warn(
-        f"In {len(row_numbers):,} of {total:,} rows {cause} (row {shown}, counted from 0). They would decide the fit "
-        f"alone, so they were left out of it. {cure}",
-        stacklevel=3,
+        f"In {len(row_numbers):,} of {total:,} samples {cause} (row {shown}, counted from 0). They would decide the "
+        f"fit alone, so they were left out of it. {cure}",
+        stacklevel=4,
     )
 
 
 def estimate_zero_logit(probs: Tensor, labels: Tensor) -> float | None:
     """The log-probability that a 0 stands for in rounded probabilities [N, K]. None if no 0 comes from rounding.
 
-    Given that the label is among the classes above 0, its distribution does not depend on the lost values. The rows
+    Given that the label is among the classes above 0, its distribution does not depend on the lost values. The samples
     where it is therefore give a temperature. The result is the value at which, under that temperature, the zeros
     get as many labels as they really have. It is at most half of the smallest probability above 0.
     """
@@ -120,7 +122,7 @@ def estimate_zero_logit(probs: Tensor, labels: Tensor) -> float | None:
     if (logits.argmax(1) != labels)[~lost].any():
         with warnings.catch_warnings(action="ignore"):
             inverse = fit_inverse_temperature(logits[~lost], labels[~lost])
-    # In each row, the log-odds of the zeros against the other classes are this offset plus inverse × the result.
+    # In each sample, the log-odds of the zeros against the other classes are this offset plus inverse × the result.
     offsets = zeros.sum(1).double().log() - logits.mul_(inverse).logsumexp(1)
 
     def excess_labels(zero_logit: float) -> float:
@@ -139,15 +141,15 @@ def warn_of_zeros(probs: Tensor, labels: Tensor, zero_logit: float) -> None:
     lost = int((probs.gather(1, labels[:, None]) <= 0).sum())
     if lost:
         warnings.warn(
-            f"In {lost:,} of {len(labels):,} rows the label has a probability of exactly 0, as happens when "
-            f"probabilities are rounded. Each 0 was read as {math.exp(zero_logit):.1e}, which fits these rows best. "
+            f"In {lost:,} of {len(labels):,} samples the label has a probability of exactly 0, as happens when "
+            f"probabilities are rounded. Each 0 was read as {math.exp(zero_logit):.1e}, which fits these samples best. "
             "Logits, or more digits, give a better calibrator.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
 def fill_zeros(probs: Tensor, zero_logit: float) -> Tensor:
-    """The logarithms of `probs` [N, K], with `zero_logit` for each 0. A 0 never passes another class of its row."""
+    """The logarithms of `probs` [N, K], with `zero_logit` for each 0. A 0 never passes another class in its row."""
     logits = as_logits(probs, False)
     for rows in row_blocks(logits, 4):
         zeros = probs[rows] <= 0

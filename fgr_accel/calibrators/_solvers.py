@@ -22,20 +22,20 @@ def fit_inverse_temperature(logits: Tensor, labels: Tensor) -> float:
     own = _below(logits.gather(1, labels[:, None]), largest).double()[:, 0]
     if not own.any():
         warnings.warn(
-            "Every calibration row is classified correctly, so the data cannot show how confident the model should "
-            "be. The labels were smoothed to keep the fit finite. Use more rows, and none from training.",
+            "Every calibration sample is classified correctly, so the data cannot show how confident the model should "
+            "be. The labels were smoothed to keep the fit finite. Use more samples, and none from training.",
             stacklevel=2,
         )
         own = torch.cat([_below(logits[rows], largest[rows]).mean(1) for rows in row_blocks(logits)])
         own = own.double() / (len(logits) + 1)
     inverse = 1.0
-    if len(logits) > 8192:  # a sample's answer saves most passes over the whole
+    if len(logits) > 8192:  # a subset's answer saves most passes over the whole
         inverse = _newton(logits[::16], largest[::16], float(own[::16].sum()), inverse)
     inverse = _newton(logits, largest, float(own.sum()), inverse)
     if not _LOWEST * 1.001 < inverse < _HIGHEST / 1.001:
         warnings.warn(
             f"The temperature stopped at its limit, {1 / inverse:g}. The scores say almost nothing about the labels: "
-            "the model is untrained, or the labels belong to other rows.",
+            "the model is untrained, or the labels belong to other samples.",
             stacklevel=2,
         )
     return inverse
@@ -72,7 +72,7 @@ def _newton(logits: Tensor, largest: Tensor, own: float, inverse: float) -> floa
 class Solution(NamedTuple):
     parameters: Tensor
     converged: bool
-    separated: bool  # some rows or classes can be fitted with certainty, so without a ridge there is no minimum
+    separated: bool  # some samples or classes can be fitted with certainty, so without a ridge there is no minimum
 
 
 def scores(features: Tensor, parameters: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ def solve(features: Tensor, labels: Tensor, start: Tensor, ridge: Tensor) -> Sol
         if intermediate_result.fun < separation:
             raise StopIteration
 
-    # Below this the summed loss is under ln 2, so every row is on the right side.
+    # Below this the summed loss is under ln 2, so every sample is on the right side.
     separation = 0.69 / len(labels) if not ridge.any() else 0
     options = {"maxiter": MAX_ITERATIONS, "gtol": _TOLERANCE, "ftol": 1e-13, "maxcor": 20}
     result = optimize.minimize(
@@ -150,7 +150,7 @@ def _preconditioner(features: Tensor, start: Tensor, ridge: Tensor) -> Callable[
         block = sample[rows].double()
         probs = scores(block, start).softmax(1)
         weight = probs * (1 - probs)
-        weight = (weight + 0.01 * weight.mean() + 1e-9) / len(sample)  # the fit moves, so no row counts for nothing
+        weight = (weight + 0.01 * weight.mean() + 1e-9) / len(sample)  # the fit moves, so no sample counts for nothing
         if width == 2:
             moments = [(weight * block**power).sum(0) for power in (2, 1, 1, 0)]
             blocks += torch.stack(moments, 1).view(classes, 2, 2)

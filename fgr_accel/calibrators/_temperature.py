@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fgr_accel._core.devices import beside
 from fgr_accel.calibrators._base import Calibrator, Rows
 from fgr_accel.calibrators._solvers import fit_inverse_temperature
-from fgr_accel.calibrators._tensors import beside, row_blocks
+from fgr_accel.calibrators._tensors import row_blocks
 from fgr_accel.metrics import ece
 
 
@@ -45,7 +46,7 @@ class Scaled(Calibrator):
 class TemperatureScaling(Scaled, kind="temperature"):
     """softmax(z / T). It never changes a prediction. `temperature` is the fitted T.
 
-    If every one of the n rows is right, the NLL has no minimum. The labels are then smoothed by 1 / (n + 1).
+    If every one of the n samples is right, the NLL has no minimum. The labels are then smoothed by 1 / (n + 1).
 
     Args:
         objective: "nll" finds the best T from 0.001 to 1,000. "ece" takes the first best of 0.1, 0.2, ..., 10, as

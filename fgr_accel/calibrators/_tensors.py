@@ -1,13 +1,12 @@
 """Operations on score matrices that the calibrators share."""
 
-import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from fgr_accel._core.arrays import BLOCK_ENTRIES, two_columns as two_columns
-from fgr_accel._core.devices import to_device, widest_float
+from fgr_accel._core.devices import at_least_float32
 
 
 def row_blocks(matrix: Tensor, factor: int = 1) -> Iterator[slice]:
@@ -16,24 +15,9 @@ def row_blocks(matrix: Tensor, factor: int = 1) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, len(matrix), size))
 
 
-def beside(value: Tensor, scores: Tensor) -> Tensor:
-    """A fitted value on the device and in the dtype of `scores`. A copy to the device does not wait for it."""
-    return to_device(value, scores.device, scores.dtype)
-
-
-def widened(scores: Tensor) -> Tensor:
-    """`scores` in float64, or in float32 on a device that has no float64."""
-    return scores.to(widest_float(scores.device))
-
-
-def tiny(scores: Tensor) -> float:
-    """A floor that keeps a divisor or the argument of a logarithm above 0 in the dtype of `scores`."""
-    return max(1e-300, torch.finfo(scores.dtype).tiny)
-
-
 def as_logits(scores: Tensor, from_logits: bool) -> Tensor:
     """Logits in float32 or better. A probability of 0 counts as the smallest normal number of that precision."""
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    scores = at_least_float32(scores)
     if from_logits:
         return scores
     logits, top = scores.clamp_min(torch.finfo(scores.dtype).tiny).log(), scores.argmax(1, keepdim=True)
@@ -57,13 +41,8 @@ def just_above(rival: Tensor, *, logarithms: bool) -> Tensor:
     return rival + 4 * torch.finfo(rival.dtype).eps * size
 
 
-def normalise_mapped(mapped: Tensor, log_probs: Tensor) -> Tensor:
-    """Log-probabilities in proportion to `mapped`. A trace of the input breaks its ties and keeps it above 0."""
-    return torch.logaddexp(mapped.clamp_min(tiny(mapped)).log(), log_probs + math.log(1e-9)).log_softmax(1)
-
-
 def fold_numbers(labels: Tensor, folds: int, seed: int = 0) -> Tensor:
-    """A fold for each row, such that every class is spread evenly."""
+    """A fold for each sample, such that every class is spread evenly."""
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
     order = order[labels.cpu()[order].argsort(stable=True)]
     return (order.argsort() % folds).to(labels.device)

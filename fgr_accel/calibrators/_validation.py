@@ -37,23 +37,23 @@ def apply_to(calibrator: Calibrator, predictions: Predictions) -> Predictions:
 
 
 def was_fitted_on(calibrator: Calibrator, predictions: Predictions) -> Array:
-    """A mask [N] of the rows whose very scores `calibrator` was fitted on. A loaded calibrator knows of none."""
+    """A mask [N] of the samples whose very scores `calibrator` was fitted on. A loaded calibrator knows of none."""
     if predictions.confidences is not None:
         return np.zeros(len(predictions), bool)
     return matching_rows(calibrator._fitted_rows, full_scores(predictions)[0])
 
 
 def cross_validate(calibrator: Calibrator, predictions: Predictions, folds: int = 5, seed: int = 0) -> Predictions:
-    """Calibrate each row with a copy of a calibrator that was fitted on the other folds.
+    """Calibrate each sample with a copy of a calibrator that was fitted on the other folds.
 
     Args:
         calibrator: any calibrator that is fitted on logits. It is not changed.
         predictions: logits or probabilities [N, K], with their labels.
-        folds: the number of folds. Each has about the same share of every class.
+        folds: the number of folds. Each has about the same class prevalence.
         seed: seeds the division into folds.
 
     Returns:
-        The same rows, with the calibrated log-probabilities [N, K] as their logits; for several labels, log-odds.
+        The same samples, with the calibrated log-probabilities [N, K] as their logits; for several labels, log-odds.
 
     Examples:
         >>> from fgr_accel.calibrators import TemperatureScaling
@@ -70,15 +70,15 @@ def cross_validate(calibrator: Calibrator, predictions: Predictions, folds: int 
 
 
 def fold_masks(labels: Tensor, folds: int, seed: int = 0) -> list[Tensor]:
-    """For each fold, a mask [N] of the rows that it holds out."""
-    if labels.ndim == 2:  # several labels: the rows with the rarest one, and so on, are spread evenly
+    """For each fold, a mask [N] of the samples that it holds out."""
+    if labels.ndim == 2:  # several labels: the samples with the rarest one, and so on, are spread evenly
         present = labels == 1
         rarest = torch.where(present, present.sum(0), len(labels) + 1).argmin(1)
         labels = rarest.masked_fill((labels == IGNORE).all(1), IGNORE)
     rows = int((labels != IGNORE).sum())
     if not 2 <= folds <= rows:
         raise ValueError(
-            f"Cross-validation needs 2 folds or more, and a labelled row for each; got {folds} and {rows}."
+            f"Cross-validation needs 2 folds or more, and a labelled sample for each; got {folds} and {rows}."
         )
     numbers = fold_numbers(labels, folds, seed)
     return [numbers == fold for fold in range(folds)]
@@ -98,7 +98,7 @@ def full_scores(predictions: Predictions) -> tuple[Tensor, bool]:
 
 
 def with_logits(predictions: Predictions, log_probs: Tensor) -> Predictions:
-    """The same rows with a calibrator's output as their scores."""
+    """The same samples with a calibrator's output as their scores."""
     rows: dict[str, Any] = {name: getattr(predictions, name) for name in ("labels", "domains", "classes", "task")}
     return Predictions(logits=as_task_logits(log_probs, predictions.task), **rows)
 
@@ -106,8 +106,8 @@ def with_logits(predictions: Predictions, log_probs: Tensor) -> Predictions:
 def _require_same_task(calibrator: Calibrator, predictions: Predictions) -> None:
     if predictions.task == "multilabel" and calibrator.task != "multilabel":
         raise ValueError(
-            f"These predictions are multi-label, but {type(calibrator).__name__} gives each row one distribution. Use "
-            'PlattScaling(task="multilabel").'
+            f"These predictions are multi-label, but {type(calibrator).__name__} gives each sample one distribution. "
+            'Use PlattScaling(task="multilabel").'
         )
     if calibrator.task == "multilabel" and predictions.task != "multilabel":
         raise ValueError('This calibrator is multi-label. Give the predictions task="multilabel" too.')
@@ -124,9 +124,10 @@ def select_model(candidates: Mapping[str, Predictions], min_accuracy: float, *, 
     A model that is calibrated in every training domain at once cannot rely on what differs between them.
 
     Args:
-        candidates: each model's predictions on held-out rows of the training domains.
+        candidates: each model's predictions on held-out samples of the training domains.
         min_accuracy: the floor, as a fraction, on the pooled accuracy. Without it a constant predictor would win.
-        recalibrate: first fit `Isotonic` to each model's pooled rows, so that only what no single map can mend counts.
+        recalibrate: first fit `Isotonic` to each model's pooled samples, so that only what no single map can mend
+            counts.
 
     Returns:
         The `name` of the choice, and as `figures` every candidate's `accuracy` and `mean_ece`. A tie goes to the

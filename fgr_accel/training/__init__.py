@@ -1,4 +1,4 @@
-"""FGR training: views of a batch, and gradient rectification."""
+"""FGR training: augmentations of a batch, and gradient rectification."""
 
 from fgr_accel.training._lowpass import DCTLowPass
 from fgr_accel.training._perturbation import RandomPerturbation

@@ -1,37 +1,35 @@
-"""What the rectifier needs of a view, and the parts that the built-in views share."""
+"""What the rectifier needs of an augmentation, and the parts that the built-in augmentations share."""
 
+import functools
 import inspect
 import math
-import warnings
-from collections.abc import Callable, Iterable
-from functools import lru_cache
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from fgr_accel._core.devices import send, to_device
+from fgr_accel._core.devices import to_device
+from fgr_accel._core.pixels import Channels, Normalisation
 
-Picture = TypeVar("Picture", Tensor, Image.Image)
 
-
-class View(nn.Module):
-    """A way to change some rows of a batch. The caller picks the rows and supplies the random numbers."""
+class Augmentation(nn.Module):
+    """A way to change some samples of a batch. The caller picks the samples and supplies the random numbers."""
 
     _default_rho = 0.5
-    _numbers_per_row = 1  # uniform numbers; the first decides whether the row is changed
+    _numbers_per_image = 1  # uniform numbers; the first decides whether the sample is changed
 
     def _change(self, images: Tensor, uniform: np.ndarray) -> Tensor:
-        """Change all of `images`, which is a copy of the chosen rows. `uniform` has each row's other numbers."""
+        """Change all of `images`, which is a copy of the chosen samples. `uniform` has each sample's other numbers."""
         raise NotImplementedError
 
     def _check_first_batch(self, images: Tensor) -> None:
-        """Refuse a batch that does not suit the view. This may synchronise with the device."""
+        """Refuse a batch that does not suit the augmentation. This may synchronise with the device."""
 
     def _change_share(self, images: Tensor, uniform: np.ndarray, share: float) -> tuple[Tensor, np.ndarray]:
-        """Change each row with the probability `share`. Returns the batch and the numbers of the changed rows."""
+        """Change each sample with the probability `share`. Returns the batch and the numbers of the changed samples."""
         rows = np.flatnonzero(uniform[:, 0] < share)
         if not len(rows):
             return images, rows
@@ -41,8 +39,8 @@ class View(nn.Module):
         return images.index_put((on_device,), changed.to(images.dtype)), rows
 
 
-class FunctionView(View):
-    """A user's function of a batch. It is given a copy of the chosen rows, as the model would see them."""
+class FunctionAugmentation(Augmentation):
+    """A user's function of a batch. It is given a copy of the chosen samples, as the model would see them."""
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -53,58 +51,89 @@ class FunctionView(View):
         changed = self.function(images)
         if not isinstance(changed, Tensor) or changed.shape != shape:
             got = list(changed.shape) if isinstance(changed, Tensor) else type(changed).__name__
-            raise ValueError(f"The view must return a tensor of the shape that it was given, {list(shape)}; got {got}.")
+            raise ValueError(
+                f"The augmentation must return a tensor of the shape that it was given, {list(shape)}; got {got}."
+            )
         if changed.is_floating_point() != images.is_floating_point():
             raise ValueError(
-                f"The view was given {images.dtype} and returned {changed.dtype}. It must return values on the scale "
-                "that the model takes."
+                f"The augmentation was given {images.dtype} and returned {changed.dtype}. It must return values on "
+                "the scale that the model takes."
             )
         return changed.to(images.device)
 
 
-class PixelView(View):
-    """A view that works on pixel values, so it undoes the normalisation. It is also a transform on its own."""
+class PixelAugmentation(Augmentation):
+    """An augmentation that works on pixel values, so it undoes the normalisation. It is also a transform on its own."""
 
     _range_is_checked = False  # as a transform
 
-    def __init__(self, mean: float | Iterable[float] | None, std: float | Iterable[float] | None, p: float) -> None:
+    def __init__(self, mean: Channels, std: Channels, p: float) -> None:
         super().__init__()
         if not 0 <= p <= 1:
             raise ValueError(f"p is a probability and must lie in [0, 1], got {p!r}.")
-        if (mean is None) != (std is None):
-            raise ValueError("Give both mean and std, or neither for images in [0, 1].")
-        self.mean = None if mean is None else tuple(map(float, as_list(mean)))
-        self.std = None if std is None else tuple(map(float, as_list(std)))
-        if self.std is not None and not all(0 < value < math.inf for value in self.std):
-            raise ValueError(f"std must be positive, got {std!r}.")
+        self.mean, self.std = (None, None) if mean is None and std is None else Normalisation.of(mean, std)
         self.p = p
 
-    def forward(self, images: Picture) -> Picture:
-        """Change each image with the probability `p`.
+    def forward(self, images: Any, *others: Any) -> Any:
+        """Change each image with the probability `p`, as a transform of `torchvision.transforms.v2` does.
 
-        Values outside the pixel range are clamped. It warns if its first float tensor on the CPU has many of them.
+        Labels pass through, and so do plain tensors beside a PIL image, an `Image` or a `Video`. All images of one
+        call get the same change, as do all frames of a `Video`. Within a batch, each image gets its own.
+
+        It raises a ValueError if float values do not fit `mean` and `std`. Off the CPU it checks only its first tensor.
 
         Args:
-            images: a PIL image, or a uint8 or float tensor [..., C, H, W] with 1 or 3 channels.
+            images: a PIL image, a uint8 or float tensor [..., C, H, W] with 1 or 3 channels, or a tuple, list or dict
+                that holds them.
+            *others: the rest of the sample, such as a label, a `Mask` or `BoundingBoxes`.
 
         Returns:
-            The same kind of object. A tensor keeps its shape, dtype and device, and is not changed in place.
+            The same structure. A tensor keeps its type, shape, dtype and device, and is not changed in place.
         """
-        if isinstance(images, Image.Image):
-            uniform = self._draw(1)
-            return self._change_picture(images, uniform[:, 1:]) if uniform[0, 0] < self.p else images
-        self._check_shape(images)
-        batch = images.reshape(math.prod(images.shape[:-3]), *images.shape[-3:])
-        if not self._range_is_checked and batch.is_floating_point() and batch.device.type == "cpu" and len(batch):
-            self._range_is_checked = True
-            if problem := self._range_problem(batch):
-                warnings.warn(problem, stacklevel=2)
-        batch, _ = self._change_share(batch, self._draw(len(batch)), self.p)
-        return batch.reshape(images.shape).as_subclass(type(images))
+        from torchvision.transforms import v2
+
+        parts: list[Any] = []
+        v2.Lambda(parts.append, Tensor, Image.Image)(images, *others)
+        if not parts:
+            raise TypeError(f"{type(self).__name__} takes PIL images and tensors, got {type(images).__name__}.")
+        batch_shape = next((shape for shape in map(_batch_shape, parts) if shape is not None), ())
+        draw = functools.cache(self._draw)
+
+        def change(part: Any) -> Any:
+            if isinstance(part, Image.Image):
+                return self._change_picture(part, draw(1)[:, 1:]) if draw(1)[0, 0] < self.p else part
+            shape = _batch_shape(part)
+            if shape is None:
+                return self._move_along(part, batch_shape, draw(math.prod(batch_shape)))
+            batch = part.as_subclass(Tensor).reshape(math.prod(shape), *part.shape[len(shape) :])
+            self._normalisation.check_shape(part, type(self).__name__)
+            if batch.is_floating_point() and (batch.is_cpu or not self._range_is_checked):
+                self._normalisation.check_range(batch, type(self).__name__, first=not self._range_is_checked)
+                self._range_is_checked = True
+            return self._change_share(batch, draw(len(batch)), self.p)[0].reshape(part.shape).as_subclass(type(part))
+
+        return v2.Lambda(change, Tensor, Image.Image)(images, *others)
+
+    @property
+    def _normalisation(self) -> Normalisation:
+        return Normalisation.of(self.mean, self.std)
 
     def _draw(self, count: int) -> np.ndarray:
-        """The uniform numbers for `count` images, when the view is used as a transform."""
+        """The uniform numbers for `count` images, when the augmentation is used as a transform."""
         raise NotImplementedError
+
+    def _change(self, images: Tensor, uniform: np.ndarray) -> Tensor:
+        frames = images.flatten(0, -4)  # of clips [N, T, C, H, W], which repeat their numbers for each
+        with torch.autocast(images.device.type, enabled=False):
+            return self._change_frames(frames, uniform.repeat(len(frames) // len(images), 0)).reshape(images.shape)
+
+    def _change_frames(self, images: Tensor, uniform: np.ndarray) -> Tensor:
+        """Change images [N, C, H, W], each by its own numbers."""
+        raise NotImplementedError
+
+    def _move_along(self, target: Tensor, batch_shape: tuple[int, ...], uniform: np.ndarray) -> Tensor:
+        """A mask, boxes or keypoints, after their images of that `batch_shape` were changed by these numbers."""
+        return target
 
     def _change_opaque(self, image: Image.Image, uniform: np.ndarray) -> Image.Image:
         """Change an image of mode L or RGB."""
@@ -120,87 +149,45 @@ class PixelView(View):
             result.putalpha(image.convert("RGBA").getchannel("A"))
         return result
 
-    def _to_pixels(self, images: Tensor, white: float) -> Tensor:
-        """A new float32 tensor in which black is 0 and white is `white`. It is not clamped."""
-        offset, scale, _, _ = _pixel_scale(*self._normalisation(images), white, images.device)
-        return torch.addcmul(offset, images.float(), scale)
-
-    def _from_pixels(self, pixels: Tensor, white: float, like: Tensor) -> Tensor:
-        """The inverse of `_to_pixels(like, white)`."""
-        _, _, offset, scale = _pixel_scale(*self._normalisation(like), white, pixels.device)
-        values = torch.addcmul(offset, pixels, scale)
-        return values if like.is_floating_point() else values.round_()
-
-    def _normalisation(self, images: Tensor) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        if images.dtype == torch.uint8:
-            return (0.0,), (1 / 255,)
-        return self.mean or (0.0,), self.std or (1.0,)
-
     def _check_first_batch(self, images: Tensor) -> None:
-        self._check_shape(images)
-        self._check_range(images)
-
-    def _check_shape(self, images: Any) -> None:
-        view = type(self).__name__
-        if not isinstance(images, Tensor) or not (images.is_floating_point() or images.dtype == torch.uint8):
-            kind = images.dtype if isinstance(images, Tensor) else type(images).__name__
-            raise TypeError(f"{view} takes a PIL image or a uint8 or float tensor, got {kind}. Convert it first.")
-        if images.ndim < 3 or images.shape[-3] not in (1, 3):
+        self._normalisation.check_shape(images, type(self).__name__)
+        if images.ndim != 4 and (images.ndim != 5 or images.shape[1] in (1, 3)):
             raise ValueError(
-                f"{view} takes tensors shaped [..., C, H, W] with 1 or 3 channels, got {list(images.shape)}. "
-                "If the channels come last, permute them."
+                f"In the rectifier, {type(self).__name__} takes images [N, C, H, W] or clips [N, T, C, H, W] whose T "
+                f"cannot be taken for C; got {list(images.shape)}. Pass a function that reshapes them for it."
             )
-        for name, values in (("mean", self.mean), ("std", self.std)):
-            if images.is_floating_point() and values is not None and len(values) not in (1, images.shape[-3]):
-                raise ValueError(f"{name} has {len(values)} values, but the images have {images.shape[-3]} channel(s).")
+        self._normalisation.check_range(images, type(self).__name__)
 
-    def _range_problem(self, images: Tensor) -> str | None:
-        """Says so if clamping to the pixel range would ruin the batch. This synchronises with the device."""
-        pixels = self._to_pixels(images.detach()[..., ::2, ::2], 255)
-        outside = float(((pixels < -12) | (pixels > 267)).float().mean())
-        if outside > 0.2:  # random erasing with noise alone puts up to a tenth of the values outside
-            return (
-                f"The batch's range does not fit the view's mean={self.mean} and std={self.std}: {outside:.0%} of its "
-                f"values would be clamped. Give {type(self).__name__} the mean and std that the images are normalised "
-                "with."
-            )
+
+def _batch_shape(part: Any) -> tuple[int, ...] | None:
+    """The leading axes along which each image or clip gets its own change. None for a mask, boxes or the like."""
+    from torchvision import tv_tensors
+
+    if isinstance(part, tv_tensors.Video):
+        return part.shape[:-4]
+    if isinstance(part, tv_tensors.TVTensor) and not isinstance(part, tv_tensors.Image):
         return None
-
-    def _check_range(self, images: Tensor) -> None:
-        view = type(self).__name__
-        if problem := self._range_problem(images):
-            raise ValueError(problem)
-        if self.mean is not None and min(self.mean) > 0 and images.is_floating_point() and images.min() >= 0:
-            warnings.warn(
-                f"The batch has no negative value, so it does not look normalised with mean={self.mean}. "
-                f"For images in [0, 1], give {view} no mean and std.",
-                stacklevel=2,
-            )
+    return part.shape[:-3] if isinstance(part, Tensor) else ()
 
 
-@lru_cache(64)
-def _pixel_scale(
-    mean: tuple[float, ...], std: tuple[float, ...], white: float, device: torch.device
-) -> tuple[Tensor, ...]:
-    """The offset and the scale [C, 1, 1] that lead to pixel values, and those that lead back."""
-    offset, scale = white * np.array(mean), white * np.array(std)
-    return tuple(send(values, device)[:, None, None] for values in (offset, scale, -offset / scale, 1 / scale))
-
-
-def as_view(given: Any) -> View | None:
+def as_augmentation(given: Any) -> Augmentation | None:
     """The rectifier's second argument, checked."""
-    if isinstance(given, PixelView) and given.p != 1:
-        raise ValueError(f"The rectifier chooses the rows itself: leave the view's p at 1, and set rho={given.p}.")
-    if given is None or isinstance(given, View):
+    if isinstance(given, PixelAugmentation) and given.p != 1:
+        raise ValueError(
+            f"The rectifier chooses the samples itself: leave the augmentation's p at 1, and set rho={given.p}."
+        )
+    if given is None or isinstance(given, Augmentation):
         return given
     if isinstance(given, type):
-        raise TypeError(f"The view must be an instance or a function, not a class. Write {given.__name__}(...).")
+        raise TypeError(
+            f"The augmentation must be an instance or a function, not a class. Write {given.__name__}(...)."
+        )
     if not _takes_one_argument(given):
         raise TypeError(
-            "The view must be a RandomPerturbation, a DCTLowPass or a function of one batch of images, got "
+            "The augmentation must be a RandomPerturbation, a DCTLowPass or a function of one batch of images, got "
             f"{getattr(given, '__name__', type(given).__name__)}. Pass a loss as criterion=."
         )
-    return FunctionView(given)
+    return FunctionAugmentation(given)
 
 
 def _takes_one_argument(function: Any) -> bool:
@@ -211,9 +198,3 @@ def _takes_one_argument(function: Any) -> bool:
     except ValueError:  # built-in functions, such as torch.fliplr, do not publish a signature
         pass
     return True
-
-
-def as_list(value: Any) -> list[Any]:
-    """The values of a number, a sequence, an array or a tensor."""
-    value = value.reshape(-1).tolist() if hasattr(value, "reshape") else value
-    return list(value) if isinstance(value, Iterable) else [value]

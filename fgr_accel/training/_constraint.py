@@ -1,4 +1,4 @@
-"""The constraint losses on the clean rows of all processes, and their gradients on this process's logits."""
+"""The constraint losses on the clean samples of all processes, and their gradients on this process's logits."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._core.devices import to_device
+from fgr_accel._core.devices import at_least_float32, to_device
 from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1, SoftECE
 from fgr_accel.losses._inputs import check_label_targets, check_target
 from fgr_accel.losses._soft_ece import SoftBins
-from fgr_accel.training._distributed import process_count
-from fgr_accel.training._projection import MOST_CONSTRAINTS, wide
+from fgr_accel.training._distributed import sum_each_over_processes
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -46,11 +45,6 @@ class Constraints:
             raise ValueError('Give task="multilabel" to both the rectifier and its SoftECE, or to neither.')
         self._check_target = check_label_targets if multilabel else check_target
         self.domains, self.count = domains, len(self._losses) * (1 if domains is None else domains)
-        if not 1 <= self.count <= MOST_CONSTRAINTS:
-            raise ValueError(
-                f"The rectifier takes 1 to {MOST_CONSTRAINTS} constraints, counting each domain's; got {self.count}. "
-                "Merge domains into larger groups."
-            )
         self.name = "soft_ece" if all(isinstance(loss, SoftECE) for loss in self._losses) else "constraint"
         self._ignore_index = ignore_index
         self._checked_first_batch = False
@@ -74,7 +68,7 @@ class Constraints:
         return None if clean is None else Rows(logits.detach(), target, clean, domains)
 
     def _checked_domains(self, domains: Any, count: int, rows: int) -> Tensor:
-        expected = f"each row's domain as a number from 0 to {count - 1}"
+        expected = f"each sample's domain as a number from 0 to {count - 1}"
         if domains is None:
             raise ValueError(
                 f"With num_domains, pass {expected}: criterion(logits, target, domains=...). A Trainer "
@@ -87,7 +81,7 @@ class Constraints:
         return domains
 
     def values_and_gradients(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """The values [M], and the gradients [M, *logits.shape]. Every process must call this, clean rows or none."""
+        """The values [M], and the gradients [M, *logits.shape]. Every process must call this, clean samples or none."""
         masks = torch.from_numpy(rows.clean)[None]
         if rows.domains is not None:
             numbers = torch.arange(self.domains or 0, device=rows.domains.device)[:, None]
@@ -96,7 +90,7 @@ class Constraints:
             (SoftBins if type(loss) is SoftECE else _RowMean)(loss, rows.logits, rows.target, masks)
             for loss in self._losses
         ]
-        totals = _sum_over_processes([term.sums for term in terms])
+        totals = sum_each_over_processes([term.sums for term in terms])
         results = [term.values_and_gradients(total) for term, total in zip(terms, totals, strict=True)]
         if len(results) == 1:
             return results[0]
@@ -105,10 +99,10 @@ class Constraints:
 
 
 class _RowMean:
-    """Any loss, taken as a mean over rows, with the interface of `SoftBins`."""
+    """Any loss, taken as a mean over samples, with the interface of `SoftBins`."""
 
     def __init__(self, loss: Loss, logits: Tensor, target: Tensor, masks: Tensor) -> None:
-        self._logits = wide(logits).detach().requires_grad_()
+        self._logits = at_least_float32(logits).detach().requires_grad_()
         with torch.enable_grad():
             self._parts = [self._sum_and_count(loss, target, mask) for mask in masks]
         self.sums = torch.stack([torch.stack(part) for part in self._parts])
@@ -134,16 +128,6 @@ class _RowMean:
             else:
                 gradients.append(torch.zeros_like(self._logits))
         return (totals[:, 0] / counts).nan_to_num(0, 0, 0), torch.stack(gradients)
-
-
-def _sum_over_processes(tensors: list[Tensor]) -> list[Tensor]:
-    """In one all-reduce."""
-    if process_count() == 1:
-        return tensors
-    flat = torch.cat([tensor.flatten() for tensor in tensors])
-    torch.distributed.all_reduce(flat)
-    parts = flat.split([tensor.numel() for tensor in tensors])
-    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
 def _accepts_domains(criterion: Any) -> bool:

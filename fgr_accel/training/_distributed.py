@@ -8,8 +8,9 @@ from torch import Tensor, distributed as dist, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fgr_accel._core import torch_private
+from fgr_accel._core.devices import at_least_float32
 from fgr_accel._core.torch_private import is_sharded, local_shard
-from fgr_accel.training._projection import Total, wide
+from fgr_accel.training._projection import Total
 
 _USE_INSTEAD = "Use DDP, or FSDP2 (fsdp_version: 2)."
 
@@ -52,6 +53,16 @@ def defers_reduction(wrapper: nn.Module) -> bool:
     return False
 
 
+def sum_each_over_processes(tensors: list[Tensor]) -> list[Tensor]:
+    """The sum of each tensor over the processes, in one all-reduce."""
+    if process_count() == 1:
+        return tensors
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    dist.all_reduce(flat)
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
 def sum_over_processes(
     parameters: Sequence[Tensor], stacks: Sequence[Tensor | None], count: int
 ) -> list[Tensor | None]:
@@ -59,14 +70,13 @@ def sum_over_processes(
     if process_count() == 1 and not any(map(is_sharded, parameters)):
         return list(stacks)
     pairs = list(zip(parameters, stacks, strict=True))
-    example = wide(next((stack for stack in stacks if stack is not None), local_shard(parameters[0])))
-    parts = [example.new_zeros(count * p.numel()) if stack is None else stack.reshape(-1) for p, stack in pairs]
-    flat = torch.cat(parts)
-    dist.all_reduce(flat)
-    sums = flat.split([count * parameter.numel() for parameter in parameters])
+    example = at_least_float32(next((stack for stack in stacks if stack is not None), local_shard(parameters[0])))
+    sums = sum_each_over_processes(
+        [example.new_zeros(count, *p.shape) if stack is None else stack for p, stack in pairs]
+    )
     # A parameter that no loss reaches keeps `.grad = None`, so that the optimizer still skips it.
     return [
-        None if stack is None and p.grad is None else _shard(whole.view(count, *p.shape), p)
+        None if stack is None and p.grad is None else _shard(whole, p)
         for (p, stack), whole in zip(pairs, sums, strict=True)
     ]
 
@@ -110,5 +120,5 @@ def fill_gradients(
             parameter.grad = torch.zeros_like(parameter)
         owners.append(parameter)
         gradient = local_shard(parameter.grad)
-        filled.append(wide(gradient.new_zeros(count, *gradient.shape)) if stack is None else stack)
+        filled.append(at_least_float32(gradient.new_zeros(count, *gradient.shape)) if stack is None else stack)
     return owners, filled

@@ -75,7 +75,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 class Mark:
     """What one forward pass leaves for its loss. It lives as long as the graph does."""
 
-    clean: np.ndarray | None  # whether each row is unchanged; None before the rectifier starts
+    clean: np.ndarray | None  # whether each sample is unchanged; None before the rectifier starts
     deferred: bool  # under DDP's no_sync
 
 
@@ -114,13 +114,13 @@ class Marks:
             )
         if len(marks) > 1:
             raise ValueError(
-                "These logits combine two forward passes, so it is unknown which rows are clean. Call the criterion "
+                "These logits combine two forward passes, so it is unknown which samples are clean. Call the criterion "
                 "once for each forward pass and add the losses, or concatenate the images."
             )
         (mark,) = marks
         if mark.clean is not None and len(mark.clean) != len(logits):
             raise ValueError(
-                f"The model saw {len(mark.clean)} rows but the loss got {len(logits)}, so it is unknown which rows are "
-                "clean. Pass all rows, and label those to leave out as -100."
+                f"The model saw {len(mark.clean)} samples but the loss got {len(logits)}, so it is unknown which are "
+                "clean. Pass all samples, and label those to leave out as -100."
             )
         return mark

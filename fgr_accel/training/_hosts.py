@@ -1,6 +1,6 @@
-"""The host is what a rectifier is attached to: a model, a timm task or a Trainer.
+"""Attaches a rectifier to a model or a timm task. `Host` stands for either, and has a subclass for a Trainer.
 
-Its hooks are not inherited by copies of the model, and come off cleanly.
+The hooks are not inherited by copies of the model, and come off cleanly.
 """
 
 import weakref
@@ -15,6 +15,7 @@ from fgr_accel._core.arrays import IGNORE
 from fgr_accel._core.models import logits_of, unwrap
 from fgr_accel._core.tasks import is_multilabel
 from fgr_accel.losses._inputs import label_targets
+from fgr_accel.training._watchdog import Watchdog
 
 # Each model that has a rectifier, and its host. The model's hooks keep the host alive.
 _hosts: weakref.WeakKeyDictionary[nn.Module, weakref.ref["Host"]] = weakref.WeakKeyDictionary()
@@ -50,14 +51,15 @@ def _binary_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
 
 
 class Hooks(NamedTuple):
-    """What a host calls in the rectifier."""
+    """What a `Host` calls in the rectifier."""
 
     before_forward: Callable[..., Any]  # like a forward pre-hook with keywords
     after_forward: Callable[[Any], bool]  # takes the model's output, and says whether this was a training pass
-    after_loss: Callable[..., Tensor]  # for a host with a loss of its own; returns the loss to use in its place
-    set_position: Callable[[int, int, int], None]  # the step, the epoch and the batches per step, if the host counts
+    after_loss: Callable[..., Tensor]  # if the framework computes the loss; returns the loss to use in its place
+    set_position: Callable[[int, int, int], None]  # the step, the epoch and the batches per step, from a Trainer
     stats: Callable[..., dict[str, float]]
     remove: Callable[[], None]
+    watchdog: Watchdog
     wants_domains: bool
 
 

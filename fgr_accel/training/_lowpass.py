@@ -11,15 +11,16 @@ from PIL import Image
 from torch import Tensor
 
 from fgr_accel._core.dct import jpeg_round_trip
-from fgr_accel._core.devices import to_device
-from fgr_accel.training._augmentation import PixelView, as_list
+from fgr_accel._core.pixels import Channels, as_list
+from fgr_accel.training._augmentation import PixelAugmentation
 
 
-class DCTLowPass(PixelView):
+class DCTLowPass(PixelAugmentation):
     """Remove fine detail as JPEG does: YCbCr, 8×8 DCT, quantisation, and back.
 
     Call it on a PIL image, or on a tensor [..., C, H, W] with 1 or 3 channels. A tensor keeps its shape, dtype
-    and device, and is not changed in place. The filter passes no gradient.
+    and device, and is not changed in place. The filter passes no gradient. In `v2.Compose`, labels, masks and boxes
+    pass through.
 
     A PIL image goes through libjpeg. Its alpha is kept, and a palette or CMYK image comes back as RGB. A tensor gets
     the same arithmetic in torch. On photographs the two differ by less than half a grey level on average.
@@ -39,13 +40,13 @@ class DCTLowPass(PixelView):
     """
 
     _default_rho = 0.05
-    _numbers_per_row = 2
+    _numbers_per_image = 2
 
     def __init__(
         self,
         quality: int | Iterable[int] = (15, 18, 25),
-        mean: float | Iterable[float] | None = None,
-        std: float | Iterable[float] | None = None,
+        mean: Channels = None,
+        std: Channels = None,
         p: float = 1.0,
         *,
         subsampling: Literal["4:2:0", "4:4:4"] = "4:2:0",
@@ -75,23 +76,8 @@ class DCTLowPass(PixelView):
         image.save(buffer, "JPEG", quality=self.quality[self._quality_index(uniform)[0]], subsampling=self.subsampling)
         return Image.open(buffer).convert(image.mode)
 
-    def _change(self, images: Tensor, uniform: np.ndarray) -> Tensor:
+    def _change_frames(self, images: Tensor, uniform: np.ndarray) -> Tensor:
         quality = np.array(self.quality)[self._quality_index(uniform)]
-        with torch.autocast(images.device.type, enabled=False):
-            pixels = self._to_pixels(images, 255).round_().clamp_(0, 255)
-            return self._from_pixels(jpeg_round_trip(pixels, quality, self.subsampling == "4:2:0"), 255, like=images)
-
-
-class PrecomputedLowPass(DCTLowPass):
-    """The filter for cached features [N, 1 + qualities, D]: a row's features as it is, and then at each quality.
-
-    It chooses the same rows and qualities as `DCTLowPass`, and puts the features at that quality first.
-    """
-
-    def _change(self, images: Tensor, uniform: np.ndarray) -> Tensor:
-        chosen = to_device(torch.from_numpy(1 + self._quality_index(uniform)), images.device)
-        images[:, 0] = images[torch.arange(len(images), device=images.device), chosen]
-        return images
-
-    def _check_first_batch(self, images: Tensor) -> None:
-        """Features do not have an image's shape or range."""
+        pixels = self._normalisation.to_pixels(images, 255).round_().clamp_(0, 255)
+        filtered = jpeg_round_trip(pixels, quality, self.subsampling == "4:2:0")
+        return self._normalisation.from_pixels(filtered, like=images, white=255)

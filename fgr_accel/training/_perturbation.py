@@ -16,19 +16,21 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from fgr_accel._core.dct import dct_matrices, frequencies
 from fgr_accel._core.devices import send, to_device
-from fgr_accel.training._augmentation import PixelView
+from fgr_accel._core.pixels import Channels
+from fgr_accel.training._augmentation import PixelAugmentation
 from fgr_accel.training._distributed import process_index
 
 Array = np.typing.NDArray[Any]
 
 NUMBERS_PER_KIND = 8
 _WAVES = 16  # along each side of a smooth field
-_STARTS = 1 << 20  # places in the table of normal numbers at which a row's noise may begin
+_STARTS = 1 << 20  # places in the table of normal numbers at which a sample's noise may begin
 
 
 class Draws:
-    """Hands out the uniform numbers [N, NUMBERS_PER_KIND] of some rows, a column at a time."""
+    """Hands out the uniform numbers [N, NUMBERS_PER_KIND] of some samples, a column at a time."""
 
     def __init__(self, numbers: Array) -> None:
         self._columns = iter(numbers.T)
@@ -43,17 +45,17 @@ class Draws:
         return self.uniform(0, _STARTS).astype(np.int64)
 
     def normal(self, *shape: int) -> Array:
-        """A few normal numbers [N, *shape] for each row."""
+        """A few normal numbers [N, *shape] for each sample."""
         count = math.prod(shape)
         return _normal_table(count)[self.starts()[:, None] + np.arange(count)].reshape(-1, *shape)
 
 
-def warp(images: Tensor, draws: Draws) -> Tensor:
+def warp(images: Tensor, draws: Draws, mode: str = "bilinear") -> Tensor:
     """Move the pixels along a smooth random field."""
     waves = draws.uniform(2, 12)
     reach = draws.uniform(0.05, 0.22) / waves
     moves = _smooth_field(images, draws, 2, waves, reach) + _pixel_centres(*images.shape[2:], images.device)
-    return F.grid_sample(images, moves.permute(0, 2, 3, 1), padding_mode="reflection", align_corners=False)
+    return F.grid_sample(images, moves.permute(0, 2, 3, 1), mode, padding_mode="reflection", align_corners=False)
 
 
 def patches(images: Tensor, draws: Draws) -> Tensor:
@@ -71,7 +73,7 @@ def low_pass(images: Tensor, draws: Draws) -> Tensor:
     tall, wide, steepness = _per_row(images, (cutoff * stretch) ** -2, (cutoff / stretch) ** -2, draws.uniform(1, 3))
     down, across = _squared_frequencies(*images.shape[2:], images.device)
     damping = (down * tall).addcmul(across, wide).pow_(steepness).add_(1)
-    rows, columns = _dct_matrices(images)
+    rows, columns = dct_matrices(images)
     return rows.T @ (rows @ images @ columns.T).div_(damping) @ columns
 
 
@@ -92,7 +94,7 @@ def gain(images: Tensor, draws: Draws) -> Tensor:
 def noise(images: Tensor, draws: Draws) -> Tensor:
     """Add grey or coloured noise with a random spectrum, from fine grain to blotches."""
     channels, height, width = images.shape[1:]
-    # A grey row reads the same numbers for each of its channels.
+    # A grey sample reads the same numbers for each of its channels.
     stride = np.where(draws.uniform(0, 1) < 0.3, 0, height * width)
     starts = torch.from_numpy(draws.starts()[:, None] + stride[:, None] * np.arange(channels))
     table, positions = _noise_source(channels, height, width, images.device)
@@ -102,14 +104,14 @@ def noise(images: Tensor, draws: Draws) -> Tensor:
     down, across = _squared_frequencies(height, width, images.device)
     spectrum = (down + across).add_(min(height, width) ** -2).pow(exponent)
     spectrum.mul_(size / torch.linalg.vector_norm(spectrum, dim=(2, 3), keepdim=True))
-    rows, columns = _dct_matrices(images)
+    rows, columns = dct_matrices(images)
     return (rows.T @ white.mul_(spectrum) @ columns).add_(images)
 
 
 def blocks(images: Tensor, draws: Draws) -> Tensor:
     """Round the DCT coefficients of 8×8 blocks to one random step, which leaves ringing and block edges."""
     (step,) = _per_row(images, draws.log_uniform(0.06, 0.35) * _growth(images) ** 0.3)
-    rows, columns = _dct_matrices(images, block=8)
+    rows, columns = dct_matrices(images, block=8)
     return rows.T @ (rows @ images @ columns.T).div_(step).round_().mul_(step) @ columns
 
 
@@ -124,11 +126,12 @@ KINDS: dict[str, Callable[[Tensor, Draws], Tensor]] = {
 }
 
 
-class RandomPerturbation(PixelView):
+class RandomPerturbation(PixelAugmentation):
     """Change each image in one of eight random ways, at a random strength that follows the image's size.
 
     Pass it to `GradientRectifier`, or call it as a transform on a PIL image or on a tensor [..., C, H, W] with 1 or
-    3 channels. It runs on the tensor's device without waiting for it, and passes no gradient.
+    3 channels. It runs on the tensor's device, and passes no gradient. In `v2.Compose` a `Mask` follows its image.
+    With boxes or keypoints, leave `warp` out of `kinds`; it refuses them.
 
     The kinds are:
 
@@ -153,19 +156,19 @@ class RandomPerturbation(PixelView):
             global generator and the process's rank. The rectifier has `rho` and `seed` instead.
 
     Examples:
-        >>> view = RandomPerturbation(kinds=["noise", "low_pass"])
-        >>> view(torch.rand(8, 3, 32, 32)).shape
+        >>> augmentation = RandomPerturbation(kinds=["noise", "low_pass"])
+        >>> augmentation(torch.rand(8, 3, 32, 32)).shape
         torch.Size([8, 3, 32, 32])
     """
 
     KINDS = tuple(KINDS)
     _default_rho = 0.6
-    _numbers_per_row = 2 + NUMBERS_PER_KIND  # whether the row is changed, its kind, and that kind's settings
+    _numbers_per_image = 2 + NUMBERS_PER_KIND  # whether the sample is changed, its kind, and that kind's settings
 
     def __init__(
         self,
-        mean: float | Iterable[float] | None = None,
-        std: float | Iterable[float] | None = None,
+        mean: Channels = None,
+        std: Channels = None,
         kinds: str | Iterable[str] | None = None,
         p: float = 1.0,
     ) -> None:
@@ -183,26 +186,47 @@ class RandomPerturbation(PixelView):
     def _draw(self, count: int) -> np.ndarray:
         # Processes that share a global seed must still differ.
         random = np.random.default_rng([int(torch.randint(1 << 62, (), device="cpu")), process_index()])
-        return random.random((count, self._numbers_per_row))
+        return random.random((count, self._numbers_per_image))
 
     def _change_opaque(self, image: Image.Image, uniform: np.ndarray) -> Image.Image:
         pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)[None]
         return Image.fromarray(self._change(pixels, uniform)[0].byte().permute(1, 2, 0).squeeze(2).numpy())
 
-    def _change(self, images: Tensor, uniform: np.ndarray) -> Tensor:
-        """A row's result depends on its own numbers alone. The rows of each kind are changed together."""
-        kind_of_row = (uniform[:, 0] * len(self.kinds)).astype(np.int64)
+    def _kind_index(self, uniform: np.ndarray) -> np.ndarray:
+        return (uniform[:, 0] * len(self.kinds)).astype(np.int64)
+
+    def _change_frames(self, images: Tensor, uniform: np.ndarray) -> Tensor:
+        """An image's result depends on its own numbers alone. The images of each kind are changed together."""
+        kind_of_row = self._kind_index(uniform)
         order = np.argsort(kind_of_row, kind="stable")
         there, back = to_device(torch.from_numpy(np.stack([order, order.argsort()])), images.device)
-        with torch.autocast(images.device.type, enabled=False):
-            pixels = self._to_pixels(images[there], 1).clamp_(0, 1).contiguous()
-            groups = pixels.split(np.bincount(kind_of_row, minlength=len(self.kinds)).tolist())
-            changed = [
-                KINDS[name](group, Draws(uniform[kind_of_row == index, 1:]))
-                for index, (name, group) in enumerate(zip(self.kinds, groups, strict=True))
-                if len(group)
-            ]
-            return self._from_pixels(torch.cat(changed)[back].clamp_(0, 1), 1, like=images)
+        pixels = self._normalisation.to_pixels(images[there]).clamp_(0, 1).contiguous()
+        groups = pixels.split(np.bincount(kind_of_row, minlength=len(self.kinds)).tolist())
+        changed = [
+            KINDS[name](group, Draws(uniform[kind_of_row == index, 1:]))
+            for index, (name, group) in enumerate(zip(self.kinds, groups, strict=True))
+            if len(group)
+        ]
+        return self._normalisation.from_pixels(torch.cat(changed)[back].clamp_(0, 1), like=images)
+
+    def _move_along(self, target: Tensor, batch_shape: tuple[int, ...], uniform: np.ndarray) -> Tensor:
+        from torchvision import tv_tensors
+
+        if "warp" in self.kinds and isinstance(target, tv_tensors.BoundingBoxes | tv_tensors.KeyPoints):
+            raise TypeError(
+                f'The kind "warp" moves pixels, and cannot move {type(target).__name__} along. Leave it out with '
+                'kinds=[kind for kind in RandomPerturbation.KINDS if kind != "warp"].'
+            )
+        if "warp" not in self.kinds or not isinstance(target, tv_tensors.Mask) or not target.numel():
+            return target
+        if target.shape[:-2][: len(batch_shape)] != batch_shape:
+            raise ValueError(f"A batch {list(batch_shape)} needs a mask for each image, got {list(target.shape)}.")
+        masks = target.as_subclass(Tensor).reshape(len(uniform), -1, *target.shape[-2:]).clone()
+        is_warped = (uniform[:, 0] < self.p) & (self._kind_index(uniform[:, 1:]) == self.kinds.index("warp"))
+        for index in np.flatnonzero(is_warped):
+            with torch.autocast(masks.device.type, enabled=False):
+                masks[index] = warp(masks[index][None].float(), Draws(uniform[[index], 2:]), "nearest")[0]
+        return masks.view(target.shape).as_subclass(type(target))
 
 
 def _growth(images: Tensor) -> float:
@@ -226,35 +250,14 @@ def _smooth_field(images: Tensor, draws: Draws, channels: int, waves: Array, dev
     return rows.T @ weights @ columns
 
 
-def _dct_matrices(images: Tensor, block: int | None = None) -> list[Tensor]:
-    return [_block_dct(side, block or side, images.device) for side in images.shape[2:]]
-
-
-def _cosine_table(waves: int, side: int) -> Array:
-    return np.cos(np.pi * np.arange(waves)[:, None] * (np.arange(side) + 0.5) / side)
-
-
 @lru_cache(32)
 def _cosines(side: int, device: torch.device) -> Tensor:
-    return send(_cosine_table(_WAVES, side), device)
-
-
-@lru_cache(32)
-def _block_dct(side: int, block: int, device: torch.device) -> Tensor:
-    """The orthonormal DCT [side, side] of each run of `block` pixels. The last run may be shorter."""
-    matrix = np.zeros((side, side))
-    for start in range(0, side, block):
-        size = min(block, side - start)
-        table = _cosine_table(size, size)
-        matrix[start : start + size, start : start + size] = table / np.linalg.norm(table, axis=1, keepdims=True)
-    return send(matrix, device)
+    return send(np.cos(np.pi * np.arange(_WAVES)[:, None] * (np.arange(side) + 0.5) / side), device)
 
 
 @lru_cache(16)
-def _squared_frequencies(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Of the DCT's coefficients, [H, 1] and [W], where 1 is the highest frequency."""
-    down, across = (send((np.arange(side) / side) ** 2, device) for side in (height, width))
-    return down[:, None], across
+def _squared_frequencies(height: int, width: int, device: torch.device) -> list[Tensor]:
+    return [axis.float().square() for axis in frequencies(height, width, device)]
 
 
 @lru_cache(16)

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from fgr_accel._core import torch_private
-from fgr_accel._core.devices import widest_float
+from fgr_accel._core.devices import at_least_float32, widest_float
 
-MOST_CONSTRAINTS = 10
 Total = Callable[[Tensor], Tensor]  # from each tensor's values [P, ...] to their sum over tensors and shards
 
 
@@ -68,15 +67,11 @@ class Projection(NamedTuple):
     scale: Tensor | None = None  # what the main gradient was multiplied by before that
 
 
-def wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def stack_gradients(parameter: Tensor, gradients: Sequence[Tensor | None]) -> Tensor | None:
     """The M `gradients` as one tensor [M, ...], with zeros for a missing one. None if all are missing."""
     if all(gradient is None for gradient in gradients):
         return None
-    filled = [wide(torch.zeros_like(parameter) if gradient is None else gradient) for gradient in gradients]
+    filled = [at_least_float32(torch.zeros_like(parameter) if gradient is None else gradient) for gradient in gradients]
     return filled[0][None] if len(filled) == 1 else torch.stack(filled)
 
 

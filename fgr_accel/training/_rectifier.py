@@ -2,15 +2,14 @@
 
 One step passes through five stages, each a method of `GradientRectifier`:
 
-1. `_change_rows`, before the forward pass, puts a share of the batch through the view.
-2. `_mark_logits`, after it, notes in the autograd graph which rows stayed clean.
+1. `_change_rows`, before the forward pass, puts a share of the batch through the augmentation.
+2. `_mark_logits`, after it, notes in the autograd graph which samples stayed clean.
 3. `_watch_backward`, when the loss is computed, finds that note and hooks the backward pass.
-4. `_constraint_gradients`, as the backward pass begins, computes c, the gradient of Soft-ECE on the clean rows.
+4. `_constraint_gradients`, as the backward pass begins, computes c, the gradient of Soft-ECE on the clean samples.
 5. `_project`, when it ends, replaces the main gradient g by g − (g·c / c·c) c if g·c < 0.
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -21,7 +20,7 @@ from torch import Tensor
 from fgr_accel._core import torch_private
 from fgr_accel._core.models import images_of, logits_of
 from fgr_accel.training import _graph
-from fgr_accel.training._augmentation import as_view
+from fgr_accel.training._augmentation import as_augmentation
 from fgr_accel.training._constraint import Constraints, Loss, Rows
 from fgr_accel.training._distributed import defers_reduction, total_over_shards
 from fgr_accel.training._hosts import Hook, Hooks, Host
@@ -45,29 +44,33 @@ class _Pass:
 class GradientRectifier:
     """Add FGR (arXiv 2508.19830) to a training loop.
 
-    In training mode, a share `rho` of each batch goes through a view. When the backward pass ends, the gradient
-    is projected so that it does not oppose the gradient of Soft-ECE on the other rows. That happens after
+    In training mode, a share `rho` of each batch goes through an augmentation. When the backward pass ends, the
+    gradient is projected so that it does not oppose the gradient of Soft-ECE on the other samples. That happens after
     accumulation and DDP's reduction and before clipping, and it is indifferent to the loss scale:
 
-        GradientRectifier(task, view)                                    # timm's train.py
-        GradientRectifier(trainer, view)                                 # transformers
-        criterion = GradientRectifier(model, view, criterion=criterion)  # any other loop
+        GradientRectifier(task, augmentation)                                    # timm's train.py
+        GradientRectifier(trainer, augmentation)                                 # transformers
+        criterion = GradientRectifier(model, augmentation, criterion=criterion)  # any other loop
 
     The head is timm's `get_classifier()`, else the attribute `fc`, `classifier`, `head` or `score`, else the last
     linear layer of a `Sequential`. For any other model, pass the head as `scope`. The constraint's gradients are
-    averaged over accumulated batches, and a constraint of your own is averaged over the processes by their clean rows.
+    averaged over accumulated batches, and a constraint of your own is averaged over the processes by their clean
+    samples.
 
     Special cases:
 
     - Nothing is changed in eval mode, under `no_grad`, or in a copy of the model such as an EMA.
-    - The step is a plain one if no row is clean, or if the constraint's gradient is zero or not finite.
-    - Soft-ECE takes a mixup target's most probable class as the label, and leaves out rows labelled −100 or the
+    - The step is a plain one if no sample is clean, or if the constraint's gradient is zero or not finite.
+    - Soft-ECE takes a mixup target's most probable class as the label, and leaves out samples labelled −100 or the
       criterion's `ignore_index`. Of a tuple of logits it uses the first. One logit is the score of class 1.
     - Two forward passes, each with its call of the criterion, count as accumulation.
-    - It warns if the weights train while it sees no backward pass.
+    - It raises a ValueError in the backward pass if the model trains without it: on another loss, or in eval mode.
+      That takes one optimizer step at the start, and three in a row once it has run (about 50 with `fused=True`). To
+      go on without FGR, call `remove()`. It also raises if `start_epoch` is set and `set_epoch` was never called.
+    - All frames of a clip get one change, in a batch [N, T, C, H, W].
     - It refuses a missing or frozen head, labels past the class count, logits that mix two forward passes or drop
-      rows, a second rectifier, TorchScript, NaFlex patches, checkpointing of the whole model at once, and a first
-      batch that the view's `mean` and `std` would clamp.
+      samples, a second rectifier, TorchScript, NaFlex patches, checkpointing of the whole model at once, and a first
+      batch that does not fit the augmentation's `mean` and `std`.
 
     Limits:
 
@@ -81,30 +84,30 @@ class GradientRectifier:
       is attached.
     - The gradient that `refresh` keeps takes the memory of one more copy of the gradients. It is not saved, but
       computed anew after `load_state_dict` and at each `set_epoch`.
-    - A view sees the batch after augmentation and mixup, and the built-in ones clamp it to the pixel range. A function
-      of your own gets a normalised copy of the chosen rows, runs without gradients, and must seed itself.
+    - An augmentation runs after the data pipeline and mixup, and the built-in ones clamp it to the pixel range. A
+      function of your own gets a normalised copy of the chosen samples, runs without gradients, and must seed itself.
     - `torch.save(model)` pickles the hooks' class, so call `remove()` first. `state_dict()` is unaffected.
 
     With a transformers `Trainer`:
 
     - Its own loss is kept, with any label smoothing or `compute_loss_func`. `criterion` replaces it in training only.
       A subclass's `compute_loss` must honour `return_outputs`.
-    - The start and the choice of rows follow its counters, so a resumed run ends with the same weights. With
+    - The start and the choice of samples follow its counters, so a resumed run ends with the same weights. With
       `refresh`, make `save_steps` a multiple of it. transformers 5.27 does not reload a ViT's encoder on resuming,
       with or without FGR.
     - With PEFT, put the head in `modules_to_save`; `scope="all"` then covers it and the adapters.
     - With `num_domains`, set `remove_unused_columns=False`. A timm task has no domains.
-    - Another Trainer on the same model warns that it trains without FGR, until a rectifier is attached to it.
+    - Another Trainer on the same model refuses to train, until a rectifier is attached to it.
       `model_init` is refused, since it builds another model.
 
     Args:
         model: the model, a timm task or a transformers `Trainer`. Attach before the first forward pass.
-        lowpass: the view. It is a `RandomPerturbation` or the paper's `DCTLowPass`, with the mean and std of the
-            batches, or any function that takes some rows of a batch and returns a tensor of the same shape. Without
-            one, gradients are only projected.
+        lowpass: the augmentation. It is a `RandomPerturbation` or the paper's `DCTLowPass`, with the mean and std of
+            the batches, or any function that takes some samples of a batch and returns a tensor of the same shape.
+            Without one, gradients are only projected.
         criterion: the main loss. The default is the task's or the Trainer's own, or else cross-entropy.
-        rho: the probability that a row goes through the view. The default is 0.6 for `RandomPerturbation`, 0.05 for
-            `DCTLowPass` and 0.5 for a function.
+        rho: the probability that a sample goes through the augmentation. The default is 0.6 for `RandomPerturbation`,
+            0.05 for `DCTLowPass` and 0.5 for a function.
         scope: the parameters whose gradient is projected: "head", "all", or a list of parameters or modules.
         constraint: the loss (logits, target) -> scalar that a step must not raise. The default is `SoftECE()`.
             With a list of them, the gradient becomes the nearest that opposes none.
@@ -113,9 +116,9 @@ class GradientRectifier:
         refresh: compute the constraints' gradients every so many steps, and use the last in between. That saves most
             of the second backward pass of `scope="all"`.
         rule: `WeightedSum()`, `PCGrad()` or `CAGrad()`, to combine the two gradients in place of the projection.
-        start_step: the optimizer step, counted from 0, from which to apply the view and to project.
+        start_step: the optimizer step, counted from 0, from which to apply the augmentation and to project.
         start_epoch: the epoch from which to do so. It needs a call of `set_epoch` before each epoch.
-        seed: seeds the choice of rows and the built-in views. No global generator is read.
+        seed: seeds the choice of samples and the built-in augmentations. No global generator is read.
         task: "multilabel" for a sigmoid on each output. The default losses are then binary cross-entropy, and Soft-ECE
             over the sigmoids. It need not be given for timm's multi-label task, or if the model's config says so.
 
@@ -146,10 +149,12 @@ class GradientRectifier:
         task: Literal["multiclass", "multilabel"] | None = None,
     ) -> None:
         if rho is not None and not 0 <= rho <= 1:
-            raise ValueError(f"rho is the share of rows that the view changes and must lie in [0, 1], got {rho!r}.")
+            raise ValueError(
+                f"rho is the share of samples that the augmentation changes and must lie in [0, 1], got {rho!r}."
+            )
         if isinstance(criterion, type):
             raise TypeError("A loss must be an instance or a function, not a class. Add parentheses: SoftECE().")
-        self._view, self._rho, self._rule = as_view(lowpass), rho, rule
+        self._augmentation, self._rho, self._rule = as_augmentation(lowpass), rho, rule
         if task not in (None, "multiclass", "multilabel"):
             raise ValueError(f'task must be "multiclass" or "multilabel", got {task!r}.')
         self._host = host = _host_of(model)
@@ -197,17 +202,16 @@ class GradientRectifier:
         if not (self._host.model.training and torch.is_grad_enabled()):
             return None
         _refuse_repeated_forward(module)
-        self._watchdog.check_for_bypass()
         self._steps.poll()
         name, images = images_of(args, kwargs)
         self._check_first_batch(images)
         mark = self._marks.begin(len(images), self._schedule.started(), defers_reduction(self._host.wrapper(module)))
-        if mark.clean is None or self._view is None:
+        if mark.clean is None or self._augmentation is None:
             return None
 
-        uniform = self._schedule.draw(len(images), self._view._numbers_per_row)
-        share = self._view._default_rho if self._rho is None else self._rho
-        images, changed = self._view._change_share(images, uniform, share)
+        uniform = self._schedule.draw(len(images), self._augmentation._numbers_per_image)
+        share = self._augmentation._default_rho if self._rho is None else self._rho
+        images, changed = self._augmentation._change_share(images, uniform, share)
         mark.clean[changed] = False
         self._statistics.add_changed_rows(len(changed))
         return ((images, *args[1:]), kwargs) if name is None else (args, {**kwargs, name: images})
@@ -218,6 +222,8 @@ class GradientRectifier:
             return False
         logits = logits_of(output)
         self._scope.check_logits(logits)
+        if self._scope.sharded:  # FSDP2 may have replaced the parameters
+            self._watchdog.watch(self._scope.trainable()[-1])
         self._marks.put(output, logits, self._scope.take_features(logits))
         return True
 
@@ -229,8 +235,8 @@ class GradientRectifier:
             return None
         mark = self._marks.find(logits, self._host.model.training)
         if mark is None:
-            self._watchdog.check_for_bypass()
             return None
+        self._schedule.require_epoch()
         rows = self._constraints.rows(logits, target, mark.clean, domains)
         watched = _Pass(rows, self._marks.features(logits), mark.deferred)
         if loss is None:
@@ -270,6 +276,7 @@ class GradientRectifier:
         if host.has_loss and criterion is not None:
             host.replace_criterion(criterion)
         self._criterion = host.own_criterion() if criterion is None else criterion
+        self._watchdog = Watchdog(self)
         host.attach(
             Hooks(
                 before_forward=self._change_rows,
@@ -278,6 +285,7 @@ class GradientRectifier:
                 set_position=self._steps.set_position,
                 stats=self.stats,
                 remove=self.remove,
+                watchdog=self._watchdog,
                 wants_domains=self._constraints.domains is not None,
             )
         )
@@ -287,7 +295,8 @@ class GradientRectifier:
             host.changes.enter_context(self._scope.layer.register_forward_hook(Hook(self._scope.record), prepend=True))
         self._watch_uncompiled = torch.compiler.disable(self._watch_backward)
         self._note_factor_uncompiled = torch.compiler.disable(_note_loss_factor)
-        self._watchdog = Watchdog(self, type(host.model).__name__, self._scope.parameters)
+        self._watchdog.watch(self._scope.trainable()[-1])
+        host.changes.callback(self._watchdog.stop)
 
     def _after_own_loss(self, logits: Tensor, target: Tensor, domains: Any, loss: Tensor, share: float) -> Tensor:
         """For a timm task or a Trainer, whose loss need not be computed from the very tensor `logits`."""
@@ -316,10 +325,8 @@ class GradientRectifier:
         if self._checked_first_batch:
             return
         self._scope.check()
-        if self._view is not None:
-            self._view._check_first_batch(images)
-        if self._schedule.start_epoch and self._schedule.epoch is None:
-            warnings.warn("start_epoch is set: call set_epoch(n) before each epoch or FGR never starts.", stacklevel=2)
+        if self._augmentation is not None:
+            self._augmentation._check_first_batch(images)
         self._checked_first_batch = True
 
     # What a script may call besides.
@@ -332,6 +339,7 @@ class GradientRectifier:
         """
         self._steps.poll()
         self._schedule.set_epoch(int(epoch))
+        self._watchdog.is_waiting = epoch < self._schedule.start_epoch
 
     def stats(self, *, reset: bool = False) -> dict[str, float]:
         """Metrics for a tracker, over the rectified steps since the last reset. This synchronises with the device.
@@ -342,11 +350,10 @@ class GradientRectifier:
         Returns:
             `steps` counts optimizer steps, `conflict_rate` is the share that were projected, and `cosine` is the mean
             cosine of the two gradients before that (the lowest, of several constraints). `soft_ece` (`constraint` for
-            a loss of your own) is the mean over batches. `filtered_rows` counts this process's rows that went through
-            the view. Where nothing was measured, a value is 0.
+            a loss of your own) is the mean over batches. `filtered_rows` counts this process's samples that went
+            through the augmentation. Where nothing was measured, a value is 0.
         """
-        if self._schedule.started():
-            self._watchdog.warn_unless_fired()
+        self._watchdog.warn_if_bypassed()
         summary = self._statistics.summary()
         if reset:
             self._statistics.reset()
@@ -373,7 +380,7 @@ class GradientRectifier:
 
     def remove(self) -> None:
         """Take the hooks off and undo every other change. From then on a call gives the plain loss."""
-        self._watchdog.stop()
+        self._watchdog.warn_if_bypassed()
         self._host.detach()
         self._steps.forget_constraints()
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fgr_accel._core import torch_private
+from fgr_accel._core.devices import at_least_float32
 from fgr_accel._core.torch_private import is_sharded
 from fgr_accel.training._distributed import fill_gradients, process_count, sum_over_processes
 from fgr_accel.training._projection import (
-    MOST_CONSTRAINTS,
     Layout,
     Products,
     Projection,
@@ -20,8 +20,9 @@ from fgr_accel.training._projection import (
     dot_products,
     projection,
     stack_gradients,
-    wide,
 )
+
+_MOST_CONSTRAINTS = 10  # the projection tries every subset of them
 
 
 class Rule:
@@ -35,7 +36,7 @@ class WeightedSum(Rule):
     """The step g + `weight`·c, where g is the main gradient and c the constraint's.
 
     Args:
-        weight: 0 or more. At 0, the rectifier applies its view and leaves the gradient alone.
+        weight: 0 or more. At 0, the rectifier applies its augmentation and leaves the gradient alone.
     """
 
     weight: float = 1.0
@@ -86,6 +87,8 @@ class CAGrad(Rule):
 
 
 def check_rule(rule: object, constraints: int, refresh: int = 1) -> None:
+    if not 1 <= constraints <= _MOST_CONSTRAINTS:
+        raise ValueError(f"Give 1 to {_MOST_CONSTRAINTS} constraints, counting each domain's; got {constraints}.")
     if not isinstance(rule, Rule | None):
         raise TypeError(f"rule must be WeightedSum(), PCGrad(), CAGrad() or None for FGR's projection, got {rule!r}.")
     if rule is not None and constraints > 1:
@@ -108,7 +111,7 @@ def combine_(
     """Turn `main` into the step, in place. `constraints` holds a stack [M, ...] for each tensor."""
     with torch.no_grad(), torch.autocast(main[0].device.type, enabled=False):
         layout = Layout(main)
-        flat_main = wide(layout.flatten(main))
+        flat_main = at_least_float32(layout.flatten(main))
         flat = layout.flatten(constraints).to(flat_main.dtype)
         products = dot_products(flat_main, flat, layout.sizes, total)
         done = projection(products)
@@ -165,8 +168,6 @@ def rectify(
         tensor([0.5000, 0.5000])
     """
     losses = [constraint_loss] if isinstance(constraint_loss, Tensor) else list(constraint_loss)
-    if not 1 <= len(losses) <= MOST_CONSTRAINTS:
-        raise ValueError(f"rectify takes 1 to {MOST_CONSTRAINTS} constraints, got {len(losses)}.")
     check_rule(rule, len(losses))
     given = [parameters] if isinstance(parameters, Tensor) else parameters
     trainable = [parameter for parameter in dict.fromkeys(given) if parameter.requires_grad]

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fgr_accel._core import torch_private
+from fgr_accel._core.devices import at_least_float32
 from fgr_accel._core.models import find_head
 from fgr_accel.training import _graph
 from fgr_accel.training._distributed import refuse_unsupported
-from fgr_accel.training._projection import stack_gradients, wide
+from fgr_accel.training._projection import stack_gradients
 
 ScopeLike = Literal["head", "all"] | nn.Module | Iterable[Tensor | nn.Module]
 _NEEDS_CLOSED_FORM = (
@@ -177,7 +178,7 @@ class Scope:
         """
         if self.sharded:
             raise ValueError(_NEEDS_CLOSED_FORM)
-        size = 1 if main is None else wide(main).abs().max().clamp_min(1)
+        size = 1 if main is None else at_least_float32(main).abs().max().clamp_min(1)
         scale = (size / on_logits.abs().max()).log2().floor().nan_to_num(0, 0, 0).exp2()
         parameters = self.trainable()
         passes = [_graph.gradients_from(edge, gradient * scale, parameters) for gradient in on_logits]

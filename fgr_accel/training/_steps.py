@@ -4,7 +4,8 @@ Each backward pass ends with a projection of all that has accumulated. If anothe
 correction back out. A step is over once the loop has touched the weights or the gradients.
 """
 
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,12 @@ import torch
 from torch import Tensor
 
 from fgr_accel._core import torch_private
+from fgr_accel._core.torch_private import is_view, write_count
 from fgr_accel.training import _graph
 from fgr_accel.training._distributed import fill_gradients, process_index, sum_over_processes
 from fgr_accel.training._projection import Projection
 from fgr_accel.training._rules import Correction
 from fgr_accel.training._scope import Scope
-from fgr_accel.training._watchdog import Snapshot
 
 Stacks = dict[Tensor, Tensor]  # for each parameter, the gradients [M, ...] of the M constraints
 
@@ -38,6 +39,13 @@ class Schedule:
 
     def started(self) -> bool:
         return self.step >= self.start_step and (self.epoch or 0) >= self.start_epoch
+
+    def require_epoch(self) -> None:
+        if self.start_epoch and self.epoch is None:
+            raise ValueError(
+                "start_epoch is set, but the rectifier was not told the epoch, so FGR would never start. Call its "
+                "set_epoch(n) before each epoch, or use start_step."
+            )
 
     def refresh_is_due(self) -> bool:
         """An epoch starts with fresh constraint gradients, as a resumed run must."""
@@ -118,6 +126,35 @@ class Statistics:
             self._constraint_name: float(torch.as_tensor(self._constraint_sum).mean()) / max(self._batches, 1),
             "filtered_rows": self._changed_rows,
         }
+
+
+class Snapshot:
+    """Tells whether parameters or their gradients have been written to since, without reading any values."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.weights = [(p, write_count(p)) for p in parameters]
+        self.gradients = {p: (weakref.ref(p.grad), write_count(p.grad)) for p in parameters if p.grad is not None}
+
+    def weights_moved(self) -> bool:
+        return any(write_count(parameter) != seen for parameter, seen in self.weights)
+
+    def gradients_moved(self) -> bool:
+        return any(not self._same(parameter) for parameter, _ in self.weights)
+
+    def gradients_cleared(self) -> bool:
+        """Like `gradients_moved`, but DDP may re-seat a gradient as a view of a new bucket, which keeps its values."""
+        for parameter, (reference, _) in self.gradients.items():
+            gradient = parameter.grad
+            reseated = gradient is not None and gradient is not reference() and is_view(gradient)
+            if not (reseated or self._same(parameter)):
+                return True
+        return False
+
+    def _same(self, parameter: Tensor) -> bool:
+        if parameter.grad is None or parameter not in self.gradients:
+            return parameter.grad is None and parameter not in self.gradients
+        reference, seen = self.gradients[parameter]
+        return parameter.grad is reference() and write_count(parameter.grad) == seen
 
 
 class Steps:

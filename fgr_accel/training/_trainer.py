@@ -1,10 +1,8 @@
-"""A transformers `Trainer` as the host. The changes are to the one instance, and come off cleanly."""
+"""Attaches a rectifier to a transformers `Trainer`. The changes are to the one instance, and come off cleanly."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
@@ -86,12 +84,7 @@ class TrainerHost(Host):
         self._trainers_log(logs, *args, **kwargs)
 
     def _before_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._in_own_step and module.training and torch.is_grad_enabled():
-            warnings.warn(
-                "This model is training without FGR: its GradientRectifier is attached to another Trainer. Attach one "
-                "to the new Trainer, which replaces the first, or call remove() on the first.",
-                stacklevel=2,
-            )
+        self.hooks.watchdog.in_other_trainer = module.training and not (self._in_own_step or self.trainer.is_in_train)
         if self.hooks.wants_domains:  # the column stays in the batch for a subclass's compute_loss
             kwargs = {key: value for key, value in kwargs.items() if key != "domain"}
         return args, kwargs

@@ -1,86 +1,76 @@
-"""Detects optimizer steps, and training that bypasses the rectifier, from the write counts of tensors."""
+"""Stops a loop that trains the model without its rectifier."""
 
 import logging
 import warnings
 import weakref
-from collections.abc import Sequence
 
+import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
-from fgr_accel._core.torch_private import is_view, write_count
+from fgr_accel._core.torch_private import local_shard, write_count
 
-_NEVER_FIRED = (
-    "GradientRectifier is attached but has never fired, so no gradient was rectified. If the model trained: keep it "
-    "in training mode, and call backward() on the rectifier's own loss (criterion = GradientRectifier(...)). With a "
-    "timm task or a Trainer, attach to that and not to its model."
+# Once the rectifier has run, a loop may take a few steps on another loss between its own.
+_MOST_PLAIN_STEPS = 3
+# A fused optimizer does not raise the write count, so only the weights' values show its steps. Reading them waits for
+# the device, so once the rectifier has run, that begins only after more plain backward passes than a step ever has.
+_MOST_PLAIN_PASSES = 50
+_CURE = (
+    "Keep the model in training mode, and call backward() on the rectifier's own loss (criterion = "
+    "GradientRectifier(...)). With a timm task or a Trainer, attach to that and not to its model; a new Trainer needs "
+    "a new rectifier. To go on without FGR, call the rectifier's remove()."
 )
-
-
-class Snapshot:
-    """Tells whether parameters or their gradients have been written to since, without reading any values."""
-
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.weights = [(p, write_count(p)) for p in parameters]
-        self.gradients = {p: (weakref.ref(p.grad), write_count(p.grad)) for p in parameters if p.grad is not None}
-
-    def weights_moved(self) -> bool:
-        return any(write_count(parameter) != seen for parameter, seen in self.weights)
-
-    def gradients_moved(self) -> bool:
-        return any(not self._same(parameter) for parameter, _ in self.weights)
-
-    def trained(self) -> bool:
-        """Whether the weights moved, or a backward pass filled a gradient."""
-        return self.weights_moved() or any(p.grad is not None and not self._same(p) for p, _ in self.weights)
-
-    def gradients_cleared(self) -> bool:
-        """Like `gradients_moved`, but DDP may re-seat a gradient as a view of a new bucket, which keeps its values."""
-        for parameter, (reference, _) in self.gradients.items():
-            gradient = parameter.grad
-            reseated = gradient is not None and gradient is not reference() and is_view(gradient)
-            if not (reseated or self._same(parameter)):
-                return True
-        return False
-
-    def _same(self, parameter: Tensor) -> bool:
-        if parameter.grad is None or parameter not in self.gradients:
-            return parameter.grad is None and parameter not in self.gradients
-        reference, seen = self.gradients[parameter]
-        return parameter.grad is reference() and write_count(parameter.grad) == seen
+_NEVER_FIRED = f"GradientRectifier is attached but has never fired, so no gradient was rectified. {_CURE}"
 
 
 class Watchdog:
-    """Until `fired` is called, it warns at each chance, and at the latest when `rectifier` is collected."""
+    """Watches one rectified parameter, and raises in the backward pass once that trains without the rectifier.
 
-    def __init__(self, rectifier: object, model_name: str, parameters: list[Tensor]) -> None:
-        self._parameters = parameters
-        self._waiting = True
-        self._warned_of_bypass = False
-        self._first_seen: Snapshot | None = None
-        log = logging.getLogger("fgr_accel").warning
-        self._final_warning = weakref.finalize(rectifier, log, "%s: %s", model_name, _NEVER_FIRED)
+    A gradient that leads to no optimizer step, as for a saliency map or an adversarial example, is no training. Nor
+    are weights that are loaded or averaged without a gradient.
+    """
+
+    def __init__(self, rectifier: object) -> None:
+        self.is_waiting = False  # for `start_epoch`, until which any loss will do
+        self.in_other_trainer = False
+        self._has_fired = self._pass_is_rectified = False
+        self._step_is_rectified, self._plain_steps, self._plain_passes = True, 0, 0
+        self._writes: int | None = None
+        self._weights: Tensor | None = None  # at the last backward pass, if that was a plain one
+        self._hook: RemovableHandle | None = None
+        self._final_warning = weakref.finalize(rectifier, logging.getLogger("fgr_accel").warning, _NEVER_FIRED)
+
+    def watch(self, parameter: Tensor) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        self._hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
     def fired(self) -> None:
-        self._waiting = False
+        self._has_fired = self._pass_is_rectified = True
+        self._weights, self._plain_passes = None, 0
         self._final_warning.detach()
 
-    def warn_unless_fired(self) -> None:
-        if self._waiting:
+    def warn_if_bypassed(self) -> None:
+        """For a loop that ended before a second backward pass could show whether it trains."""
+        if self._plain_passes and not self._has_fired:
             warnings.warn(_NEVER_FIRED, stacklevel=3)
-
-    def check_for_bypass(self) -> None:
-        """Call for each batch. It warns once if the parameters have trained since the first."""
-        if not self._waiting or self._warned_of_bypass:
-            return
-        if self._first_seen is None:
-            self._first_seen = Snapshot(self._parameters)
-        elif self._first_seen.trained():
-            self._warned_of_bypass = True
-            self.warn_unless_fired()
 
     def stop(self) -> None:
-        """The rectifier is being removed. That is worth a warning only if it has seen a batch."""
-        waiting = self._waiting
+        if self._hook is not None:
+            self._hook.remove()
         self.fired()
-        if waiting and self._first_seen is not None:
-            warnings.warn(_NEVER_FIRED, stacklevel=3)
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        is_rectified, self._pass_is_rectified = self._pass_is_rectified or self.is_waiting, False
+        weights, writes = local_shard(parameter).detach(), write_count(parameter)
+        if writes != self._writes or (self._weights is not None and not torch.equal(weights, self._weights)):
+            self._plain_steps = 0 if self._step_is_rectified else self._plain_steps + 1
+            self._writes, self._step_is_rectified = writes, False
+        self._step_is_rectified |= is_rectified
+        if is_rectified:
+            return
+        if self.in_other_trainer or self._plain_steps >= (_MOST_PLAIN_STEPS if self._has_fired else 1):
+            raise ValueError(f"This model is training without FGR, although a GradientRectifier is attached. {_CURE}")
+        self._plain_passes += 1
+        if not self._has_fired or self._plain_passes >= _MOST_PLAIN_PASSES:
+            self._weights = weights.clone()

@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 from fgr_accel.calibrators import cross_validate
-from fgr_accel.calibrators._auto import compare_calibrators
+from fgr_accel.calibrators._auto import Trial, _choose, compare_calibrators, harms_labels
 from fgr_accel.calibrators._registry import calibrator_info
 from fgr_accel.predictions import Predictions
 from tests.helpers import synthetic
@@ -62,3 +62,30 @@ def test_the_reported_rows_are_those_of_cross_validation(monkeypatch):
     before, after = comparison.before_and_after()
     assert torch.equal(before.logits, logits[first | second])
     assert torch.equal(after.logits, expected[first | second])
+
+
+def trial(name, losses, correct):
+    return Trial(calibrator_info(name), fold_losses=[losses], correct=[torch.arange(200) < correct])
+
+
+def test_a_lower_nll_does_not_pay_for_lost_accuracy():
+    losses = torch.linspace(1, 2, 200).double()
+    trials = [trial("none", losses, 150), trial("temperature", 0.9 * losses, 150)]
+    chosen, reason = _choose([*trials, trial("vector", 0.5 * losses, 149)], 50, False)
+    assert (chosen.info.name, "loses held-out accuracy" in reason) == ("temperature", True)
+    others = [trial("vector", 0.5 * losses, 149), trial("matrix", 0.6 * losses, 150)]
+    assert _choose(trials + others, 50, False)[0].info.name == "matrix"
+
+
+def test_nothing_that_is_significantly_worse_than_none_is_chosen_however_small_the_loss():
+    losses = torch.linspace(1, 2, 200).double()
+    trials = [trial("none", losses, 150), trial("temperature", 1.0005 * losses, 150)]
+    assert _choose(trials, 50, False)[0].info.name == "none"
+
+
+def test_harm_to_several_labels_is_told_from_noise():
+    logits = 2 * torch.randn(400, 5)
+    labels = torch.bernoulli(logits.sigmoid()).long().masked_fill(torch.rand(400, 5) < 0.1, -100)
+    right = Predictions(probs=logits.sigmoid(), labels=labels, task="multilabel")
+    sharp, same = (Predictions(logits=scale * logits, labels=labels, task="multilabel") for scale in (3, 1.001))
+    assert (harms_labels(right, sharp), harms_labels(sharp, right), harms_labels(right, same)) == (True, False, False)

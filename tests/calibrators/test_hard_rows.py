@@ -64,7 +64,7 @@ def test_masked_labels_are_named_and_left_out(name):
 def test_a_few_masks_on_other_classes_do_not_decide_a_linear_map(name):
     logits = LOGITS[:600].clone()
     logits[range(4), (LABELS[:4] + 1) % 4] = -1e4
-    with pytest.warns(UserWarning, match="4 of 600 rows"):
+    with pytest.warns(UserWarning, match="4 of 600 samples"):
         calibrator = create_calibrator(name).fit(logits, LABELS[:600])
     assert torch.equal(calibrator(NEW), create_calibrator(name).fit(logits[4:], LABELS[4:600])(NEW))
 
@@ -76,7 +76,7 @@ def test_large_logits_and_a_class_that_is_always_masked_are_ordinary():
         warnings.filterwarnings("ignore", "Only 4 of the 5")
         assert TemperatureScaling().fit(100 * LOGITS, LABELS).temperature == pytest.approx(100 * expected)
         assert TemperatureScaling().fit(masked, LABELS).temperature == pytest.approx(expected)
-    with pytest.raises(ValueError, match="In every row"):
+    with pytest.raises(ValueError, match="In every sample"):
         TemperatureScaling().fit([[0, -math.inf]] * 3, [1] * 3)
 
 
@@ -91,7 +91,7 @@ def test_labels_of_other_rows_draw_a_warning():
     [
         ("dirichlet", 5000, 21_841, "2,000 classes"),
         ("cord_matrix", 5000, 21_841, "2,000 classes"),
-        ("pooled_isotonic", 300_000, 1000, "250,000 rows or fewer"),
+        ("pooled_isotonic", 300_000, 1000, "250,000 samples or fewer"),
         ("temperature", 100_000, 100_000, "2,000,000,000 scores"),
     ],
 )

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import shutil
 import warnings
 
 import numpy as np
@@ -82,7 +83,7 @@ def test_degenerate_rows_give_a_finite_calibrator_and_a_warning(name, case):
         "one-hot": (torch.eye(4)[LABELS[:60]].log(), LABELS[:60]),
     }[case]
     if name == "prior_shift" and len(labels.unique()) < 4:  # it divides by each class's share
-        with pytest.raises(ValueError, match="needs calibration rows of every class"):
+        with pytest.raises(ValueError, match="needs calibration samples of every class"):
             fitted(name, logits, labels)
         return
     with pytest.warns(UserWarning, match="separable|classified correctly|classes occur"):
@@ -98,6 +99,23 @@ def test_use_before_fit_and_another_class_count(name, tmp_path):
             use(create_calibrator(name))
     with pytest.raises(ValueError, match="fitted on 4 classes"):
         fitted(name).predict_proba(NEW[:, :3])
+
+
+def test_a_few_of_many_classes_draw_the_advice_to_restrict_the_model():
+    wide = torch.cat([LOGITS, LOGITS - 20, LOGITS - 20], dim=1)
+    with pytest.warns(UserWarning, match=r"4 of the 12 classes.*--only-classes \(only_classes=True"):
+        TemperatureScaling().fit(wide, LABELS)
+    with pytest.warns(UserWarning, match=r"4 of the 5 classes.*every class\.$"):
+        TemperatureScaling().fit(wide[:, :5], LABELS)
+
+
+def test_a_loaded_calibrator_does_not_change_with_its_file(tmp_path):
+    for name, scale in (("served", 1), ("next", 5)):
+        fitted("cord_vector", scale * LOGITS).save(tmp_path / name)
+    loaded = load_calibrator(tmp_path / "served")
+    before = loaded(NEW)
+    shutil.copyfile(tmp_path / "next", tmp_path / "served")
+    assert torch.equal(loaded(NEW), before)
 
 
 def test_other_refusals():

@@ -97,6 +97,10 @@ def test_a_record_says_what_its_calibrator_does(name):
     calibrator = info.create().fit(logits, labels, domains=labels % 2 if info.needs_domains else None)
     assert torch.equal(calibrator(logits).argmax(1), logits.argmax(1)) == info.preserves_prediction
     assert (calibrator.affine() is not None) == info.foldable
+    if info.foldable:
+        weight, bias = calibrator.affine()
+        weight = weight.diag() if weight.ndim == 1 else weight
+        assert torch.allclose((logits @ weight.T + bias).log_softmax(1), calibrator(logits))
     assert calibrator.summary()
     assert calibrator_info(f"cord_{name}").create().needs_domains == info.needs_domains
 
@@ -111,6 +115,18 @@ def test_a_subclass_comes_back_as_itself_with_its_arguments(tmp_path):
     assert torch.allclose(wrapped.base(LOGITS), expected)
     layered = WithLayer().fit(LOGITS, LABELS)
     assert torch.equal(reloaded(layered, tmp_path)(LOGITS), layered(LOGITS))
+
+
+def test_a_subclass_or_mixin_that_replaces_the_map_has_no_affine_form():
+    class Flatter:
+        def log_proba(self, logits):
+            return (logits / 9).log_softmax(1)
+
+    class Mixed(Flatter, TemperatureScaling):
+        pass
+
+    for calibrator in (Shifted(), Mixed()):
+        assert (calibrator.fit(LOGITS, LABELS).affine(), calibrator.foldable) == (None, False)
 
 
 def test_state_that_a_file_would_lose_is_refused_when_saving(tmp_path):

@@ -114,7 +114,7 @@ def test_em_maximises_the_likelihood():
         (lambda: PlattScaling("multiclass"), "task must be"),
         (lambda: PriorShift(2), "such as 0.02"),
         (lambda: PriorShift([0.5, 0.2]), "sum of 1"),
-        (lambda: PriorShift(0.1).fit(*synthetic()), "2 shares, but the scores have 5"),
+        (lambda: PriorShift(0.1).fit(*synthetic()), "2 values, but the scores have 5"),
         (lambda: PriorShift(0.1).fit(LOGITS[:, 0], LABELS[:, 0], unlabelled=NEW[:, 0]), "not both"),
         (lambda: PriorShift().fit(LOGITS[:, 0], 0 * LABELS[:, 0]), "class 1 has none"),
         (lambda: TemperatureScaling().fit(LOGITS, LABELS), "multilabel"),
@@ -127,3 +127,15 @@ def test_em_maximises_the_likelihood():
 def test_bad_input_names_its_cure(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_prior_shift_takes_about_as_many_passes_for_many_classes_as_for_few(monkeypatch):
+    passes = []
+    monkeypatch.setattr("fgr_accel.calibrators._prior_shift.row_blocks", lambda _: passes.append(1) or [slice(None)])
+    for classes in (10, 300):
+        passes.clear()
+        labels = torch.arange(600) % classes
+        logits = 6 * (torch.randn(600, classes) + 3 * torch.eye(classes)[labels]) + torch.randn(classes)
+        probs = PriorShift().fit(logits, labels).predict_proba(logits)
+        assert len(passes) < 100
+        assert (probs.sum(0) - 600 / classes).abs().max() < 0.1  # as at the NLL's minimum, but for the weak pull

@@ -200,7 +200,7 @@ def test_refusals(digits, tmp_path):
         "at least 100": [lambda: ShiftAwareTemperature().fit(model, [(images[:60], labels[:60])])],
         "needs labels": [lambda: ShiftAwareTemperature().fit(model, images.split(50))],
         "no module 'layer9'": [lambda: ShiftAwareTemperature(layers="layer9").fit(model, loader)],
-        "outside their range": [lambda: ShiftAwareTemperature().fit(model, batches(4 * images - 2, labels))],
+        "range does not fit": [lambda: ShiftAwareTemperature().fit(model, batches(4 * images - 2, labels))],
         "out of range|Label|label": [lambda: ShiftAwareTemperature().fit(model, batches(images, labels + 5))],
         "does not look at images": [
             lambda: Calibrated(copy.copy(model), TemperatureScaling().fit(logits, labels)).with_unfamiliarity(images)

@@ -149,7 +149,7 @@ def test_the_perturbed_views_are_made_on_the_models_device_without_waiting():
         next(batches)
     assert waits  # the first batch's range is checked
     with no_waits():
-        views = next(batches).views
+        views = next(batches).copies
     assert {view.device for view in views} == {torch.device(DEVICE)}
 
 

@@ -62,12 +62,16 @@ def test_several_constraints_are_solved_in_either_precision():
 
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("view", [DCTLowPass, RandomPerturbation])
-def test_a_view_is_the_cpus_and_never_waits(view, channels):
+def test_an_augmentation_is_the_cpus_and_waits_only_to_check_its_first_batch(view, channels):
     images, results = torch.rand(96, channels, 20, 17), []  # enough rows to draw every kind
     for batch in (images, images.to(DEVICE)):
+        transform = view()
+        with pytest.raises(ValueError, match="would be clamped"):
+            transform(255 * batch)
+        transform(batch[:1])
         torch.manual_seed(0)
         with no_waits():
-            results.append(view()(batch))
+            results.append(transform(batch))
     assert results[1].device == torch.device(DEVICE)
     assert (results[1].cpu() - results[0]).abs().mean() < 1e-4 < (results[0] - images).abs().mean()
 

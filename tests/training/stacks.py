@@ -31,7 +31,7 @@ class Plain(torch.nn.Module):
 
 def make_model():
     torch.manual_seed(1)
-    shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     config = transformers.ViTConfig(image_size=16, patch_size=8, num_labels=5, initializer_range=0.3, **shape)
     return transformers.ViTForImageClassification(config)
 

@@ -1,5 +1,6 @@
 """Counts of dispatched operations are exact, so unlike times they can be tested."""
 
+import functools
 import runpy
 
 import pytest
@@ -8,6 +9,11 @@ from torch.nn import functional as F
 from tests.helpers import ROOT
 
 BENCHMARK = runpy.run_path(str(ROOT / "benchmarks" / "kernel_count.py"))
+
+
+@functools.cache
+def plain_count():
+    return BENCHMARK["count"]("resnet10t", lambda _: F.cross_entropy, 1)
 
 
 @pytest.mark.parametrize(
@@ -20,5 +26,5 @@ BENCHMARK = runpy.run_path(str(ROOT / "benchmarks" / "kernel_count.py"))
 )
 def test_a_step_adds_few_operations(case, most):
     make, _ = BENCHMARK["CASES"][case]
-    plain = BENCHMARK["count"]("resnet10t", lambda _: F.cross_entropy, 1)
+    plain = plain_count()
     assert 0 < BENCHMARK["count"]("resnet10t", make, 2) - plain <= most

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import warnings
 
 import numpy as np
 import pytest
@@ -12,6 +11,8 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 from torch import nn
 from torch.nn import functional as F
+from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 from fgr_accel import DCTLowPass, GradientRectifier, RandomPerturbation
 from fgr_accel.training import _perturbation
@@ -207,15 +208,73 @@ def test_refusals(view, message):
         seen_by_model(view, photos(8))
 
 
-@pytest.mark.parametrize("view", [RandomPerturbation, DCTLowPass])
-def test_a_transform_warns_once_of_values_that_it_would_clamp(view):
-    normalised = (photos(32, 2) - 0.45) / 0.25
-    for wrong in (normalised, 255 * photos(32, 2)):
-        transform = view()
-        with pytest.warns(UserWarning, match="would be clamped"):
+@pytest.mark.parametrize("augmentation", [RandomPerturbation, DCTLowPass])
+def test_a_transform_refuses_values_that_it_would_clamp(augmentation):
+    transform, normalised = augmentation(), (photos(32, 2) - 0.45) / 0.25
+    sparse = F.pad(torch.full((1, 8, 8), 255.0), (12, 12, 12, 12))  # as a digit from 0 to 255
+    for wrong in (normalised, 255 * photos(32, 2), sparse):
+        with pytest.raises(ValueError, match="would be clamped"):
             transform(wrong)
-        with warnings.catch_warnings(action="error"):
-            transform(wrong)
-    with warnings.catch_warnings(action="error"):
-        view(mean=0.45, std=0.25)(normalised)
-        view()(photos(32, 2))
+        transform(photos(32, 2))
+    augmentation(mean=0.45, std=0.25)(normalised)
+    with pytest.raises(ValueError, match="do not look normalised"):
+        augmentation(mean=0.45, std=0.25)(PHOTO)
+    erase = v2.RandomErasing(1, scale=(0.32, 0.33), value="random")
+    assert all(transform(erase(photos(32, 1)[0])).isfinite().all() for _ in range(20))
+
+
+@pytest.mark.parametrize("augmentation", [RandomPerturbation(kinds=KINDS[1:]), DCTLowPass()])
+@pytest.mark.parametrize("wrap", [tv_tensors.Image, torch.as_tensor, v2.functional.to_pil_image])
+def test_in_a_compose_only_the_images_change(augmentation, wrap):
+    image = wrap((photos(16, 1)[0] * 255).byte())
+    boxes = tv_tensors.BoundingBoxes([[1, 2, 8, 9]], format="XYXY", canvas_size=(16, 16))
+    target = {"mask": tv_tensors.Mask(torch.eye(16)), "boxes": boxes, "weights": torch.rand(3, 4, 4), "name": "rose"}
+    alone, compose = seeded(augmentation, image), v2.Compose([v2.Identity(), augmentation])
+    torch.manual_seed(0)
+    changed, label, passed = compose(image, 2, target)
+    assert (type(changed), label) == (type(image), 2)
+    assert all(passed[key] is target[key] for key in target)
+    assert np.array_equal(changed, alone)
+    assert not np.array_equal(changed, image)
+    assert np.array_equal(seeded(compose, {"mask": target["mask"], "image": image})["image"], alone)
+
+
+@pytest.mark.parametrize("augmentation", [RandomPerturbation(p=0.8), DCTLowPass((5, 30, 90), p=0.8)])
+def test_the_frames_of_a_video_and_the_images_of_a_sample_get_one_change(augmentation):
+    video = tv_tensors.Video(photos(16, 24)[:, None].repeat(1, 4, 1, 1, 1))
+    changed, images = augmentation(video, tv_tensors.Image(photos(16, 24)))
+    assert type(changed) is tv_tensors.Video
+    assert (changed - images[:, None]).abs().max() < 1e-5
+    assert len(images.flatten(1).unique(dim=0)) > 3
+
+
+@pytest.mark.parametrize("shape", [(), (40,)])
+def test_a_mask_follows_the_warp(shape):
+    """The image is a drawing of its mask, so the two must still agree wherever no edge was blurred."""
+    mask = (torch.arange(64)[:, None] // 8 + torch.arange(64) // 8) % 2
+    image, masks = mask.float().expand(*shape, 3, 64, 64), tv_tensors.Mask(mask.bool().expand(*shape, 64, 64))
+    augmentation = RandomPerturbation(kinds=["warp", "posterise"], p=0.7) if shape else RandomPerturbation(kinds="warp")
+    moved, changed = augmentation(masks, image)
+    assert (type(moved), moved.dtype, moved.shape) == (tv_tensors.Mask, torch.bool, masks.shape)
+    assert not torch.equal(moved, masks)
+    assert (moved.float() - changed[..., 0, :, :]).abs().max() < 0.76
+
+
+def test_what_the_warp_cannot_move_is_refused():
+    boxes = tv_tensors.BoundingBoxes([[1, 2, 8, 9]], format="XYXY", canvas_size=(16, 16))
+    for target in (boxes, tv_tensors.KeyPoints([[1, 2]], canvas_size=(16, 16))):
+        with pytest.raises(TypeError, match="Leave it out with kinds="):
+            RandomPerturbation(p=0.01)(photos(16, 1)[0], target)
+    with pytest.raises(ValueError, match="a mask for each image"):
+        RandomPerturbation()(photos(16, 4), tv_tensors.Mask(torch.eye(16)))
+
+
+@pytest.mark.parametrize("augmentation", [RandomPerturbation(), DCTLowPass()])
+def test_the_rectifier_gives_a_clip_the_change_of_an_image_or_refuses_it_at_once(augmentation):
+    clips = photos(8, 16)[:, None].repeat(1, 4, 1, 1, 1)
+    (images,), _ = seen_by_model(augmentation, photos(8, 16), rho=0.5)
+    (changed,), _ = seen_by_model(augmentation, clips, rho=0.5)
+    assert (changed - images[:, None]).abs().max() < 1e-5
+    for wrong in (clips.transpose(1, 2), clips[:, :3], clips[:3, 0, 0]):
+        with pytest.raises(ValueError, match=r"C, H, W"):
+            seen_by_model(augmentation, wrong, start_step=5)

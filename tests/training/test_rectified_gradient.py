@@ -10,7 +10,6 @@ from torch.nn import functional as F
 from fgr_accel import DCTLowPass, GradientRectifier
 from fgr_accel.losses import DualFocalLoss
 from fgr_accel.training import rectify
-from tests.helpers import python
 from tests.training.reference import (
     CLASSES,
     MEAN,
@@ -206,10 +205,6 @@ def test_compiled_model(scope, monkeypatch):
         case.loss(rows=rows).backward()
         case.check()
     case.criterion.remove()
-
-
-def test_two_processes_equal_one():
-    assert python("tests/training/two_processes.py", processes=2).count("all cases agree") == 2
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -69,6 +69,7 @@ def test_remove_leaves_no_trace(model, scope):
         attributes = [{k: len(v) if "hooks" in k else id(v) for k, v in vars(m).items() if v} for m in model.modules()]
         return attributes, torch._functorch.config.donated_buffer
 
+    gc.collect()  # an earlier test's rectifier gives the compiler's setting back when it is collected
     before = traces()
     criterion = GradientRectifier(model, LOWPASS, rho=0.5, scope=scope)
     step(model, criterion)
@@ -115,7 +116,7 @@ def test_start_step_counts_optimizer_steps(model):
 
 def test_start_epoch(model):
     criterion = GradientRectifier(model, LOWPASS, start_epoch=2)
-    with pytest.warns(UserWarning, match="set_epoch"):
+    with pytest.raises(ValueError, match="set_epoch"):
         step(model, criterion)
     for epoch in range(4):
         criterion.set_epoch(epoch)
@@ -222,14 +223,60 @@ def test_timm_distillation_tasks(kind):
     assert rectifier.stats()["cosine"] != 0
 
 
-@pytest.mark.parametrize("bypass", ["other loss", "eval mode"])
-def test_says_so_if_it_never_fires(model, bypass):
-    criterion = GradientRectifier(model.train(bypass != "eval mode"), LOWPASS)
-    loss = criterion if bypass == "eval mode" else F.cross_entropy
-    step(model, loss)
-    for action in (lambda: step(model, loss), criterion.stats, criterion.remove):
-        with pytest.warns(UserWarning, match="never fired"):
-            action()
+def train(model, loss, steps, fused=False):
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    for _ in range(steps):
+        loss(model.forward(IMAGES) if loss is F.nll_loss else model(IMAGES), LABELS).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("bypass", ["other loss", "no hooks", "eval mode", "around the task"])
+def test_training_without_the_rectifier_stops_before_its_second_step(model, bypass, fused):
+    attached_to = timm.task.ClassificationTask(model, verbose=False) if bypass == "around the task" else model
+    criterion = GradientRectifier(attached_to, LOWPASS)
+    model.train(bypass != "eval mode")
+    loss = {"eval mode": criterion, "no hooks": F.nll_loss}.get(bypass, F.cross_entropy)
+    train(model, loss, 1, fused)
+    with pytest.warns(UserWarning, match="never fired"):
+        criterion.stats()
+    with pytest.raises(ValueError, match="training without FGR"):
+        train(model, loss, 1, fused)
+    with pytest.warns(UserWarning, match="never fired"):
+        criterion.remove()
+    train(model, loss, 2, fused)
+
+
+@pytest.mark.parametrize(("fused", "steps"), [(False, 4), (True, 55)])
+def test_a_loop_that_stays_in_eval_mode_after_validating_stops(fused, steps):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 5)).double()
+    criterion = GradientRectifier(model, LOWPASS)
+    train(model, criterion, 2, fused)
+    with pytest.raises(ValueError, match="training without FGR"):
+        train(model.eval(), criterion, steps, fused)
+
+
+@pytest.mark.filterwarnings("error")
+def test_passes_that_do_not_train_and_a_few_steps_on_another_loss_are_ordinary(model):
+    criterion, weights = GradientRectifier(model, LOWPASS), copy.deepcopy(model.state_dict())
+    model(IMAGES)
+    for _ in range(3):
+        model.load_state_dict(weights)
+        for training in (False, False, True, True, True):  # saliency maps, and adversarial examples
+            F.cross_entropy(model.train(training)(IMAGES), LABELS).backward()
+        step(model, criterion)
+        train(model, F.cross_entropy, 1)
+    assert criterion.stats()["steps"] == 3
+
+
+def test_any_loss_will_do_before_start_epoch(model):
+    criterion = GradientRectifier(model, LOWPASS, start_epoch=1)
+    criterion.set_epoch(0)
+    train(model, F.cross_entropy, 3)
+    criterion.set_epoch(1)
+    train(model, criterion, 2)
+    assert criterion.stats()["steps"] == 2
 
 
 def test_says_so_at_the_end_if_it_was_never_even_called(caplog):
@@ -273,7 +320,7 @@ def test_refused_when_attaching(model, attach, message):
         (lambda m, c: m(IMAGES * 255), "range does not fit"),
         (lambda m, c: m({"patches": IMAGES}), "NaFlex"),
         (lambda m, c: c(m(IMAGES) + m(IMAGES), LABELS), "two forward passes"),
-        (lambda m, c: c(m(IMAGES)[:8], LABELS[:8]), "saw 16 rows"),
+        (lambda m, c: c(m(IMAGES)[:8], LABELS[:8]), "saw 16 samples"),
         (lambda m, c: c(m.forward(IMAGES), LABELS), "do not come from"),
         (lambda m, c: (m.reset_classifier(3), m(IMAGES)), "after replacing the head"),
         (lambda m, c: c(checkpoint(m, IMAGES, use_reentrant=False), LABELS).backward(), "Checkpoint its blocks"),
@@ -288,17 +335,26 @@ def test_normalised_batch_needs_the_mean_but_random_erasing_is_fine(model):
     rectifier = GradientRectifier(model, DCTLowPass())
     with pytest.raises(ValueError, match="mean and std"):
         model(IMAGES)
-    with pytest.warns(UserWarning, match="never fired"):
-        rectifier.remove()
+    rectifier.remove()
     erased = timm.data.random_erasing.RandomErasing(1.0, mode="pixel", device="cpu")(torch.rand(16, 3, 16, 16) * 2 - 1)
     GradientRectifier(model, DCTLowPass(mean=0.5, std=0.5))
     assert model(erased.double()).isfinite().all()
 
 
-def test_images_that_were_never_normalised_draw_a_warning(model):
-    GradientRectifier(model, LOWPASS)
-    with pytest.warns(UserWarning, match="does not look normalised"):
-        model(torch.rand_like(IMAGES))
+@pytest.mark.parametrize("images", [torch.rand_like(IMAGES), torch.randint(150, 256, IMAGES.shape).double() / 255])
+def test_images_that_were_never_normalised_are_refused(model, images):
+    GradientRectifier(model, DCTLowPass(mean=0.5, std=0.5))
+    with pytest.raises(ValueError, match="do not look normalised"):
+        model(images)
+
+
+@pytest.mark.parametrize(("darkest", "mixed"), [(128, False), (150, True)])
+def test_pale_images_that_have_no_negative_value_after_normalising_are_fine(model, darkest, mixed):
+    images = torch.randint(darkest, 256, IMAGES.shape).double() / 127.5 - 1
+    images[:, :, :4] = 0  # erased
+    criterion = GradientRectifier(model, DCTLowPass(mean=0.5, std=0.5))
+    criterion(model(images.lerp(images.flip(0), 0.3 * mixed)), LABELS).backward()
+    assert criterion.stats()["steps"] == 1
 
 
 def test_a_hidden_layer_named_fc_is_not_taken_for_the_head():

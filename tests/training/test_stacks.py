@@ -23,8 +23,8 @@ def test_accumulation(host, scope):
     assert ref.relative_error(host(2, scope=scope, start_step=9), by_hand(2, scope)) > 0.2
 
 
-def test_ddp_and_fsdp2():
-    assert python("-m", "tests.training.stacks_two_processes", processes=2).count("all stacks agree") == 2
+def test_two_processes_equal_one_under_ddp_and_fsdp2(tmp_path):
+    assert python("-m", "tests.training.two_processes", tmp_path / "store").count("all agree") == 2
 
 
 def test_lightning():

@@ -116,13 +116,15 @@ def test_refusals(tmp_path):
             GradientRectifier(trainer)
 
 
-def test_a_second_trainer_warns_until_it_has_a_rectifier_of_its_own(tmp_path):
+def test_a_second_trainer_stops_until_it_has_a_rectifier_of_its_own(tmp_path):
     first = stacks.make_trainer(tmp_path)
     stacks.attach(first)
     first.train()
-    second = stacks.make_trainer(tmp_path, first.model, logging_steps=1)
-    with pytest.warns(UserWarning, match="training without FGR"):
+    first.model.train()(stacks.IMAGES)  # a forward pass alone is no training
+    second, before = stacks.make_trainer(tmp_path, first.model, logging_steps=1), stacks.change(first.model)
+    with pytest.raises(ValueError, match="training without FGR"):
         second.train()
+    assert torch.equal(stacks.change(first.model), before)
     stacks.attach(second)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*FGR")

@@ -17,7 +17,7 @@ Weights = Mapping[str, Tensor]
 
 
 def apply(weights: Weights, signals: Tensor) -> tuple[Tensor, Tensor]:
-    """log(T / T₀) and the unfamiliarity of each row."""
+    """log(T / T₀) and the unfamiliarity of each sample."""
     members, _ = _members(weights, signals.clamp(weights["low"], weights["high"]))
     mean, deviation = weights["distances"][:2].unbind()
     return members.mean(0).clamp(-1, 4), (_distance(weights, signals) - mean) / deviation
@@ -48,7 +48,7 @@ def _members(weights: Weights, signals: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fit(signals: Tensor, logits: Tensor, labels: Tensor, seed: int) -> dict[str, Tensor]:
-    """`signals` [V, N, S] and `logits` [V, N, K], at T₀, of V views of each image. View 0 is the clean one."""
+    """`signals` [V, N, S] and `logits` [V, N, K], at T₀, of V copies of each image. Copy 0 is the clean one."""
     generator, (_, rows, width) = torch.Generator().manual_seed(seed), signals.shape
     clean, signals, logits = signals[0], signals.flatten(0, 1), logits.flatten(0, 1).clamp_min(-1e4)
     ranked, edge = signals.sort(0).values, len(signals) // 1000
@@ -78,7 +78,7 @@ def fit(signals: Tensor, logits: Tensor, labels: Tensor, seed: int) -> dict[str,
         draws = [torch.randint(*span, (_BATCH,), generator=generator) for span in ((0, rows), (rows, len(signals)))]
         index = torch.cat(draws)
         batch = logits[index]
-        # A clean row's target is its own probabilities at T₀: its label would only add noise to fit.
+        # A clean sample's target is its own probabilities at T₀: its label would only add noise to fit.
         target_logits = torch.cat(
             [(batch[:_BATCH].softmax(1) * batch[:_BATCH]).sum(1), logits[draws[1], labels[draws[1] % rows]]]
         )

@@ -1,7 +1,6 @@
 """Perturbed copies of the validation images, and one temperature that is fitted on them."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,15 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fgr_accel._core.arrays import IGNORE
-from fgr_accel._core.dct import dct_matrix, frequencies, jpeg_round_trip
+from fgr_accel._core.dct import dct_matrices, frequencies, jpeg_round_trip
 from fgr_accel._core.devices import to_device
-from fgr_accel._core.inference import model_device, split_batch, to_model
-from fgr_accel._core.models import logits_of
+from fgr_accel._core.inference import Outputs, model_device, run_model, split_batch
+from fgr_accel._core.pixels import Channels, Normalisation
 from fgr_accel.calibrators._on_images import ImageCalibrator
 from fgr_accel.calibrators._temperature import Scaled, TemperatureScaling
 
 MIN_IMAGES = 100
-Channels = float | Iterable[float] | None
 
 
 class Perturbations:
@@ -30,7 +28,7 @@ class Perturbations:
     def __init__(self, seed: int) -> None:
         self.generator = torch.Generator().manual_seed(seed)
 
-    def views(self, images: Tensor) -> Iterator[Tensor]:
+    def copies(self, images: Tensor) -> Iterator[Tensor]:
         """One copy of the batch for each kind, and one with two kinds, all rounded to 8 bits."""
         plain = [self.low_pass, self.gain, self.noise, self.jpeg, self.colour]
         first, second = (plain[index] for index in torch.randperm(len(plain), generator=self.generator)[:2])
@@ -39,10 +37,11 @@ class Perturbations:
             yield (kind(images).clamp(0, 1) * 255).round() / 255
 
     def low_pass(self, images: Tensor) -> Tensor:
-        (down, across), stretch = _frequencies(images), self._uniform(images, -0.5, 0.5).exp()
+        down, across = frequencies(images.shape[2], images.shape[3], images.device)
+        stretch = self._uniform(images, -0.5, 0.5).exp()
         radius = ((down * stretch) ** 2 + (across / stretch) ** 2).sqrt()
         cutoff = self._log_uniform(images, min(4 / min(images.shape[2:]), 0.5), 0.9)
-        rows, columns = (dct_matrix(size, images.device) for size in images.shape[2:])
+        rows, columns = dct_matrices(images)
         return rows.T @ (rows @ images @ columns.T / (1 + (radius / cutoff) ** self._uniform(images, 2, 6))) @ columns
 
     def gain(self, images: Tensor) -> Tensor:
@@ -51,10 +50,11 @@ class Perturbations:
 
     def noise(self, images: Tensor) -> Tensor:
         """Grey or coloured, with a spectrum from blue to brown."""
-        white, (down, across) = self._normal(images, *images.shape[1:]), _frequencies(images)
+        down, across = frequencies(images.shape[2], images.shape[3], images.device)
+        white = self._normal(images, *images.shape[1:])
         white = torch.where(self._uniform(images, 0, 1) < 0.5, white[:, :1], white)
         radius = (down**2 + across**2).sqrt() + 1 / min(images.shape[2:])
-        rows, columns = (dct_matrix(size, images.device) for size in images.shape[2:])
+        rows, columns = dct_matrices(images)
         noise = rows.T @ (white * radius ** -self._uniform(images, -0.5, 1.5)) @ columns
         return images + noise / noise.std((1, 2, 3), keepdim=True) * self._log_uniform(images, 0.015, 0.2)
 
@@ -111,32 +111,21 @@ class Perturbations:
         return F.interpolate(self._normal(images, channels, cells, cells), images.shape[2:], mode="bicubic"), cells
 
 
-def _frequencies(images: Tensor) -> tuple[Tensor, Tensor]:
-    return frequencies(images.shape[2], images.shape[3], images.device)
-
-
 class PerturbedBatch(NamedTuple):
-    """Views [N, C, H, W] of a batch in [0, 1], the clean one first, with its labels [N] and its normalisation."""
+    """Copies [N, C, H, W] of a batch in [0, 1], the clean one first, with its labels [N] and its normalisation."""
 
-    views: list[Tensor]
+    copies: list[Tensor]
     labels: Tensor
-    mean: Tensor
-    std: Tensor
+    normalisation: Normalisation
 
     def inputs(self) -> Iterator[Tensor]:
-        """The views as the model takes them."""
-        return ((view - self.mean) / self.std for view in self.views)
+        """The copies as the model takes them."""
+        return (self.normalisation.from_pixels(copy, like=copy) for copy in self.copies)
 
 
 def image_settings(mean: Channels, std: Channels, max_images: int, seed: int) -> dict[str, Any]:
     """Check a constructor's arguments, and return them as the `settings` that the functions here take."""
-    if (mean is None) != (std is None):
-        raise ValueError("Give both mean and std, or neither for images in [0, 1].")
-    means, stds = [0.0], [1.0]
-    if mean is not None:
-        means, stds = (torch.as_tensor(values, dtype=torch.float64).flatten().tolist() for values in (mean, std))
-    if not all(0 < value < math.inf for value in stds):
-        raise ValueError(f"std must be positive, got {std!r}.")
+    means, stds = map(list, Normalisation.of(mean, std))
     if max_images < MIN_IMAGES:
         raise ValueError(f"max_images must be at least {MIN_IMAGES}, got {max_images!r}.")
     return {"mean": means, "std": stds, "max_images": int(max_images), "seed": int(seed)}
@@ -145,7 +134,7 @@ def image_settings(mean: Channels, std: Channels, max_images: int, seed: int) ->
 def perturbed_batches(
     loader: Iterable[Any], model: nn.Module, settings: dict[str, Any], progress: bool
 ) -> Iterator[PerturbedBatch]:
-    """One pass over `loader`, up to `max_images` labelled images, whose views are made on the device of `model`.
+    """One pass over `loader`, up to `max_images` labelled images, whose copies are made on the device of `model`.
 
     Raises a ValueError if there are too few.
     """
@@ -163,13 +152,12 @@ def perturbed_batches(
             kept = (labels.reshape(len(images), -1)[:, 0] != IGNORE).nonzero()[: limit - count, 0]
             if not len(kept):
                 continue
-            images = images[kept].float() if images.is_floating_point() else images
-            images = to_device(images, model_device(model) or images.device)
-            mean, std = normalisation(settings, images)
-            pixels = images * std + mean
+            images = to_device(images[kept], model_device(model) or images.device)
+            normalisation = normalisation_of(images, settings)
             if count == 0:
-                _check_range(pixels, settings)
-            yield PerturbedBatch([pixels, *perturbations.views(pixels.clamp(0, 1))], labels[kept], mean, std)
+                normalisation.check_range(images, "the calibrator")
+            pixels = normalisation.to_pixels(images)
+            yield PerturbedBatch([pixels, *perturbations.copies(pixels.clamp(0, 1))], labels[kept], normalisation)
             bar.update(len(kept))
             count += len(kept)
             if count == limit:
@@ -181,39 +169,19 @@ def perturbed_batches(
         )
 
 
-def normalisation(settings: dict[str, Any], images: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and std as [C, 1, 1], on the device of `images`."""
-    channels = int(images.shape[1]) if images.ndim == 4 else 0
-    if channels not in (1, 3) or not images.is_floating_point():
-        raise ValueError(
-            "The calibrator takes float batches [N, C, H, W] with 1 or 3 channels, as the model does; got "
-            f"{images.dtype} {list(images.shape)}."
-        )
-    if {len(settings["mean"]), len(settings["std"])} - {1, channels}:
-        raise ValueError(
-            f"mean and std have {len(settings['mean'])} values, but the images have {channels} channel(s)."
-        )
-    mean, std = (torch.tensor(settings[key], dtype=torch.float32)[:, None, None] for key in ("mean", "std"))
-    return to_device(mean, images.device), to_device(std, images.device)
-
-
-def _check_range(pixels: Tensor, settings: dict[str, Any]) -> None:
-    advice = "Give the calibrator the mean and std that the images are normalised with, or none for [0, 1]."
-    outside = float(((pixels < -0.05) | (pixels > 1.05)).float().mean())
-    if outside > 0.05:
-        raise ValueError(
-            f"With mean={settings['mean']} and std={settings['std']}, {outside:.0%} of the pixels lie outside their "
-            f"range. {advice}"
-        )
-    never_negative = (pixels.amin((0, 2, 3)).cpu() >= torch.tensor(settings["mean"]) - 1e-6).all()
-    if min(settings["mean"]) > 0 and never_negative:
-        warnings.warn(f"The first batch has no negative value, so it does not look normalised. {advice}", stacklevel=5)
+def normalisation_of(images: Tensor, settings: dict[str, Any]) -> Normalisation:
+    """The normalisation in `settings`, once `images` are seen to have a shape and dtype that suit it."""
+    if images.ndim != 4 or not images.is_floating_point():
+        raise ValueError(f"The calibrator takes float batches [N, C, H, W], got {images.dtype} {list(images.shape)}.")
+    normalisation = Normalisation(tuple(settings["mean"]), tuple(settings["std"]))
+    normalisation.check_shape(images, "The calibrator")
+    return normalisation
 
 
 class PerturbedTemperature(Scaled, ImageCalibrator, kind="perturbed_temperature"):
     """Temperature scaling on a perturbed validation set (Tomani et al., arXiv 2012.10988).
 
-    It is the baseline for `ShiftAwareTemperature`, and sees the same eleven views of each image. It gives up
+    It is the baseline for `ShiftAwareTemperature`, and sees the same eleven copies of each image. It gives up
     calibration on clean images for calibration on shifted ones.
 
     Args:
@@ -229,10 +197,7 @@ class PerturbedTemperature(Scaled, ImageCalibrator, kind="perturbed_temperature"
         super().__init__(**image_settings(mean, std, max_images, seed))
 
     def fit_images(self, model: nn.Module, loader: Iterable[Any], progress: bool) -> None:
-        logits, labels = [], []
-        for batch in perturbed_batches(loader, model, self.settings, progress):
-            for images in batch.inputs():
-                logits.append(logits_of(model(to_model(images, model))).float().cpu())
-                labels.append(batch.labels)
-        fitted = TemperatureScaling().fit(torch.cat(logits), torch.cat(labels))
+        batches = perturbed_batches(loader, model, self.settings, progress)
+        outputs = Outputs.joined(run_model(model, ((x, batch.labels) for batch in batches for x in batch.inputs())))
+        fitted = TemperatureScaling().fit(outputs.logits, outputs.labels)  # type: ignore[arg-type]
         self.set_fitted({"inverse_temperature": fitted.inverse_temperature}, fitted.num_classes or 0)

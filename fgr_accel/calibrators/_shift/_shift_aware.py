@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from fgr_accel._core.devices import to_device
 from fgr_accel._core.inference import to_model
 from fgr_accel._core.models import images_of
-from fgr_accel.calibrators._base import CalibratedOutput, Calibrator
+from fgr_accel._core.pixels import Channels, Normalisation
+from fgr_accel.calibrators._base import CalibratedOutput
 from fgr_accel.calibrators._on_images import ImageCalibrator, logits_are_not_enough
 from fgr_accel.calibrators._rows import extreme_rows
 from fgr_accel.calibrators._shift import _network
 from fgr_accel.calibrators._shift._layers import find_layers, observe
-from fgr_accel.calibrators._shift._perturb import MIN_IMAGES, Channels, image_settings, normalisation, perturbed_batches
-from fgr_accel.calibrators._shift._signals import Gaussian, Views, gather, margins, spectrum
+from fgr_accel.calibrators._shift._perturb import MIN_IMAGES, image_settings, normalisation_of, perturbed_batches
+from fgr_accel.calibrators._shift._signals import Gaussian, Observations, gather, margins, spectrum
 from fgr_accel.calibrators._temperature import TemperatureScaling
 from fgr_accel.calibrators._tensors import as_logits, keep_top, two_columns
 
@@ -53,7 +54,7 @@ class ShiftAwareTemperature(ImageCalibrator, kind="shift_aware"):
         mean: the mean of each channel that the loader subtracts. Without it, images are taken to lie in [0, 1].
         std: the standard deviation of each channel that the loader divides by.
         layers: the names of the modules to read. For timm and transformers models they are found.
-        max_images: fitting reads this many images at most, and runs the model on eleven views of each.
+        max_images: fitting reads this many images at most, and runs the model on eleven copies of each.
         seed: seeds the perturbations and the fit.
     """
 
@@ -115,8 +116,6 @@ class ShiftAwareTemperature(ImageCalibrator, kind="shift_aware"):
         return f"temperature {self.temperature:.4g} for familiar images, and a higher one for unfamiliar images"
 
     def check_model(self, model: nn.Module) -> None:
-        if isinstance(getattr(model, "calibrator", None), Calibrator):
-            raise TypeError("This model has a calibrator already. Fit on the classifier inside it: its .model.")
         if self._requested_layers is None:
             find_layers(model)
 
@@ -136,31 +135,31 @@ class ShiftAwareTemperature(ImageCalibrator, kind="shift_aware"):
         layers = self._requested_layers or find_layers(model)
         with torch.inference_mode(False), torch.no_grad():
             batches = perturbed_batches(loader, model, self.settings, progress)
-            views = gather(lambda images: observe(model, layers, to_model(images, model)), batches)
-            values = self._fit_temperatures(views)
+            seen = gather(lambda images: observe(model, layers, to_model(images, model)), batches)
+            values = self._fit_temperatures(seen)
         for name, _ in list(self.named_buffers()):  # an earlier fit may have read more layers
             delattr(self, name)
         for name, value in values.items():  # in float32, unlike `set_fitted`, since they run with every batch
             self.register_buffer(name, value.float().contiguous().clone())
-        self.settings["layers"], self.num_classes = layers, views.logits.shape[2]
+        self.settings["layers"], self.num_classes = layers, seen.logits.shape[2]
 
-    def _fit_temperatures(self, views: Views) -> dict[str, Tensor]:
-        inverse = TemperatureScaling().fit(views.logits[0], views.labels).inverse_temperature
-        ordinary = ~extreme_rows(views.logits[0], views.labels)
-        signals, logits = views.signals[:, ordinary], views.logits[:, ordinary].mul_(float(inverse))
+    def _fit_temperatures(self, seen: Observations) -> dict[str, Tensor]:
+        inverse = TemperatureScaling().fit(seen.logits[0], seen.labels).inverse_temperature
+        ordinary = ~extreme_rows(seen.logits[0], seen.labels)
+        signals, logits = seen.signals[:, ordinary], seen.logits[:, ordinary].mul_(float(inverse))
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            values = _network.fit(signals, logits, views.labels[ordinary], self.settings["seed"])
-        for index, gaussian in enumerate(views.gaussians):
+            values = _network.fit(signals, logits, seen.labels[ordinary], self.settings["seed"])
+        for index, gaussian in enumerate(seen.gaussians):
             values |= {f"{name}_{index}": value for name, value in zip(Gaussian._fields, gaussian, strict=True)}
-        return values | {"inverse_temperature": inverse, "image_size": views.size}
+        return values | {"inverse_temperature": inverse, "image_size": seen.size}
 
     def _calibrate(self, images: Tensor, logits: Tensor, pooled: list[Tensor]) -> tuple[Tensor, Tensor]:
         logits = as_logits(two_columns(logits), True)
         self._check_width(logits)
         weights = {name: to_device(value, logits.device) for name, value in self.named_buffers()}
         with torch.autocast(logits.device.type, enabled=False):
-            mean, std = normalisation(self.settings, images)
-            signals = [margins(logits.detach().float()), spectrum(_grey(images, mean, std))]
+            grey = _grey(images, normalisation_of(images, self.settings))
+            signals = [margins(logits.detach().float()), spectrum(grey)]
             for index, rows in enumerate(pooled):
                 gaussian = Gaussian(*(weights[f"{name}_{index}"] for name in Gaussian._fields))
                 if rows.shape[1] != len(gaussian.centre):
@@ -174,16 +173,17 @@ class ShiftAwareTemperature(ImageCalibrator, kind="shift_aware"):
         return keep_top(result, logits.max(1, keepdim=True).indices, logarithms=True), unfamiliarity
 
     def _trial(self) -> Tensor:
+        self.check_size(1, self.num_classes or 0)
         pooled = [self.get_buffer(f"centre_{index}")[None] for index in range(2 * len(self.settings["layers"]))]
         images = torch.zeros(1, len(self.settings["mean"]), 8, 8)
         logits = torch.zeros(1, self.num_classes or 0)
         return self._calibrate(images, logits, [rows.cpu() for rows in pooled])[0]
 
 
-def _grey(images: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+def _grey(images: Tensor, normalisation: Normalisation) -> Tensor:
     """The mean over the channels of the unnormalised images. A reduction over so short an axis is slow."""
-    planes = images.detach().float().unbind(1)
-    grey = mean.mean()
-    for plane, scale in zip(planes, (std / len(planes)).expand(len(planes), 1, 1), strict=True):
-        grey = torch.addcmul(grey, plane, scale)
+    planes, (mean, std) = images.detach().float().unbind(1), normalisation
+    grey = torch.full_like(planes[0], sum(mean) / len(mean))
+    for channel, plane in enumerate(planes):
+        grey.add_(plane, alpha=std[channel % len(std)] / len(planes))
     return grey

@@ -70,8 +70,8 @@ class Gaussian(NamedTuple):
         return (((leading / self.variances[:-1]).sum(1) + rest / self.variances[-1]) / rows.shape[1] + 1e-6).log()
 
 
-class Views(NamedTuple):
-    """Tensors [V, N, ...] of V views of N images, the clean one first."""
+class Observations(NamedTuple):
+    """Tensors [V, N, ...] of V copies of N images, the clean one first."""
 
     logits: Tensor
     signals: Tensor
@@ -80,8 +80,8 @@ class Views(NamedTuple):
     size: Tensor  # of the images
 
 
-def gather(observer: Observer, batches: Iterable[PerturbedBatch]) -> Views:
-    """Run the model on every view. Activations are held only until the Gaussians are fitted, on the first images."""
+def gather(observer: Observer, batches: Iterable[PerturbedBatch]) -> Observations:
+    """Run the model on every copy. Activations are held only until the Gaussians are fitted, on the first images."""
     logits, spectra, distances, labels = [], [], [], []
     held: list[list[Tensor]] = []
     gaussians: list[Gaussian] = []
@@ -89,7 +89,7 @@ def gather(observer: Observer, batches: Iterable[PerturbedBatch]) -> Views:
         outputs, activations = zip(*map(observer, batch.inputs()), strict=True)
         labels.append(torch.tensor(Scores(outputs[0], batch.labels, True).check().labels))
         logits.append(torch.stack([two_columns(output).float().cpu() for output in outputs]))
-        spectra.append(torch.stack([spectrum(view.mean(1)).cpu() for view in batch.views]))
+        spectra.append(torch.stack([spectrum(copy.mean(1)).cpu() for copy in batch.copies]))
         pooled = [torch.stack(layer).cpu() for layer in zip(*activations, strict=True)]
         if gaussians:
             distances.append(_distances(gaussians, pooled))
@@ -105,7 +105,7 @@ def gather(observer: Observer, batches: Iterable[PerturbedBatch]) -> Views:
     signals = torch.cat([leads, torch.cat(spectra, dim=1), torch.cat(distances, dim=1)], dim=2)
     if not signals.isfinite().all():
         raise ValueError("The model gives NaN or infinite values on perturbed images. Run it in float32 or bfloat16.")
-    return Views(joined, signals, torch.cat(labels), gaussians, torch.tensor(batch.views[0].shape[2:]))
+    return Observations(joined, signals, torch.cat(labels), gaussians, torch.tensor(batch.copies[0].shape[2:]))
 
 
 def _distances(gaussians: Sequence[Gaussian], pooled: Sequence[Tensor]) -> Tensor:

@@ -8,11 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 from tqdm.auto import tqdm
 
+from fgr_accel._core.devices import to_device
 from fgr_accel._core.files import check_stamp, read_tensors, write_tensors
 from fgr_accel._core.inference import Outputs, run_model
 from fgr_accel._core.models import find_head, on_head_input, weights_digest
@@ -25,9 +27,23 @@ from fgr_accel.experiments._methods import Method
 from fgr_accel.experiments._task import Scores, TrainingSet
 from fgr_accel.experiments._tasks._images import ImageTask
 from fgr_accel.training import DCTLowPass
-from fgr_accel.training._lowpass import PrecomputedLowPass
 
 _ROWS_A_FILE = 1024
+
+
+class PrecomputedLowPass(DCTLowPass):
+    """The filter for cached features [N, 1 + qualities, D]: a sample's features as they are, and then at each quality.
+
+    It chooses the same samples and qualities as `DCTLowPass`, and puts the features at that quality first.
+    """
+
+    def _change(self, images: Tensor, uniform: np.ndarray) -> Tensor:
+        chosen = to_device(torch.from_numpy(1 + self._quality_index(uniform)), images.device)
+        images[:, 0] = images[torch.arange(len(images), device=images.device), chosen]
+        return images
+
+    def _check_first_batch(self, images: Tensor) -> None:
+        """Features do not have an image's shape or range."""
 
 
 class HeadAlone(nn.Module):
