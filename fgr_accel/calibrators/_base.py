@@ -51,8 +51,7 @@ class Calibrator(Storable):
     `class Mine(Calibrator, kind="mine")` gives it a name that does not depend on its module.
 
     Only CPUs and CUDA devices are taken to have float64. Calling a built-in calibrator does not wait for the device,
-    except on MPS, whose non-blocking copies can read freed memory; `fit` and `predict_proba` check their input, and do
-    wait.
+    except on MPS, whose non-blocking copies can read freed memory; `fit` and `predict_proba` wait to check their input.
 
     To load a subclass, import its module first, or give the command `--import MODULE`: a file never causes an import.
     `save` refuses one that would load with another output. A subclass that replaces its parent's `log_proba` inherits

@@ -105,7 +105,7 @@ class PseudoCal(Scaled, ImageCalibrator, kind="pseudocal"):
     def fit_images(self, model: nn.Module, loader: Iterable[Any], progress: bool) -> None:
         generator = torch.Generator().manual_seed(self.settings["seed"])
         batches, copies = itertools.tee(split_batch(batch)[0] for batch in loader)
-        blends, seen = [], 0
+        blends, seen = list[Outputs](), 0
         for outputs, images in zip(run_model(model, batches, progress=progress), copies, strict=True):
             seen += len(images)
             mixed, labels = self._blend(images, outputs, torch.randperm(len(images), generator=generator))

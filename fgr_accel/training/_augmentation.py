@@ -71,7 +71,8 @@ class PixelAugmentation(Augmentation):
         super().__init__()
         if not 0 <= p <= 1:
             raise ValueError(f"p is a probability and must lie in [0, 1], got {p!r}.")
-        self.mean, self.std = (None, None) if mean is None and std is None else Normalisation.of(mean, std)
+        given = Normalisation.of(mean, std)
+        self.mean, self.std = (None, None) if mean is None else (given.mean, given.std)
         self.p = p
 
     def forward(self, images: Any, *others: Any) -> Any:

@@ -30,12 +30,12 @@ class Constraints:
     """Each of the losses, on each of `domains` domains or on the whole batch. There are `count` in all."""
 
     def __init__(
-        self, given: Loss | Sequence[Loss] | None, domains: int | None, ignore_index: int, multilabel: bool = False
+        self, given: Loss | Sequence[Loss] | None, domains: int | None, criterion: Loss | None, multilabel: bool = False
     ) -> None:
         if given is None:
             given = SoftECE(task="multilabel" if multilabel else "multiclass")
         self._losses: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-        if any(isinstance(loss, type) or not callable(loss) for loss in self._losses):
+        if isinstance(criterion, type) or any(isinstance(loss, type) or not callable(loss) for loss in self._losses):
             raise TypeError("A loss must be an instance or a function, not a class. Add parentheses: SoftECE().")
         if any(isinstance(loss, CLOvE | DeepCORAL | IRMv1) for loss in self._losses):
             raise TypeError(
@@ -46,7 +46,7 @@ class Constraints:
         self._check_target = check_label_targets if multilabel else check_target
         self.domains, self.count = domains, len(self._losses) * (1 if domains is None else domains)
         self.name = "soft_ece" if all(isinstance(loss, SoftECE) for loss in self._losses) else "constraint"
-        self._ignore_index = ignore_index
+        self._ignore_index = getattr(criterion, "ignore_index", -100)
         self._checked_first_batch = False
 
     def take_domains(self, keywords: dict[str, Any], criterion: Any) -> Any:

@@ -152,16 +152,13 @@ class GradientRectifier:
             raise ValueError(
                 f"rho is the share of samples that the augmentation changes and must lie in [0, 1], got {rho!r}."
             )
-        if isinstance(criterion, type):
-            raise TypeError("A loss must be an instance or a function, not a class. Add parentheses: SoftECE().")
         self._augmentation, self._rho, self._rule = as_augmentation(lowpass), rho, rule
         if task not in (None, "multiclass", "multilabel"):
             raise ValueError(f'task must be "multiclass" or "multilabel", got {task!r}.')
         self._host = host = _host_of(model)
         if task is not None:
             host.multilabel = task == "multilabel"
-        ignore_index = getattr(criterion, "ignore_index", -100)
-        self._constraints = Constraints(constraint, num_domains, ignore_index, host.multilabel)
+        self._constraints = Constraints(constraint, num_domains, criterion, host.multilabel)
         self._schedule = Schedule(start_step, start_epoch, refresh, seed)
         check_rule(rule, self._constraints.count, refresh)
         if self._host.is_task and num_domains is not None:

@@ -3,10 +3,10 @@
 import logging
 import warnings
 import weakref
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from fgr_accel._core.torch_private import local_shard, write_count
 
@@ -37,13 +37,12 @@ class Watchdog:
         self._step_is_rectified, self._plain_steps, self._plain_passes = True, 0, 0
         self._writes: int | None = None
         self._weights: Tensor | None = None  # at the last backward pass, if that was a plain one
-        self._hook: RemovableHandle | None = None
+        self._hook = ExitStack()
         self._final_warning = weakref.finalize(rectifier, logging.getLogger("fgr_accel").warning, _NEVER_FIRED)
 
     def watch(self, parameter: Tensor) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-        self._hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+        self._hook.close()
+        self._hook.enter_context(parameter.register_post_accumulate_grad_hook(self._on_gradient))
 
     def fired(self) -> None:
         self._has_fired = self._pass_is_rectified = True
@@ -56,8 +55,7 @@ class Watchdog:
             warnings.warn(_NEVER_FIRED, stacklevel=3)
 
     def stop(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
+        self._hook.close()
         self.fired()
 
     def _on_gradient(self, parameter: Tensor) -> None:
