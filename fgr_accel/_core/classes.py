@@ -105,9 +105,10 @@ def match_classes(
         raise ValueError(f"There are {len(known)} class names for a model with {outputs} outputs. Give one for each.")
     mapped, unused = mapped or {}, set(unused)
     rest = [name for name in names if name not in mapped]
-    numbered = all(name.strip().isdecimal() for name in rest)
+    if numbered := all(name.strip().isdecimal() for name in rest if name not in unused):
+        rest = [name for name in rest if name.strip().isdecimal()]
     if known is None and order == "unknown" and not numbered:
-        known = _as_imagenet(rest, outputs)
+        known = _as_imagenet([name for name in rest if name not in unused], outputs)
     if known is not None and not (numbered and not any(name.strip().isdecimal() for name in known)):
         found, rule = _by_name(rest, known, order, unused), "by name"
     elif any(mapped.values()) and (unmapped := [name for name in rest if name not in unused]):

@@ -10,14 +10,20 @@ import numpy as np
 from fgr_accel._core.arrays import IGNORE, Array
 from fgr_accel._core.classes import cell_text, find_classes, label_sets, spelling_key
 
-LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "class_name", "category", "target")
+PLAIN_LABEL_COLUMNS = ("label", "labels", "fine_label")
+LABEL_COLUMNS = (*PLAIN_LABEL_COLUMNS, "class", "class_name", "category", "target")
+_MOST_CLASSES = 100_000
 _MISSING = ("NaN", "nan", "NA", "N/A", "n/a", "#N/A", "NULL", "null")
 _FLAGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, str(IGNORE): IGNORE}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """What the user says about a data set, and the class names of the model that it is for, if it has any."""
+    """What the user says about a data set, and the class names of the model that it is for, if it has any.
+
+    A column is named only where its name is no usual one. `domain_column` reads folders as <domain>/<class>/<image>.
+    `encoding` is that of a metadata file or a class map.
+    """
 
     image_column: str | None = None
     label_column: str | None = None
@@ -79,16 +85,16 @@ class Table:
             return names, indices, True
         is_table = self.empty_classes is None
         texts = {value: cell_text(value) for value in set(values) - {None, *(_MISSING if is_table else ())}}
-        if wrong := [value for value, text in texts.items() if not isinstance(value, str) and not _is_whole(text)]:
-            raise ValueError(f"Column {column!r} holds {wrong[0]}, not class indices or names. Check --label-column.")
-        ordered = is_table and all(map(_is_whole, texts.values()))
-        if ordered:
-            texts = {value: str(int(text)) for value, text in texts.items() if int(text) >= 0}
-        else:
-            texts = {value: str(value) for value in texts}
-        names = sorted(set(texts.values()), key=int if ordered else str)
+        wrong = [value for value, text in texts.items() if not text.removeprefix("-").isdecimal()]
+        if is_table and not wrong:
+            if (largest := max(map(int, texts.values()), default=0)) >= _MOST_CLASSES:
+                raise ValueError(f"Label {largest} in {column!r} is no class index: the limit is {_MOST_CLASSES:,}.")
+            return list(map(str, range(largest + 1))), np.array([int(texts.get(value, -1)) for value in values]), True
+        if fractions := [value for value in wrong if not isinstance(value, str)]:
+            raise ValueError(f"Column {column!r} holds {fractions[0]}, not class indices. Check --label-column.")
+        names = sorted(set(map(str, texts)))
         position = {name: index for index, name in enumerate(names)}
-        return names, np.array([position[texts[v]] if v in texts else -1 for v in values], np.int64), ordered
+        return names, np.array([position[str(value)] if value in texts else -1 for value in values], np.int64), False
 
     def label_sets(self, reading: Reading) -> Array:
         """A multi-label task's labels [N, K], in the order of `reading.known`."""
@@ -142,10 +148,6 @@ def require_column(columns: Any, chosen: str | None, usual: Sequence[str], flag:
     if (found := find_column(columns, wanted)) is None:
         raise ValueError(f"{source} has no column {wanted[0]!r}, only {list(columns)}. Choose one with {flag}.")
     return found
-
-
-def _is_whole(text: str) -> bool:
-    return text.removeprefix("-").isdecimal()
 
 
 def _items(cell: Any, names: set[str]) -> list[str]:

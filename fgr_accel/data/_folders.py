@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fgr_accel._core.classes import find_classes, fold_case
-from fgr_accel.data._columns import LABEL_COLUMNS, Reading, Table, class_columns, find_column
+from fgr_accel.data._columns import LABEL_COLUMNS, PLAIN_LABEL_COLUMNS, Reading, Table, class_columns, find_column
 from fgr_accel.data._image_files import ImageSearch, subfolders
 from fgr_accel.data._metadata import Row, read_metadata
 
@@ -36,7 +36,9 @@ def read_image_folder(root: Path, reading: Reading) -> dict[str, Table]:
     tables = {}
     for name, folder in _split_folders(root, files, described=any(rows.values())).items():
         inside = {file: row for file, row in rows.items() if file.parts[: len(folder.parts)] == folder.parts}
-        column = find_column(next(iter(inside.values()), {}), ["split"]) if folder == root else None
+        column = find_column(next(iter(inside.values()), {}), ["split"])
+        if folder != root or not any(split_role(str(value)) for value in {row.get(column) for row in inside.values()}):
+            column = None
         splits = defaultdict(dict)
         for file, row in inside.items():
             splits[fold_case(str(row.get(column) or "unnamed")) if column else name][file] = row
@@ -54,7 +56,7 @@ def _split_folders(root: Path, files: Sequence[Path], described: bool) -> dict[s
     outside = [file for file in files if not any(file.parts[: len(f.parts)] == f.parts for f in named)]
     others = sorted({file.parts[len(root.parts)] for file in outside if file.parent != root})
     nested = named if described and (len(named) > 1 or not outside) else [f for f in named if subfolders(f)]
-    if not nested and (not named or others):
+    if not nested and (not named or outside):
         return {"train": root}
     if others and len({split_role(folder.name) for folder in nested}) == 1:
         only = nested[0].name
@@ -80,7 +82,11 @@ def _table(folder: Path, rows: dict[Path, Row], reading: Reading, search: ImageS
     names = list(dict.fromkeys(name for row in rows.values() for name in row))
     labels = LABEL_COLUMNS if reading.label_column is None else [reading.label_column]
     empty = None
-    if not find_column(names, labels) and not class_columns(names, reading):
+    if (column := find_column(names, labels)) and not find_column(
+        names, [*PLAIN_LABEL_COLUMNS, reading.label_column or ""]
+    ):
+        _refuse_two_labellings(folder, column, {str(row.get(column)) for row in rows.values()}, reading)
+    elif column is None and not class_columns(names, reading):
         by_domain = not find_column(names, [reading.domain_column or ""]) and _holds_domains(folder, reading)
         wrappers = [part for part in subfolders(folder) if fold_case(part.name) in ("kfold", "images")]  # as in PACS
         folder, levels = (next(iter(wrappers), folder), ["domain", "label"]) if by_domain else (folder, ["label"])
@@ -92,6 +98,17 @@ def _table(folder: Path, rows: dict[Path, Row], reading: Reading, search: ImageS
     files = sorted(distinct.values())
     columns = {name: [rows[file].get(name) for file in files] for name in names}
     return Table(str(folder), [str(file.absolute()) for file in files], columns, empty_classes=empty)
+
+
+def _refuse_two_labellings(folder: Path, column: str, values: set[str], reading: Reading) -> None:
+    """A column such as `category` may hold the labels, or say something else about images in class folders."""
+    folders = [part.name for part in subfolders(folder)]
+    may_be_classes = len(folders) > 1 and (not reading.known or None not in find_classes(folders, reading.known))
+    if may_be_classes and set(find_classes(folders, sorted(values))) == {None}:
+        raise ValueError(
+            f"The labels in {folder} may be its folders or its metadata's column {column!r}. Give --label-column label "
+            f"for the folders, or --label-column {column}."
+        )
 
 
 def _holds_domains(folder: Path, reading: Reading) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,12 +45,9 @@ def open_data(
     folder_order: Order = "unknown",
     split: str | None = None,
     preferred: Sequence[str] = ("test", "validation"),
-    image_column: str | None = None,
-    label_column: str | None = None,
-    domain_column: str | None = None,
-    encoding: str = "utf-8",
     class_map: ClassMap | None = None,
     no_class: bool = False,
+    **options: Any,
 ) -> Opened:
     """Open one split of a data set, and match its classes to a model's. No image is decoded.
 
@@ -63,13 +60,10 @@ def open_data(
         folder_order: How class folders were numbered in training, for a model without names.
         split: The split to take.
         preferred: The splits to take otherwise, where there are several. The first that is there wins.
-        image_column: The column of the images or of their file names, if it has no usual name.
-        label_column: The same for the labels.
-        domain_column: The column of each image's domain. "domain" reads folders as <domain>/<class>/<image>.
-        encoding: That of the metadata file and the class map.
         class_map: Each class's output or outputs by name, WordNet id or number, or a file with that table. An image's
             label is then the first output of its class.
         no_class: Whether to keep the images of the class `_none`, with the label -1. Otherwise they are left out.
+        **options: `image_column`, `label_column`, `domain_column` and `encoding`, as in `Reading`.
 
     Returns:
         The images, the match, the data's name and the split.
@@ -79,13 +73,7 @@ def open_data(
         if not (files := image_files(Path(source).expanduser())):
             raise ValueError(f"There are no images in {source}.")
         return Opened(Images.of_files(files), None, name, None)
-    reading = Reading(
-        image_column=image_column,
-        label_column=label_column,
-        domain_column=domain_column,
-        encoding=encoding,
-        known=known,
-    )
+    reading = Reading(known=known, **options)
     if labelled and multilabel:
         if class_map is not None:
             raise ValueError(
@@ -95,7 +83,7 @@ def open_data(
         tables = tables_by_role(source, reading)
         split = _choose_split(source, list(tables), split, preferred)
         table, rows = tables[split], np.arange(len(tables[split].images))
-        images = Images(table.images, rows, table.label_sets(reading), table.domains(domain_column, rows))
+        images = Images(table.images, rows, table.label_sets(reading), table.domains(reading.domain_column, rows))
         return Opened(images, None, f"{name} ({split})" if len(tables) > 1 else name, split)
 
     data = read_labelled(source, reading, labelled=labelled)
@@ -103,12 +91,12 @@ def open_data(
     images, name = data.parts[split], f"{name} ({split})" if len(data.parts) > 1 else name
     if not labelled:
         return Opened(images, None, name, split)
-    mapped = {} if class_map is None else read_class_map(class_map, data.names, known, outputs, encoding)
+    mapped = {} if class_map is None else read_class_map(class_map, data.names, known, outputs, reading.encoding)
     for reserved in filter(is_no_class, data.names):
         may_be_a_class = find_classes([reserved], known)[0] is not None if known else len(data.names) == outputs
         if not may_be_a_class or (not known and reserved.startswith("_")):
             mapped.setdefault(reserved, [])
-    match = _match(data, known, outputs, folder_order, mapped)
+    match = match_data(data, known, outputs, folder_order, mapped)
     images.labels = match.outputs[images.labels]
     if not no_class and (count := int((images.labels == NO_CLASS).sum())):
         if count == len(images):
@@ -116,30 +104,6 @@ def open_data(
         warnings.warn(f"Left out {count:,} image(s) of no class, which only a decision rule can use.", stacklevel=2)
         images = images.subset(images.labels != NO_CLASS)
     return Opened(images, match, name, split)
-
-
-def renumber_labels(
-    source: str,
-    parts: Sequence[Images],
-    names: Sequence[str],
-    *,
-    known: Sequence[str] | None,
-    outputs: int,
-    folder_order: Order,
-) -> ClassMatch:
-    """Change the labels of `parts`, in place, from indices into the classes of `load_labelled` to a model's outputs.
-
-    The other arguments are those of `open_data`. The result has an output for each of `names`.
-    """
-    ordered, folder = not is_image_folder(source), Path(source).expanduser()
-    present = np.unique(np.concatenate([part.labels for part in parts]))
-    empty = [] if ordered else sorted({f.name for depth in ("*/", "*/*/") for f in folder.glob(depth)} - set(names))
-    all_names = [*names, *(name for name in empty if name in ("0", str(outputs)) and names[0].isdecimal())]
-    data = Labelled({"all": Images(None, present, present)}, all_names, ordered)
-    match = _match(data, known, outputs, folder_order, {})
-    for part in parts:
-        part.labels = match.outputs[part.labels]
-    return dataclasses.replace(match, names=list(names), outputs=match.outputs[: len(names)])
 
 
 def _choose_split(source: str, present: Sequence[str], split: str | None, preferred: Sequence[str]) -> str:
@@ -153,9 +117,10 @@ def _choose_split(source: str, present: Sequence[str], split: str | None, prefer
     return role
 
 
-def _match(
+def match_data(
     data: Labelled, known: Sequence[str] | None, outputs: int, order: Order, mapped: Mapping[str, Sequence[int]]
 ) -> ClassMatch:
+    """The match of all of `data.names` to a model's outputs. The arguments are those of `match_classes`."""
     names = data.names if mapped else respelled(data.names, known or [])
     present = {names[label] for part in data.parts.values() for label in np.unique(part.labels)}
     counted = names

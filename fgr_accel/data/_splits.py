@@ -1,12 +1,15 @@
 """Gives a data set a training, a validation and a test split, and test sets from unseen domains."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from fgr_accel._core.classes import fold_case
+from fgr_accel.data._columns import Reading
 from fgr_accel.data._folders import plain
 from fgr_accel.data._images import IN_DOMAIN, Images, draw_share
-from fgr_accel.data._tables import load_labelled
+from fgr_accel.data._tables import Labelled, read_labelled
 
 
 @dataclass
@@ -15,6 +18,7 @@ class Splits:
     validation: Images
     test: Images  # like the training images
     classes: list[str]
+    data: Labelled  # as it was read, for matching its classes to a checkpoint's
     unseen: dict[str, Images] = field(default_factory=dict)
 
     def parts(self) -> list[Images]:
@@ -24,31 +28,33 @@ class Splits:
 def load_splits(
     source: str,
     *,
-    image_column: str | None = None,
-    label_column: str | None = None,
     holdout: float = 0.1,
     domain_column: str | None = None,
     test_domain: str | None = None,
     train_domain: str | None = None,
     validate_in_domain: bool = False,
     whole: bool = False,
+    **reading: Any,
 ) -> Splits:
     """`source` is a Hub id, a Parquet folder, an image folder, an official download, or `DIGITS`.
 
     If it has one held-out split, that is the test set. What it lacks is taken from the training split, a share
     `holdout` of each class, by a draw that does not depend on the run's seed. `test_domain` is kept out of all three,
     and so are all but `train_domain`. `validate_in_domain` replaces a validation split from other domains.
+    `reading` are the fields of `Reading`.
     """
     if test_domain or train_domain:
         domain_column = domain_column or "domain"
-    parts, classes = load_labelled(source, image_column, label_column, domain_column)
+    data = read_labelled(source, Reading(domain_column=domain_column, **reading))
+    parts, classes = dict(data.parts), data.trained
+    _check_classes(data)
     if whole:
         if len(parts) > 1 or test_domain is not None:
             raise ValueError(
                 f"--whole is for one split and no --test-domain; {source} has {list(parts)}. Leave it out."
             )
         (images,) = parts.values()
-        return Splits(replace(images), replace(images), images, classes)
+        return Splits(replace(images), replace(images), images, classes, data)
     if "train" not in parts:
         raise ValueError(f"{source} has no labelled train split, only {sorted(parts)}.")
     if len(classes) < 2:
@@ -79,7 +85,21 @@ def load_splits(
             if not held.any():
                 raise ValueError(f"{source} has too few images to hold out a {role} split. Add at least 3 a class.")
             parts[role], parts["train"] = parts["train"].subset(held), parts["train"].subset(~held)
-    return Splits(**parts, classes=classes, unseen=unseen)
+    return Splits(**parts, classes=classes, data=data, unseen=unseen)
+
+
+def _check_classes(data: Labelled) -> None:
+    """A new model must learn each class, and once. Only letters, and ImageNet's two cardigans, differ in case alone."""
+    spelt: dict[str, str] = {}
+    for name in () if data.ordered else data.trained:
+        if (other := spelt.setdefault(fold_case(name), name)) != name and len(name) > 1 and name != "cardigan":
+            raise ValueError(f"{name!r} and {other!r} differ only in spelling. Merge or rename them.")
+    for role, part in data.parts.items():
+        if (largest := part.labels.max()) >= len(data.trained):
+            raise ValueError(
+                f"The {role} split has the label {data.names[largest]!r}, which is not among the {len(data.trained)} "
+                "classes of the training split. Add training images for it, or remove it."
+            )
 
 
 def _domain_names(parts: dict[str, Images]) -> list[str]:

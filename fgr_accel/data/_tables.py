@@ -21,7 +21,6 @@ from fgr_accel.data._image_files import visible
 from fgr_accel.data._images import Images, Parts, draw_share
 
 DIGITS = "digits"
-_MOST_CLASSES = 100_000
 
 
 @dataclass
@@ -30,12 +29,14 @@ class Labelled:
 
     Attributes:
         parts: The splits.
-        names: The classes of all splits, those of the first split first, and then the class folders that are empty.
+        names: The classes of all splits, and the class folders that are empty.
+        trained: Those of `names` that the training split has, or any split if there is none.
         ordered: Whether the data numbers its classes itself. Folders and other names have no order of their own.
     """
 
     parts: dict[str, Images]
     names: list[str]
+    trained: list[str]
     ordered: bool
 
 
@@ -43,11 +44,12 @@ def read_labelled(source: str, reading: Reading, *, labelled: bool = True) -> La
     """The splits of `source` that have labels. With `labelled=False`, every image counts, with the class 0."""
     folder = Path(source).expanduser()
     if folder.is_dir() and (reader := official_reader(folder)) is not None:
-        return Labelled(*read_official(reader, folder), ordered=True)
+        parts, names = read_official(reader, folder)
+        return Labelled(parts, names, names, ordered=True)
     benchmark = benchmark_on_hub(source)
     if benchmark is not None and benchmark.hub_domain_column is not None:
         reading = replace(reading, domain_column=benchmark.hub_domain_column)
-    tables, data = tables_by_role(source, reading), Labelled({}, [], ordered=True)
+    tables, data = tables_by_role(source, reading), Labelled({}, [], [], ordered=True)
     for role, table in tables.items():
         names, values, ordered = table.labels(reading) if labelled else (["0"], np.zeros(len(table.images), int), True)
         rows = np.flatnonzero(values >= 0)
@@ -55,12 +57,11 @@ def read_labelled(source: str, reading: Reading, *, labelled: bool = True) -> La
             continue
         if len(rows) < len(values):
             first = Images(table.images, np.flatnonzero(values < 0), values).name(0)
-            warnings.warn(
-                f"Left out {len(values) - len(rows):,} image(s) with no label, such as {first}.", stacklevel=2
-            )
+            warnings.warn(f"Left out {(values < 0).sum():,} image(s) with no label, such as {first}.", stacklevel=2)
         spelt = {fold_case(name): name for name in data.names} | {name: name for name in data.names}
         names = [spelt.get(name) or spelt.get(fold_case(name), name) for name in names]
         data.names, data.ordered = list(dict.fromkeys(data.names + names)), data.ordered and ordered
+        data.trained = data.trained if "train" in data.parts else data.names
         index = {name: position for position, name in enumerate(data.names)}
         domains = table.domains(reading.domain_column, rows)
         data.parts[role] = Images(table.images, rows, np.array([index[name] for name in names])[values[rows]], domains)
@@ -70,36 +71,6 @@ def read_labelled(source: str, reading: Reading, *, labelled: bool = True) -> La
     if benchmark is not None and benchmark.correct_hub_splits is not None:
         data.parts = benchmark.correct_hub_splits(data.parts)
     return data
-
-
-def load_labelled(
-    source: str, image_column: str | None, label_column: str | None, domain_column: str | None = None, **reading: Any
-) -> Parts:
-    """The labelled splits of `source` by role, and the classes that a new model would learn from it."""
-    columns = {"image_column": image_column, "label_column": label_column, "domain_column": domain_column}
-    data = read_labelled(source, Reading(**columns, **reading))
-    trained = [data.parts["train"]] if "train" in data.parts else data.parts.values()
-    classes = sorted({data.names[label] for part in trained for label in np.unique(part.labels)})
-    if data.ordered and set(data.names) == {str(int(name)) for name in data.names if name.isdecimal()}:
-        largest = max(map(int, classes))
-        if largest >= _MOST_CLASSES:
-            raise ValueError(f"Label {largest} is no class index: the limit is {_MOST_CLASSES:,} classes.")
-        classes = [str(number) for number in range(largest + 1)]
-    elif data.ordered:
-        classes = data.names
-    elif len(spelt := {fold_case(name): name for name in classes}) < len(classes):
-        name = next(name for name in classes if spelt[fold_case(name)] != name)
-        raise ValueError(f"{name!r} and {spelt[fold_case(name)]!r} differ only in spelling. Merge or rename them.")
-    index = {name: position for position, name in enumerate(classes)}
-    renumbered = np.array([index.get(name, -1) for name in data.names])
-    for role, part in data.parts.items():
-        if len(unknown := part.labels[renumbered[part.labels] < 0]):
-            raise ValueError(
-                f"The {role} split has the label {data.names[unknown[0]]!r}, which is not among the {len(classes)} "
-                "classes of the training split. Add training images for it, or remove it."
-            )
-        part.labels = renumbered[part.labels]
-    return data.parts, classes
 
 
 def read_official(reader: Callable[[Path], Parts], folder: Path) -> Parts:

@@ -10,7 +10,7 @@ from PIL import Image
 from fgr_accel.data._benchmarks import BENCHMARKS
 from fgr_accel.data._catalogue import locate, write_miniature
 from fgr_accel.data._corrupted import Corrupted
-from fgr_accel.data._labelled import renumber_labels
+from fgr_accel.data._labelled import open_data
 from fgr_accel.data._splits import load_splits
 
 
@@ -157,10 +157,7 @@ def test_the_hub_copy_of_cifar100_has_two_label_columns_and_a_misspelt_class(mon
     rows = table(coarse_label=[0] * 9, fine_label=[0, 1, 2] * 3).rename_column("image", "img")
     rows = rows.cast_column("fine_label", datasets.ClassLabel(names=["couch", "cra", "crocodile"]))
     source = hub_copy("cifar100", monkeypatch, train=rows, test=rows)
-    splits = load_splits(source)
-    known = {"known": ["crab", "crocodile", "couch"], "outputs": 3, "folder_order": "text"}
-    renumber_labels(source, [splits.test], splits.classes, **known)
-    assert splits.test.labels.tolist() == [2, 0, 1] * 3
+    assert open_data(source, known=["crab", "crocodile", "couch"], outputs=3).images.labels.tolist() == [2, 0, 1] * 3
 
 
 def test_the_hub_copy_of_office_home_is_one_split_with_a_domain_column(monkeypatch):

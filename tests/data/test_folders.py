@@ -9,8 +9,10 @@ import datasets
 import pytest
 from PIL import Image
 
+from fgr_accel.data._columns import Reading
 from fgr_accel.data._labelled import open_data
-from fgr_accel.data._tables import load_labelled
+from fgr_accel.data._splits import load_splits
+from fgr_accel.data._tables import read_labelled
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 PETS = ["owl", "sea lion", "cat"]
@@ -28,8 +30,8 @@ def touch(root, *names):
 
 
 def read(root, **options):
-    parts, classes = load_labelled(str(root), options.pop("image", None), options.pop("label", None), **options)
-    return {role: len(part) for role, part in parts.items()}, classes
+    data = read_labelled(str(root), Reading(**options))
+    return {role: len(part) for role, part in data.parts.items()}, data.trained
 
 
 def labels(root, known=PETS, outputs=3, **options):
@@ -112,14 +114,14 @@ def test_names_that_only_linux_allows(tmp_path):
     assert by_folder(tmp_path, ["cat", "Cat"], 2) == {"Cat": 1, "cat": 0}
     assert b"caf" in open_data(tmp_path, known=PETS, outputs=3).images.name(0).encode()
     with pytest.raises(ValueError, match="differ only in spelling"):
-        read(tmp_path)
+        load_splits(str(tmp_path))
 
 
 def test_the_models_names_tell_classes_from_domains(tmp_path):
     fill(tmp_path, "a/cat/2023", "a/cat/2024", "a/owl/2023", "a/owl/2024", "b/x/cat", "b/x/owl", "b/y/cat", "b/y/owl")
     assert by_folder(tmp_path / "a") == {"cat/2023": 2, "cat/2024": 2, "owl/2023": 0, "owl/2024": 0}
     assert by_folder(tmp_path / "b") == {"x/cat": 2, "x/owl": 0, "y/cat": 2, "y/owl": 0}
-    assert read(tmp_path / "a", label="label") == ({"train": 8}, ["cat", "owl"])
+    assert read(tmp_path / "a", label_column="label") == ({"train": 8}, ["cat", "owl"])
     opened = open_data(tmp_path / "b", known=PETS, outputs=3, domain_column="domain")
     assert opened.images.domains.tolist() == ["x"] * 4 + ["y"] * 4
 
@@ -133,6 +135,7 @@ def test_a_model_without_names(tmp_path):
     with pytest.raises(ValueError, match="from 0 or from 1"):
         labels(tmp_path / "numbered", None)
     (tmp_path / "numbered" / "0").mkdir()
+    (tmp_path / "numbered" / "notes").mkdir()
     assert by_folder(tmp_path / "numbered", None) == {"1": 1, "2": 2}
 
 
@@ -214,12 +217,13 @@ def test_metadata_keeps_the_splits_apart(tables, tmp_path):
         ("file_name,label\ngone.png,cat", "line 2: 'gone.png' is no image"),
         ("file_name,label\n0.png,cat", "may be .*0.png or .*0.png"),
         ("file_name,label\ncat/0.png,cat\ncat/0.png,owl", "line 3.*listed again"),
+        ("file_name,category\ncat/0.png,indoor", "its folders or its metadata's column 'category'"),
         ("picture,label\ncat/0.png,cat", "--image-column"),
     ],
 )
 def test_doubtful_metadata_is_refused(text, message, tmp_path):
-    fill(tmp_path, "cat", "owl")
-    (tmp_path / "metadata.csv").write_text(text)
+    touch(tmp_path, "cat/0.png", "owl/0.png")
+    (tmp_path / "metadata.csv").write_text(text + "\nowl/0.png,outdoor")
     with pytest.raises(ValueError, match=message):
         labels(tmp_path)
 

@@ -97,6 +97,12 @@ def test_bad_tables(tmp_path, splits, message):
         load_splits(parquet(tmp_path, **splits))
 
 
+def test_classes_that_are_named_by_numbers_keep_their_order(tmp_path):
+    table = datasets.Dataset.from_dict({"image": [Image.new("L", (8, 8))] * 10, "label": [0, 1] * 5})
+    table.cast_column("label", datasets.ClassLabel(names=["2021", "2020"])).to_parquet(tmp_path / "train.parquet")
+    assert load_splits(str(tmp_path)).classes == ["2021", "2020"]
+
+
 def test_cifar10(shared):
     splits = load_splits(str(shared / "cifar10"))
     assert (len(splits.train), len(splits.validation), len(splits.test)) == (45_000, 5_000, 10_000)

@@ -20,7 +20,8 @@ from fgr_accel._core.files import atomic
 from fgr_accel.calibrators import select_model
 from fgr_accel.data._benchmarks.domainbed import colour
 from fgr_accel.data._catalogue import locate
-from fgr_accel.data._tables import load_labelled
+from fgr_accel.data._columns import Reading
+from fgr_accel.data._tables import read_labelled
 from fgr_accel.experiments._results import spread
 from fgr_accel.losses import CLOvE, IRMv1
 from fgr_accel.predictions import Predictions
@@ -87,7 +88,7 @@ def jobs(settings: Settings) -> list[dict[str, Any]]:
 
 @functools.lru_cache(1)
 def _mnist(source: str) -> tuple[Tensor, Tensor]:
-    train = load_labelled(source, None, None)[0]["train"]
+    train = read_labelled(source, Reading()).parts["train"]
     images = np.stack([np.asarray(train.open(index))[..., 0] for index in range(len(train))])
     if images.shape[1:] != (28, 28):
         raise ValueError(f"Colored MNIST is made from 28 × 28 digits, but {source} has {images.shape[1:]}.")

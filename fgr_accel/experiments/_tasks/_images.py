@@ -20,7 +20,7 @@ from fgr_accel.data._catalogue import find_folder, locate
 from fgr_accel.data._corrupted import Corrupted
 from fgr_accel.data._folders import plain
 from fgr_accel.data._images import Images
-from fgr_accel.data._labelled import renumber_labels
+from fgr_accel.data._labelled import match_data
 from fgr_accel.data._pipeline import Pixels, Unshifted, normalise
 from fgr_accel.data._splits import Splits, load_splits
 from fgr_accel.data._tables import DIGITS, data_name
@@ -74,7 +74,7 @@ class ImageTask(ClassificationTask):
         self.source = ModelSource(config, len(splits.classes))
         self.class_match = None
         if self.source.checkpoint is not None:
-            self.class_match = _match_classes(location, splits, self.source.checkpoint, config)
+            self.class_match = _match_classes(splits, self.source.checkpoint, config)
         self.classes, self.preprocessing = splits.classes, self.source.preprocessing()
         check_input_size(self.source.model, self.preprocessing)
 
@@ -274,23 +274,18 @@ def _open_corrupted(config: Config, classes: list[str]) -> Corrupted | None:
     return None
 
 
-def _match_classes(location: str, splits: Splits, checkpoint: Checkpoint, config: Config) -> ClassMatch:
+def _match_classes(splits: Splits, checkpoint: Checkpoint, config: Config) -> ClassMatch:
     """Number and name the classes of `splits`, in place, as the checkpoint does."""
     outputs = output_count(checkpoint.model) or 0
     try:
-        match = renumber_labels(
-            location,
-            splits.parts(),
-            splits.classes,
-            known=checkpoint.labels,
-            outputs=outputs,
-            folder_order=checkpoint.folder_order,
-        )
+        match = match_data(splits.data, checkpoint.labels, outputs, checkpoint.folder_order, {})
     except ValueError as error:
         raise ValueError(
             f"{error} --labels FILE gives the model's class names. To train a new head, give train_fgr.py --model "
             f"local-dir:{config.checkpoint} --pretrained."
         ) from None
-    named = dict(zip(match.outputs.tolist(), splits.classes, strict=True))
+    for part in splits.parts():
+        part.labels = match.outputs[part.labels]
+    named = dict(zip(match.outputs.tolist(), match.names, strict=True))
     splits.classes = checkpoint.labels or [named.get(index, str(index)) for index in range(outputs)]
     return match
