@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,6 +29,7 @@ NEGATIVE_AND_POSITIVE = (
     ("label_0", "label_1"),
 )
 _OTHER_NUMBERS = {"-1": -1, "false": 0, "true": 1}
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:[,.\s][0-9]{3})+")  # a number with thousands marks
 _IMAGE_SUFFIX = r"(?i)\.(?:jpe?g|png|bmp|gif|tiff?|webp|dcm)$"
 
 
@@ -214,7 +216,8 @@ def _possible_ids(columns: Sequence[Column], options: FileOptions) -> list[Colum
         try:
             if column.values.ndim != 1 or names_samples(column.name):
                 return column.values.ndim == 1
-            return not column.has_fractions and len(set(column.strings)) > 2 * column.is_numeric
+            is_score = column.has_fractions and not _GROUPED.fullmatch(max(column.strings[:20], key=len))
+            return not is_score and len(set(column.strings)) > 2 * column.is_numeric
         except ValueError:  # a pickled array
             return False
 
@@ -232,18 +235,12 @@ class _Pair(NamedTuple):
 
     @classmethod
     def of(cls, ours: Column, theirs: Column) -> "_Pair":
-        """Folders, an image's suffix and leading zeros may stand on one side only."""
+        """Folders, an image's suffix, leading zeros and thousands marks may stand on one side only."""
         sides = [pd.Index(column.strings, dtype=object) for column in (ours, theirs)]
         if not sides[0].isin(sides[1]).all():
-            paths = [
-                [re.split(r"[/\\]+", re.sub(_IMAGE_SUFFIX, "", cell.removeprefix("./"))) for cell in side]
-                for side in sides
-            ]
+            paths = [list(map(_path_parts, side)) for side in sides]
             depth = min(max(map(len, side)) for side in paths)
-            plain = [
-                [re.sub(r"^0*([0-9]+)(\.0)?$", r"\1", "/".join(parts[-depth:])) for parts in side] for side in paths
-            ]
-            sides = [pd.Index(side, dtype=object) for side in plain]
+            sides = [pd.Index(["/".join(parts[-depth:]) for parts in side], dtype=object) for side in paths]
         return cls(ours, theirs, *sides)
 
     @property
@@ -257,6 +254,18 @@ class _Pair(NamedTuple):
         return all(names_samples(c.name) and not (c.name == UNNAMED and c.is_numeric) for c in (self.ours, self.theirs))
 
     @property
+    def overlaps(self) -> bool:
+        """Whether the two hold the same kind of ids, even if some are missing. Small numbers overlap by chance."""
+        share = self.wanted.isin(self.offered).mean() * (self.offered.nunique() > len(self.offered) / 2)
+        if not self.ours.is_numeric:
+            return share > 0
+        return (
+            share >= 0.5
+            and self.wanted.nunique() > len(self.wanted) / 2
+            and UNNAMED not in (self.ours.name, self.theirs.name)
+        )
+
+    @property
     def strength(self) -> int:
         """How surely the labels' column finds each score's row: 0 is not at all, and 1 may be a coincidence."""
         named = self.same_name or self.both_ids
@@ -265,6 +274,12 @@ class _Pair(NamedTuple):
         if not _counts(self.offered, ordered=False):
             return 3
         return 2 if named or len(self.wanted) != len(self.offered) else 1
+
+
+def _path_parts(cell: str) -> list[str]:
+    cell = re.sub(r"\D", "", cell) if _GROUPED.fullmatch(cell) else cell.removeprefix("./")
+    *folders, name = re.split(r"[/\\]+", re.sub(_IMAGE_SUFFIX, "", unicodedata.normalize("NFKC", cell)))
+    return [*folders, re.sub(r"^0*([0-9]+)(\.0)?$", r"\1", name)]
 
 
 def _counts(cells: pd.Index, ordered: bool = True) -> bool:
@@ -290,9 +305,8 @@ def _matching_rows(ours: list[Column], theirs: list[Column]) -> tuple[Array | No
     confirmed = bool(keys) or any(pair.both_ids and pair.wanted.equals(pair.offered) for pair in pairs)
     for pair in pairs:
         found = pair.wanted.isin(pair.offered)
-        overlap = found.any() and not (pair.ours.is_numeric or pair.theirs.is_numeric)
         unrelated_ids = pair.both_ids and not (_counts(pair.wanted) or _counts(pair.offered))
-        relevant = pair.same_name or overlap or (not confirmed and (unrelated_ids or pair.strength == 1))
+        relevant = pair.same_name or pair.overlaps or (not confirmed and (unrelated_ids or pair.strength == 1))
         if not relevant or pair.wanted.equals(pair.offered if rows is None else pair.offered[rows]):
             continue
         if not found.all():

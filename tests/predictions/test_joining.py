@@ -51,6 +51,7 @@ both_tasks = pytest.mark.parametrize("task", ["multiclass", "multilabel"])
     [
         ({"id": ROWS}, {"image_id": ROWS}),
         ({"Bild": FILES}, {"Aufnahme": FILES}),
+        ({"Fall": ROWS + 1001}, {"Nummer": [f"{row + 1001:,}" for row in ROWS]}),
         ({"Nr": ROWS}, {"nr": ROWS}),
         ({"": FILES}, {"StudyInstanceUID": FILES}),
         ({"": ROWS, "id": ROWS, "path": FILES}, {"": SHUFFLED.argsort(), "id": SHUFFLED.argsort(), "file": FILES}),
@@ -65,7 +66,13 @@ def test_labels_are_matched_by_ids_under_any_heading(ours, theirs, task):
 
 @pytest.mark.parametrize(
     ("ours", "theirs"),
-    [({}, {"id": FILES}), ({"id": FILES}, {}), ({"": ROWS}, {"": ROWS + 1}), ({"": ROWS}, {"": SHUFFLED * 3})],
+    [
+        ({}, {"id": FILES}),
+        ({"second_guess": NAMES[Y - 1], "width": ROWS % 7}, {}),
+        ({"id": FILES}, {}),
+        ({"": ROWS}, {"": ROWS + 1}),
+        ({"": ROWS}, {"": SHUFFLED * 3}),
+    ],
 )
 def test_labels_go_by_order_where_no_ids_disagree(ours, theirs):
     assert np.array_equal(join(ours, theirs, "multiclass", ROWS), Y)
@@ -77,6 +84,7 @@ def test_labels_go_by_order_where_no_ids_disagree(ours, theirs):
     [
         ({"id": FILES}, {"id": ["other.jpg", *FILES[1:]]}, "lacks the scores' id '100.jpg'"),
         ({"id": ROWS}, {"id": ROWS + 1}, "lacks"),
+        ({"Fall": ROWS + 1001}, {"Nummer": ["n/a", *ROWS[1:] + 1001]}, "lacks"),
         ({"filename": FILES}, {"patient_id": ROWS + 7000}, "lacks"),
         ({"file": np.char.add("train/", FILES)}, {"file": np.char.add("test/", FILES)}, "lacks"),
         ({"patient_id": ROWS // 2}, {"patient_id": ROWS // 2}, "twice"),
