@@ -7,7 +7,7 @@ from common import clock, over_confident
 from peers import from_probmetrics, from_scikit_learn
 
 from fgr_accel import calibrators, metrics
-from fgr_accel.report._markdown import markdown_table
+from fgr_accel._core.text import markdown_table
 
 logits, labels = over_confident()
 probs, label_array = logits.softmax(1).numpy(), labels.numpy()

@@ -16,9 +16,9 @@ import torch
 from peers import from_probmetrics, from_scikit_learn
 
 from fgr_accel import metrics
+from fgr_accel._core.text import markdown_table
 from fgr_accel.calibrators import CORD, create_calibrator, list_calibrators
 from fgr_accel.predictions import Predictions
-from fgr_accel.report._markdown import markdown_table
 
 NOT_COMPARED = ("none", "platt", "prior_shift")  # the last two are for two classes, and for other class shares
 PEERS = dict.fromkeys(["temperature", "matrix", "isotonic"], from_scikit_learn)

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fgr_accel._core.text import markdown_table
 from fgr_accel.decisions import AcceptThreshold, PredictionSets
-from fgr_accel.report._markdown import markdown_table
 
 FILES = ("cifar10_resnet50_brier", "cifar10_wrn16_4_probs", "cifar100_resnet50_brier", "cifar100_densenet_bc100_probs")
 PRECISION, DELTA, COVERAGE = 0.95, 0.1, 0.9

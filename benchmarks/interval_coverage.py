@@ -5,9 +5,9 @@ python benchmarks/interval_coverage.py
 
 import numpy as np
 
+from fgr_accel._core.text import markdown_table
 from fgr_accel.metrics import ece, interval
 from fgr_accel.predictions import Predictions
-from fgr_accel.report._markdown import markdown_table
 
 TRIALS, RESAMPLES = 200, 200
 rng, table = np.random.default_rng(0), []

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fgr_accel import DCTLowPass, GradientRectifier, RandomPerturbation
+from fgr_accel._core.text import markdown_table
 from fgr_accel.losses import DualFocalLoss, SoftECE
-from fgr_accel.report._markdown import markdown_table
 
 BATCH = 128
 FREE = ("empty", "_unsafe_view")

@@ -7,7 +7,7 @@ import timm
 import torch
 
 from fgr_accel import DCTLowPass, GradientRectifier
-from fgr_accel.report._markdown import markdown_table
+from fgr_accel._core.text import markdown_table
 
 
 def memory(**options):

@@ -16,7 +16,7 @@ from netcal.metrics import ECE
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from fgr_accel import metrics
-from fgr_accel.report._markdown import markdown_table
+from fgr_accel._core.text import markdown_table
 
 logits, labels = over_confident()
 probs = logits.softmax(1)

@@ -14,9 +14,9 @@ import timm
 import torch
 
 from fgr_accel import Calibrated
+from fgr_accel._core.text import markdown_table
 from fgr_accel.calibrators import ShiftAwareTemperature
 from fgr_accel.calibrators._shift._layers import find_layers, observe
-from fgr_accel.report._markdown import markdown_table
 
 
 def fitted(model):

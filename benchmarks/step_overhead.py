@@ -17,8 +17,8 @@ from torch.nn import functional as F
 
 import fgr_accel.networks  # noqa: F401
 from fgr_accel import DCTLowPass, GradientRectifier, RandomPerturbation
+from fgr_accel._core.text import markdown_table
 from fgr_accel.losses import SoftECE
-from fgr_accel.report._markdown import markdown_table
 from fgr_accel.training import _rectifier
 
 MEAN, STD = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD

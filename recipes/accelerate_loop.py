@@ -22,11 +22,8 @@ from torch.utils.data import DataLoader, random_split
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from fgr_accel import GradientRectifier, RandomPerturbation, save_calibrated
-from fgr_accel.calibrators import TemperatureScaling
-from fgr_accel.hub import ImageDigests, Preprocessing
-from fgr_accel.metrics import accuracy, ece
-from fgr_accel.predictions import collect
+from fgr_accel import GradientRectifier, RandomPerturbation, calibrate
+from fgr_accel.hub import Checkpoint, ImageDigests, Preprocessing
 
 
 class Transformed(torch.utils.data.Dataset[tuple[torch.Tensor, int]]):
@@ -63,7 +60,7 @@ def main(args: argparse.Namespace) -> None:
     set_seed(0)
     accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(non_blocking=torch.cuda.is_available()))
     pairs, classes = load_images(args.data)
-    train, validation, test = random_split(pairs, [0.7, 0.15, 0.15], torch.Generator().manual_seed(0))
+    train, held_out = random_split(pairs, [0.75, 0.25], torch.Generator().manual_seed(0))
 
     settings = timm.models.resolve_model_input_args(args.model, {"img_size": args.size}, num_classes=len(classes))
     model = timm.create_model(**settings | {"pretrained": args.pretrained})
@@ -71,16 +68,14 @@ def main(args: argparse.Namespace) -> None:
     augment = v2.Compose([preprocessing, v2.RandomCrop(args.size, args.size // 8, padding_mode="reflect")])
 
     # These are the two lines that FGR adds. `criterion` is then used like any loss.
-    view = RandomPerturbation(mean=preprocessing.mean, std=preprocessing.std)
-    criterion = GradientRectifier(model, view, criterion=torch.nn.CrossEntropyLoss())
+    augmentation = RandomPerturbation(mean=preprocessing.mean, std=preprocessing.std)
+    criterion = GradientRectifier(model, augmentation, criterion=torch.nn.CrossEntropyLoss())
 
     options = {"batch_size": args.batch_size, "num_workers": args.workers, "pin_memory": torch.cuda.is_available()}
-    model, optimizer, train_loader, validation_loader, test_loader = accelerator.prepare(
+    model, optimizer, train_loader = accelerator.prepare(
         model,
         torch.optim.AdamW(model.parameters(), args.lr),
         DataLoader(Transformed(train, augment), shuffle=True, drop_last=len(train) > args.batch_size, **options),
-        DataLoader(Transformed(validation, preprocessing), **options),
-        DataLoader(Transformed(test, preprocessing), **options),
     )
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, total_steps=args.epochs * len(train_loader))
 
@@ -93,19 +88,17 @@ def main(args: argparse.Namespace) -> None:
         accelerator.print(f"Epoch {epoch + 1}: {criterion.stats(reset=True)}")
     criterion.remove()
 
-    # The temperature is fitted on the validation images, and the test images fit nothing.
-    held_out: Any = collect(model, validation_loader, accelerator=accelerator, classes=classes)
-    tested: Any = collect(model, test_loader, accelerator=accelerator, classes=classes)
-    calibrator = TemperatureScaling().fit(held_out.logits, held_out.labels)
-    for name, probs in {"as trained": tested.logits.softmax(1), "calibrated": calibrator(tested.logits).exp()}.items():
-        accelerator.print(f"{name}: accuracy {accuracy(probs, tested.labels):.1%}, ECE {ece(probs, tested.labels):.1%}")
-
     weights = accelerator.get_state_dict(model)  # every process takes part, since FSDP gathers its shards here
     if accelerator.is_main_process:
         plain = timm.create_model(**settings)
         plain.load_state_dict(timm.models.clean_state_dict(weights))
-        seen = ImageDigests(*(ImageDigests.of(pairs[row][0] for row in part.indices) for part in (train, validation)))
-        save_calibrated(plain, calibrator, args.out, preprocessing=preprocessing, evaluation=tested, digests=seen)
+        trained = Checkpoint(plain, preprocessing, classes)
+        trained.digests = ImageDigests(trained=ImageDigests.of(image for image, _ in train))
+
+        # This fits the calibrator and the reference for `check`, and measures by cross-validation.
+        calibrated = calibrate(trained, held_out, device=accelerator.device)
+        calibrated.save(args.out)
+        print(calibrated.summary())
         print(f"{accelerator.num_processes} process(es), {accelerator.distributed_type.value}: saved {args.out}")
     accelerator.end_training()
 

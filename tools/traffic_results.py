@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from fgr_accel.report._markdown import markdown_table
+from fgr_accel._core.text import markdown_table
 
 RESULTS = Path(__file__).parent.parent / "results" / "traffic.json"
 GROUPS = {"tuned": "PACS, fine-tuned ResNet-18", "resnet50": "PACS, frozen ResNet-50", "dinov2": "PACS, frozen DINOv2"}

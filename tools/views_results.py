@@ -9,7 +9,7 @@ from sklearn.datasets import load_sample_image
 
 from fgr_accel import RandomPerturbation
 from fgr_accel._core.files import read_json
-from fgr_accel.report._markdown import markdown_table
+from fgr_accel._core.text import markdown_table
 
 RESULTS = Path(__file__).parent.parent / "results"
 UNLIKE = ["impulse_noise", "glass_blur", "zoom_blur", "snow", "frost", "pixelate"]

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fgr_accel._core.text import markdown_table
 from fgr_accel.calibrators import PlattScaling, PriorShift
 from fgr_accel.predictions import Predictions
-from fgr_accel.report._markdown import markdown_table
 
 PREVALENCE, SPLITS = 0.01, 5
 

@@ -9,8 +9,8 @@ import time
 
 import torch
 
+from fgr_accel._core.text import markdown_table
 from fgr_accel.metrics import Accumulator
-from fgr_accel.report._markdown import markdown_table
 
 
 def stream(library, count):

@@ -21,6 +21,7 @@ FORMAT_VERSIONS = {
     "calibrator": 1,
     "decision": 2,
     "features": 1,
+    "head": 1,
     "image_digests": 1,
     "metrics": 1,
     "module": 1,

@@ -4,3 +4,4 @@ from typing import Literal
 
 Augment = Literal["none", "crop", "crop_flip", "alternating_flip", "resized_crop"]
 MOST_IMAGES = 4000  # of traffic that are looked at: the search for neighbours grows with its square
+MOST_WORKERS = 8  # threads that decode images, by default

@@ -9,6 +9,8 @@ from fgr_accel._core.messages import run_command
 from fgr_accel._core.plugins import import_module
 from fgr_accel.cli._commands import add_commands
 
+_MODULES = {"report": "measure", "push": "publish", "export": "publish"}  # any other command has one of its name
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand.
@@ -40,4 +42,13 @@ def _run(arguments: argparse.Namespace) -> None:
         arguments.processes = type(arguments.processes)()
     for name in arguments.imports:
         import_module(name)
-    importlib.import_module(f"fgr_accel.cli._{arguments.command}").run(arguments)
+    module = importlib.import_module(f"fgr_accel.cli._{_MODULES.get(arguments.command, arguments.command)}")
+    import torch
+
+    try:
+        with arguments.processes.joined():
+            getattr(module, f"run_{arguments.command}")(arguments)
+    except torch.OutOfMemoryError:
+        raise ValueError(
+            f"The device ran out of memory with --batch-size {arguments.batch_size}. Lower that, or use --device cpu."
+        ) from None

@@ -6,14 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fgr_accel.cli._opening import base_model_of, check_out, is_in_place, say_written
-from fgr_accel.cli._prior_shift import describe_shares
-from fgr_accel.cli._runner import running
-from fgr_accel.cli._traffic_job import TrafficJob
+from fgr_accel.cli._inputs import check_out, open_traffic, save_and_say
 from fgr_accel.deployment._adapt import adapt_and_describe
 from fgr_accel.hub import ImageDigests
-from fgr_accel.hub._pairing import pair
-from fgr_accel.hub._save import Contents, write_checkpoint
+from fgr_accel.workflow._fitting import describe_prevalence
 
 _FOUND = {
     "unchanged": "The traffic is unchanged.",
@@ -22,45 +18,27 @@ _FOUND = {
 }
 
 
-def run(arguments: Namespace) -> None:
+def run_adapt(arguments: Namespace) -> None:
     out, keep = Path(arguments.out), arguments.keep_predictions
     if keep and arguments.prior_shift:
         raise ValueError("Other class shares can change a prediction. Leave out --keep-predictions or --prior-shift.")
     keep = arguments.labelled is None if keep is None else keep
-    with running(arguments) as runner:
-        job = TrafficJob(arguments, runner)
-        if is_in_place(out, job.checkpoint):
-            raise ValueError(f"{out} is the checkpoint itself, which later traffic will need. Give another --out.")
-        check_out(out, job.checkpoint)
-        adapted, outcome = adapt_and_describe(
-            job.model,
-            job.reference,
-            job.traffic,
-            keep_predictions=keep,
-            labelled=job.labelled_loader(),
-            prior_shift=arguments.prior_shift,
-        )
-    print(*_describe(outcome, keep), sep="\n")
+    model, reference, traffic, labelled = open_traffic(arguments)
+    check_out(out, model)
+    options = {"keep_predictions": keep, "labelled": labelled, "prior_shift": arguments.prior_shift}
+    adapted, outcome = adapt_and_describe(model, reference, traffic, **options)
+    lines = _describe(outcome, keep)
     if adapted.calibrator.kind == "prior_shift":
-        print(f"It is now for these class shares: {describe_shares(adapted.calibrator.prevalence, adapted.labels)}.")
-
-    digests, adapted_to = job.checkpoint.digests, None
-    if outcome.adaptation is not None:
-        digests, adapted_to = _digests(job, outcome), _adapted_to(arguments, outcome)
-    contents = Contents(
-        adapted.model,
-        adapted.calibrator,
-        pair(adapted.model, adapted.calibrator),
-        labels=job.checkpoint.labels,
-        preprocessing=job.checkpoint.preprocessing,
-        digests=digests,
-        metadata=base_model_of(arguments.checkpoint),
-        source=job.checkpoint.folder,
-        reference=adapted.reference or job.reference,
-        adapted_to=adapted_to,
-    )
-    kept = write_checkpoint(contents, out, fold=arguments.fold, keep_replaced=True)
-    say_written(out, kept, adapted.model, folded=arguments.fold or adapted.calibrator.kind == "folded")
+        lines.append(
+            f"It is now for this prevalence: {describe_prevalence(adapted.calibrator.prevalence, adapted.labels)}."
+        )
+    adapted.reference = adapted.reference or reference
+    if outcome.adaptation is None:
+        print(*lines, sep="\n")
+    else:
+        adapted.digests = _digests(model.digests, traffic, labelled, outcome)
+        adapted._describe(summary="\n".join(lines), adapted_to=_adapted_to(arguments, outcome))
+    save_and_say(adapted, out, arguments, arguments.fold)
 
 
 def _describe(outcome: Any, keep: bool) -> list[str]:
@@ -86,12 +64,11 @@ def _describe(outcome: Any, keep: bool) -> list[str]:
     return lines
 
 
-def _digests(job: TrafficJob, outcome: Any) -> ImageDigests:
+def _digests(before: ImageDigests, traffic: Any, labelled: Any, outcome: Any) -> ImageDigests:
     """The labelled images count as training images if they moved the last layer."""
-    before = job.checkpoint.digests
-    labelled = np.zeros(0, np.int64) if job.labelled is None else job.labelled.digests
+    labelled = np.zeros(0, np.int64) if labelled is None else labelled.digests
     trained = before.trained if outcome.adaptation.head is None else np.concatenate([before.trained, labelled])
-    return ImageDigests(trained, np.concatenate([before.calibrated, labelled, job.traffic.digests]))
+    return ImageDigests(trained, np.concatenate([before.calibrated, labelled, traffic.digests]))
 
 
 def _adapted_to(arguments: Namespace, outcome: Any) -> str:

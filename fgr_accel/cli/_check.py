@@ -10,25 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from fgr_accel._core.files import atomic, stamp
-from fgr_accel.cli._runner import running
-from fgr_accel.cli._traffic_job import TrafficJob
+from fgr_accel.cli._inputs import open_traffic
 from fgr_accel.deployment import Verdict, check
 from fgr_accel.deployment._page import write_verdict_page
 
 _STATUS = {"unchanged": 0, "class_shares": 3, "images": 4}
 
 
-def run(arguments: Namespace) -> None:
-    from fgr_accel.report._markdown import printable
+def run_check(arguments: Namespace) -> None:
+    from fgr_accel._core.text import printable
 
     if arguments.html is not None and Path(arguments.html).suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--html must end in .html, so that no other file is replaced; got {arguments.html}.")
     if arguments.to_label is not None and Path(arguments.to_label).exists():
         raise ValueError(f"{arguments.to_label} exists, and may hold your labels. Give a new folder as --to-label.")
-    with running(arguments) as runner:
-        job = TrafficJob(arguments, runner)
-        verdict = check(job.model, job.reference, job.traffic, labelled=job.labelled_loader())
-    files, advice = job.traffic.files, _advice(verdict, arguments)
+    model, reference, traffic, labelled = open_traffic(arguments)
+    verdict = check(model, reference, traffic, labelled=labelled)
+    files, advice = traffic.files, _advice(verdict, arguments)
     arguments.status = _STATUS[verdict.kind]
     if arguments.html is not None:
         write_verdict_page(verdict, files, advice, arguments.html)
@@ -37,7 +35,7 @@ def run(arguments: Namespace) -> None:
     if arguments.json:
         print(json.dumps(_as_json(verdict, files), indent=1))
         return
-    lines = [*str(verdict).splitlines(), "", f"Checked {verdict.images:,} of {job.traffic.total:,} files.", *advice]
+    lines = [*str(verdict).splitlines(), "", f"Checked {verdict.images:,} of {traffic.total:,} files.", *advice]
     if arguments.html is not None:
         lines.append(f"Wrote {arguments.html}")
     print(*map(printable, lines), sep="\n")

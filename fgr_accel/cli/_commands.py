@@ -1,17 +1,17 @@
-"""Each command's flags. Its work is `run` in the module of its name, imported once the flags are valid."""
+"""Each command's flags. Its work is `run_NAME` in another module, imported once the flags are valid."""
 
 from argparse import BooleanOptionalAction
-from pathlib import Path
 from typing import Any
 
 from fgr_accel.cli._flags import (
     SOURCE_HELP,
     add_checkpoint_flags,
+    add_class_flags,
     add_data_flags,
     add_file_flags,
     add_import_flag,
+    add_model_flags,
     add_prior_flags,
-    add_runner_flags,
     add_source_flags,
     add_traffic_arguments,
 )
@@ -20,10 +20,6 @@ from fgr_accel.cli._flags import (
 def add_commands(commands: Any) -> None:
     for add in (_demo, _measure, _report, _calibrate, _threshold, _predict, _push, _check, _adapt, _export):
         add(commands)
-
-
-def names_a_calibrator(name: str) -> bool:
-    return Path(name).suffix == ".safetensors" and Path(name).is_file() and not Path(name).name.startswith("model")
 
 
 def _demo(commands: Any) -> None:
@@ -74,7 +70,13 @@ def _calibrate(commands: Any) -> None:
     group = parser.add_argument_group("for a checkpoint")
     group.add_argument("--data", help="images that the model was not trained on: a folder, Parquet or a Hub id")
     add_data_flags(group, "validation, or the only one")
-    group.add_argument("--fold", action="store_true", help="merge the calibrator into the head")
+    add_class_flags(group)
+    group.add_argument("--precision", type=float, help="also fit an accept threshold, on images that it sets aside")
+    group.add_argument(
+        "--fold",
+        action=BooleanOptionalAction,
+        help="merge the calibrator into the head, for plain timm and transformers (default: where that is possible)",
+    )
     add_checkpoint_flags(group)
     add_file_flags(parser)
     parser.set_defaults(shares_work=lambda arguments: arguments.data is not None)
@@ -82,47 +84,61 @@ def _calibrate(commands: Any) -> None:
 
 def _threshold(commands: Any) -> None:
     parser = commands.add_parser("threshold", help="store a rule that accepts predictions at a guaranteed precision")
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder, a Hub id or a timm .pth.tar")
     parser.add_argument(
-        "--data", required=True, help="labelled random images of the traffic. Any that the checkpoint saw are left out"
+        "checkpoint",
+        metavar="CHECKPOINT",
+        help="a folder, a Hub id or a timm .pth.tar; or, without --data, a predictions file",
+    )
+    parser.add_argument(
+        "--data",
+        help="labelled random images of the traffic, less any that the checkpoint saw; or its predictions file",
+    )
+    parser.add_argument(
+        "--calibrated",
+        action=BooleanOptionalAction,
+        help="whether the predictions in --data are those with the checkpoint's calibrator",
     )
     parser.add_argument("--precision", type=float, help="of the accepted predictions (default: 0.95)")
     parser.add_argument("--delta", type=float, default=0.1, help="the chance that it is missed (default: 0.1)")
     parser.add_argument("--coverage", type=float, help="store sets of classes that hold the true one so often")
     parser.add_argument("--per-class", action="store_true", help="keep that coverage within each class")
-    parser.add_argument("--out", help="default: the checkpoint's own folder, if it is a calibrated one")
+    parser.add_argument(
+        "--out",
+        help="default: the checkpoint's own folder, if it is a calibrated one; for a predictions file, this folder",
+    )
     group = parser.add_argument_group("for the images and the checkpoint")
     add_data_flags(group, "test, validation, or the only one")
-    group.add_argument("--label-column", metavar="NAME", help="of a table of images")
     add_checkpoint_flags(group)
-    parser.set_defaults(shares_work=lambda _: True)
+    add_file_flags(parser)
+    parser.set_defaults(shares_work=lambda arguments: arguments.data is not None)
 
 
 def _predict(commands: Any) -> None:
     parser = commands.add_parser("predict", help="print each image's label with its calibrated confidence")
     parser.add_argument(
-        "checkpoint", metavar="CHECKPOINT", help="a calibrated folder, a Hub id, or a calibrator's file"
+        "checkpoint", metavar="CHECKPOINT", help="a folder, a Hub id or weights; or the file of a calibrator or a rule"
     )
     parser.add_argument(
-        "images", metavar="IMAGES", nargs="+", help="image files or folders; for a calibrator, one predictions file"
+        "images",
+        metavar="IMAGES",
+        nargs="+",
+        help="image files or folders; for a calibrator or a rule, one predictions file",
     )
-    parser.add_argument("--revision", help="of the Hub repository")
     parser.add_argument(
         "--top", type=int, default=1, metavar="K", help="classes to show (default: 1), besides any label above 50%%"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object for each image")
     parser.add_argument("--out", metavar="FILE.csv", help="write a predictions file, with every class's probability")
-    add_runner_flags(parser, batch_size=32)
-    add_import_flag(parser)
+    add_checkpoint_flags(parser, batch_size=32)
     add_file_flags(parser)
-    parser.set_defaults(shares_work=lambda arguments: not names_a_calibrator(arguments.checkpoint))
+    parser.set_defaults(shares_work=lambda _: True)
 
 
 def _push(commands: Any) -> None:
     parser = commands.add_parser("push", help="send a calibrated checkpoint to the Hub in one commit")
     parser.add_argument("checkpoint", metavar="FOLDER")
     parser.add_argument("repo_id", metavar="OWNER/NAME")
-    parser.add_argument("--public", action="store_true", help="make the repository public if it is new")
+    parser.add_argument("--public", action="store_true", help="allow a public repository, and make a new one public")
     add_import_flag(parser)
 
 
@@ -152,13 +168,14 @@ def _adapt(commands: Any) -> None:
         action="store_true",
         help="if only the class shares have moved: estimate and apply the new ones",
     )
-    parser.add_argument("--fold", action="store_true", help="merge the temperature into the head")
+    parser.add_argument(
+        "--fold", action=BooleanOptionalAction, help="merge the calibrator into the head (default: where it is linear)"
+    )
     parser.add_argument("--out", default="adapted", help="default: adapted/")
 
 
 def _export(commands: Any) -> None:
     parser = commands.add_parser("export", help="write the model and its calibrator as one ONNX graph")
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a calibrated folder or a Hub id")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder, a Hub id or weights")
     parser.add_argument("--onnx", required=True, metavar="FILE.onnx", help="the file to write")
-    parser.add_argument("--revision", help="of the Hub repository")
-    add_import_flag(parser)
+    add_model_flags(parser)

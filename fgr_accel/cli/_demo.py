@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from fgr_accel import Calibrated, GradientRectifier, RandomPerturbation
+from fgr_accel._core.text import markdown_table
 from fgr_accel.calibrators import TemperatureScaling
 from fgr_accel.data import corrupt
 from fgr_accel.deployment import Reference, adapt, check
 from fgr_accel.metrics import measure
 from fgr_accel.predictions import Predictions, collect
 from fgr_accel.report import write_report
-from fgr_accel.report._markdown import markdown_table
 
 _SIDE, _EPOCHS, _BATCH = 24, 40, 50
 _SPLITS = (700, 300, 797)  # to train, to calibrate, to test
@@ -28,7 +28,7 @@ _TRAFFIC = 400  # of the test digits; the others score the adapted model
 Digits = tuple[Tensor, Tensor]
 
 
-def run(arguments: Namespace) -> None:
+def run_demo(arguments: Namespace) -> None:
     out = Path(arguments.output or "runs/demo") / "report.html"
     torch.manual_seed(arguments.seed)
     train, held_out, test = _digits()

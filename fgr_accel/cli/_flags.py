@@ -1,11 +1,10 @@
 """The groups of flags that several commands share. Nothing here imports torch, so that help comes at once."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 from typing import Any
 
-from fgr_accel._core.limits import MOST_IMAGES
+from fgr_accel._core.limits import MOST_IMAGES, MOST_WORKERS
 
-MOST_WORKERS = 8
 FILE_HELP = "CSV, TSV, JSON lines, .xlsx, Parquet, .npz, .npy or safetensors, with scores, labels and perhaps domains"
 SOURCE_HELP = f"{FILE_HELP}; or, with --data, a checkpoint or a Hub id"
 
@@ -22,21 +21,39 @@ def add_import_flag(parser: Any) -> None:
     )
 
 
-def add_runner_flags(parser: Any, batch_size: int) -> None:
+def add_model_flags(parser: Any) -> None:
+    """The flags that say how to load a checkpoint."""
+    parser.add_argument("--revision", help="of the Hub repository")
+    parser.add_argument("--model", help="the timm architecture, for bare weights")
+    parser.add_argument("--image-size", type=int, metavar="SIDE", help="of the input, as the model was trained")
+    parser.add_argument("--mean", type=float, nargs="+", help="subtracted from pixels in [0, 1]; one, or one a channel")
+    parser.add_argument("--std", type=float, nargs="+", help="what the pixels are then divided by")
+    parser.add_argument("--crop-pct", type=float, help="the share of the resized image's side that is kept")
+    parser.add_argument(
+        "--ema", action=BooleanOptionalAction, help="take a timm file's averaged weights (default: if they caught up)"
+    )
+    parser.add_argument("--labels", metavar="FILE", help="class names, one a line, in the order of the model's outputs")
+    parser.add_argument("--encoding", default="utf-8", help="of text files, such as cp1252 or utf-16 (default: utf-8)")
+    add_import_flag(parser)
+
+
+def add_checkpoint_flags(parser: Any, batch_size: int = 64) -> None:
+    """The flags that say how to load a checkpoint and run it on images."""
     parser.add_argument("--device", help="such as cpu, cuda, cuda:1 or mps (default: a GPU if there is one)")
     parser.add_argument("--batch-size", type=int, default=batch_size, help=f"in each process (default: {batch_size})")
     parser.add_argument(
         "--workers", type=int, help=f"threads that decode images (default: one a core, up to {MOST_WORKERS})"
     )
+    add_model_flags(parser)
 
 
-def add_checkpoint_flags(parser: Any, batch_size: int = 64) -> None:
-    add_runner_flags(parser, batch_size)
-    parser.add_argument("--revision", help="of the Hub repository")
-    parser.add_argument("--model", help="the timm architecture, for bare weights")
-    parser.add_argument("--no-ema", action="store_true", help="take a timm checkpoint's plain weights, not its EMA")
-    parser.add_argument("--labels", metavar="FILE", help="class names, one a line, in the order of the model's outputs")
-    add_import_flag(parser)
+def add_class_flags(parser: Any) -> None:
+    parser.add_argument(
+        "--only-classes", action="store_true", help="keep only the model's outputs that have a class in the data"
+    )
+    parser.add_argument(
+        "--class-map", metavar="FILE", help="a table that gives each folder one or more of the model's outputs"
+    )
 
 
 def add_data_flags(parser: Any, default_split: str) -> None:
@@ -47,7 +64,7 @@ def add_data_flags(parser: Any, default_split: str) -> None:
 
 
 def add_file_flags(parser: ArgumentParser) -> None:
-    """Add a flag for each keyword argument of `Predictions.load`."""
+    """Add a flag for each keyword argument of `Predictions.load`, but for the encoding."""
     group = parser.add_argument_group("how to read a predictions file, where its names do not say")
     group.add_argument(
         "--scores",
@@ -65,7 +82,6 @@ def add_file_flags(parser: ArgumentParser) -> None:
     group.add_argument("--domain-column", metavar="NAME", help="for a table by domain, and the robust calibrators")
     group.add_argument("--classes", nargs="+", metavar="NAME", help="the class names, in the order of the scores")
     group.add_argument("--true-labels", metavar="FILE", help="the labels, if they are in a file of their own")
-    group.add_argument("--encoding", default="utf-8", help="of a text file, such as cp1252 or utf-16 (default: utf-8)")
     group.add_argument("--sheet", metavar="NAME", help="of an Excel workbook")
 
 
@@ -75,6 +91,7 @@ def add_source_flags(parser: ArgumentParser) -> None:
         "--data", help="labelled images: a folder, Parquet or a Hub id. Any that it has seen are left out"
     )
     add_data_flags(group, "test, validation, or the only one")
+    add_class_flags(group)
     add_checkpoint_flags(group)
     add_file_flags(parser)
     parser.set_defaults(shares_work=lambda arguments: arguments.data is not None)
@@ -108,8 +125,10 @@ def add_prior_flags(parser: ArgumentParser) -> None:
         type=float,
         nargs="+",
         metavar="SHARE",
-        help="calibrate for these class shares, in the order of the scores; one number is that of class 1 of two",
+        help="calibrate for this prevalence of each class, in order; one number is that of class 1 of two",
     )
     group.add_argument(
-        "--unlabelled", metavar="SOURCE", help="estimate those shares from a predictions file or, with --data, images"
+        "--unlabelled",
+        metavar="SOURCE",
+        help="estimate that prevalence from a predictions file or, with --data, images",
     )

@@ -1,77 +1,63 @@
 """`fgr-accel threshold`."""
 
-import warnings
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
-from fgr_accel.cli._images import HeldOutImages
-from fgr_accel.cli._opening import base_model_of, check_out, open_served
-from fgr_accel.cli._runner import running
-from fgr_accel.cli._scoring import score
-from fgr_accel.decisions import AcceptThreshold, PredictionSets
+from fgr_accel.cli._inputs import (
+    check_out,
+    given,
+    is_predictions_file,
+    open_data,
+    open_model,
+    open_predictions,
+    save_and_say,
+)
 from fgr_accel.decisions._base import Decision
-from fgr_accel.hub import Checkpoint
-from fgr_accel.hub._pairing import pair
-from fgr_accel.hub._save import Contents, write_checkpoint
+from fgr_accel.hub._layout import CONFIG
+from fgr_accel.workflow import threshold
+from fgr_accel.workflow._models import as_calibrated
+from fgr_accel.workflow._predict import load_stored
+from fgr_accel.workflow._threshold import fit_rules_on, new_rules
 
 
-def run(arguments: Namespace) -> None:
-    rules = _rules(arguments)
-    with running(arguments) as runner:
-        checkpoint, model = open_served(arguments.checkpoint, arguments, runner)
-        if checkpoint.task == "multilabel":
-            raise ValueError("Decision rules are for one class an image, but this model is multi-label.")
-        out = _out(arguments, checkpoint)
-        if runner.processes.is_first:
-            check_out(out, checkpoint)
-        data = HeldOutImages(arguments, arguments.data, checkpoint, runner)
-        served: Any = score(model, data)[0]
-    if not runner.processes.is_first:
-        return
-    for rule in rules:
-        with warnings.catch_warnings(action="ignore" if isinstance(rule, AcceptThreshold) else "default"):
-            rule.fit(served.logits, served.labels)
-        if isinstance(rule, AcceptThreshold) and not rule.reachable:
-            raise ValueError(f"{rule.summary()} The checkpoint is unchanged.")
-        print(f"\n{rule.summary()}")
-    contents = Contents(
-        model.model,
-        model.calibrator,
-        pair(model.model, model.calibrator),
-        labels=data.class_names,
-        preprocessing=data.preprocessing,
-        digests=checkpoint.digests,
-        metadata=base_model_of(arguments.checkpoint),
-        source=checkpoint.folder,
-        decisions=rules,
-    )
-    kept = write_checkpoint(contents, out, fold=False, keep_replaced=True)
-    print(
-        f"\nStored in {out}, for `fgr-accel predict`. A change of the traffic voids it: watch with `fgr-accel check`."
-    )
-    if kept is not None:
-        print(f"That folder held other weights, which are now in {kept}")
-
-
-def _rules(arguments: Namespace) -> list[Decision]:
-    if arguments.per_class and arguments.coverage is None:
-        raise ValueError("--per-class is about sets of classes. Give --coverage too, such as 0.9.")
-    rules: list[Decision] = []
-    if arguments.precision is not None or arguments.coverage is None:
-        rules.append(AcceptThreshold(0.95 if arguments.precision is None else arguments.precision, arguments.delta))
-    if arguments.coverage is not None:
-        rules.append(PredictionSets(arguments.coverage, arguments.per_class))
-    return rules
-
-
-def _out(arguments: Namespace, checkpoint: Checkpoint) -> Path:
-    if arguments.out is not None:
-        return Path(arguments.out)
-    if (
-        checkpoint.folder is None
-        or checkpoint.calibrator is None
-        or not Path(arguments.checkpoint).expanduser().exists()
+def run_threshold(arguments: Namespace) -> None:
+    options = given(arguments, "precision", "delta", "coverage", "per_class")
+    rules = new_rules(**options)
+    if arguments.data is None:
+        return _run_on_predictions(arguments, rules)
+    checkpoint = open_model(arguments.checkpoint, arguments)
+    if arguments.out is None and (
+        checkpoint.calibrator is None or not Path(arguments.checkpoint).expanduser().exists()
     ):
         raise ValueError(f"{arguments.checkpoint} is no calibrated folder, so nothing is written into it. Give --out.")
-    return checkpoint.folder
+    out, model = arguments.out or checkpoint.folder, as_calibrated(checkpoint)
+    check_out(out, checkpoint)
+    if is_predictions_file(arguments.data) or arguments.data.endswith(".safetensors"):
+        model = threshold(
+            model, open_predictions(arguments.data, arguments), calibrated=arguments.calibrated, **options
+        )
+    else:
+        images = open_data(arguments.data, model, arguments, no_class=True)
+        model = threshold(model, images, **options)
+        print(*images.notes, "", sep="\n")
+    was_unfolded = checkpoint._record.results.get("folded") is False  # whatever serves it now keeps working
+    save_and_say(model, out, arguments, False if was_unfolded else None)
+
+
+def _run_on_predictions(arguments: Namespace, rules: list[Decision]) -> None:
+    """--out is a folder for accept.safetensors and sets.safetensors, or the file of one rule."""
+    out = Path(arguments.out or ".")
+    paths = [out] if out.suffix == ".safetensors" else [out / f"{rule.kind}.safetensors" for rule in rules]
+    if len(paths) < len(rules):
+        raise ValueError("Two rules are two files. Give a folder as --out.")
+    for path in paths:
+        if path.with_name(CONFIG).exists() or (path.exists() and not isinstance(load_stored(path), Decision)):
+            raise ValueError(
+                f"{path} is in a checkpoint, or holds no rule. Give another --out, or CHECKPOINT --data FILE."
+            )
+    predictions = open_predictions(arguments.checkpoint, arguments)
+    fit_rules_on(rules, predictions)
+    for rule, path in zip(rules, paths, strict=True):
+        rule.class_names = predictions.classes
+        rule.save(path)
+        print(f"{rule.summary()}\n\nWrote {path}. Apply it to scores of the same kind: fgr-accel predict {path} FILE")

@@ -22,11 +22,13 @@ class Decision(ABC):
         joint: Whether it was fitted together with a mask of familiar images.
         profile: What `check` compares traffic with, to tell whether it is like the images of the fit: see `counted`.
             None for a rule from a file of version 1.
+        class_names: Their names, if a command fitted it on a file that has them; or None.
         subject: A digest of the weights and the calibrator that it belongs to, once it was saved with them.
     """
 
     kind: ClassVar[str]
     _counts_no_class: ClassVar[bool]
+    class_names: list[str] | None = None
 
     def __init__(self, **settings: Any) -> None:
         self.settings = settings
@@ -98,7 +100,9 @@ class Decision(ABC):
             path: The safetensors file to write.
         """
         self._require_fitted()
-        facts = {name: getattr(self, name) for name in ("settings", "measured", "num_classes", "subject")}
+        facts = {
+            name: getattr(self, name) for name in ("settings", "measured", "num_classes", "subject", "class_names")
+        }
         metadata = {"kind": self.kind} | {name: json.dumps(value) for name, value in facts.items()}
         tensors = {"thresholds": self._thresholds} | ({} if self.profile is None else {"profile": self.profile})
         write_tensors(path, "decision", tensors, metadata | {"joint": json.dumps(self.joint)})
@@ -121,6 +125,7 @@ class Decision(ABC):
             rule = cls(**json.loads(header["settings"]))
             for name in ("measured", "num_classes", "subject"):
                 setattr(rule, name, json.loads(header[name]))
+            rule.class_names = json.loads(header.get("class_names", "null"))
             rule._thresholds = tensors["thresholds"].float()
             rule.joint, rule.profile = header.get("joint") == "true", tensors.get("profile")
             count = rule.num_classes if rule.settings.get("per_class") else 1 + rule.joint

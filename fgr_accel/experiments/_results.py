@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from fgr_accel._core.text import markdown_table
 from fgr_accel.data import CORRUPTIONS, EXTRA_CORRUPTIONS
 from fgr_accel.experiments._methods import method_info
 from fgr_accel.experiments._post_hoc_methods import post_hoc_title
@@ -16,7 +17,6 @@ from fgr_accel.experiments._task import CLEAN, UNSEEN
 from fgr_accel.metrics._registry import METRICS
 from fgr_accel.predictions import Predictions
 from fgr_accel.report import plot_reliability
-from fgr_accel.report._markdown import markdown_table
 from fgr_accel.report._plots import diagram_bins
 
 # The scale and the decimals in tables of what a run records besides the metrics of the registry.

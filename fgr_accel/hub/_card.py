@@ -20,7 +20,18 @@ _OURS = {"evaluated_by": "fgr-accel"}
 PLACEHOLDER = "FOLDER_OR_HUB_ID"
 
 
-def new_card(results: dict[str, Any]) -> str:
+def card_text(results: dict[str, Any], replaced: str, source: str, metadata: Mapping[str, Any]) -> str:
+    """The card to save. It keeps the text of the card that it replaces, or else that of the model's `source`."""
+    card = merge_cards(replaced or source, _new_card(results), first=not replaced)
+    own, text = _split(card)
+    results_last = sorted((own | dict(metadata)).items(), key=lambda item: item[0] == "model-index")
+    try:
+        return _join(dict(results_last), text)
+    except yaml.YAMLError:
+        raise ValueError(f"metadata must hold only strings, numbers, lists and dicts, got {metadata!r}.") from None
+
+
+def _new_card(results: dict[str, Any]) -> str:
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True)
     environment.filters["text"] = _as_text
     evaluation, pipeline = results["evaluation"], f"{'text' if results.get('text') else 'image'}-classification"
@@ -62,18 +73,23 @@ def merge_cards(own: str, ours: str, first: bool = False) -> str:
     )
     kept = [result for result in old if (result.get("dataset") or {}).get("args") != _OURS]
     results = kept + [result for result in new if result not in kept]
-    merged = added | metadata | {"tags": list(dict.fromkeys(tags))}
+    library = {key: added[key] for key in ("library_name", "pipeline_tag") if key in added}
+    merged = _without_local_paths(added | metadata | library | {"tags": list(dict.fromkeys(tags))})
     merged.pop("model-index", None)
     return _join(merged | ({"model-index": [models[0] | {"results": results}, *models[1:]]} if results else {}), text)
 
 
-def with_metadata(card: str, metadata: Mapping[str, Any]) -> str:
-    """The card with these keys of its YAML block set."""
-    own, text = _split(card)
-    try:
-        return _join(own | dict(metadata), text)
-    except yaml.YAMLError:
-        raise ValueError(f"metadata must hold only strings, numbers, lists and dicts, got {metadata!r}.") from None
+def _without_local_paths(metadata: dict[str, Any]) -> dict[str, Any]:
+    """PEFT names a local base model by its path, which is private and makes the Hub refuse a push."""
+
+    def is_local(name: Any) -> bool:
+        return not re.fullmatch(r"([\w-][\w.-]*/)?[\w-][\w.-]*", str(name)) or Path(str(name)).is_dir()
+
+    tags = [tag for tag in _listed(metadata.get("tags")) if not re.match(r"base_model:adapter:", str(tag))]
+    metadata = metadata | {"tags": tags}
+    if any(map(is_local, _listed(metadata.get("base_model")))):
+        del metadata["base_model"]
+    return metadata
 
 
 def for_repository(card: str, repo_id: str) -> str:

@@ -1,15 +1,16 @@
 """The metrics that a checkpoint's card is drawn from."""
 
-import hashlib
-import json
+import functools
+import io
 import math
+import warnings
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Self
 
-from fgr_accel._core.files import read_json
+from fgr_accel._core.text import markdown_table
 from fgr_accel.calibrators import Calibrator
-from fgr_accel.hub._layout import RESULTS
+from fgr_accel.calibrators._validation import apply_to, was_fitted_on
 from fgr_accel.metrics import measure_domains
 from fgr_accel.metrics._intervals import table_interval
 from fgr_accel.metrics._measure import measure_table
@@ -22,16 +23,35 @@ from fgr_accel.predictions._predictions import binary_if_two_classes
 _SHOWN = metrics_shown_in("card")
 
 
-class Evaluation(NamedTuple):
-    """The same held-out rows without and with the calibrator."""
+@dataclass
+class Evaluation:
+    """The same held-out samples without and with the calibrator."""
 
     before: Predictions
     after: Predictions
     data: str
     cross_validated: bool = False
 
+    @classmethod
+    def of(
+        cls, given: Predictions | tuple[Predictions, Predictions] | None, calibrator: Calibrator, data: str
+    ) -> Self | None:
+        """From the model's predictions, or a pair with the calibrated ones, less any that fitted the calibrator."""
+        if given is None:
+            return None
+        before, after = (given, apply_to(calibrator, given)) if isinstance(given, Predictions) else given
+        fitted = was_fitted_on(calibrator, before)
+        if not fitted.any():
+            return cls(before, after, data)
+        warnings.warn(
+            f"The calibrator was fitted on {fitted.sum():,} of the {len(before):,} samples of evaluation=, so the card "
+            f"{'has no results' if fitted.all() else 'leaves them out'}. Evaluate on images that fitted nothing.",
+            stacklevel=3,
+        )
+        return None if fitted.all() else cls(before[~fitted], after[~fitted], data)
+
     def groups(self) -> dict[str, tuple[Predictions, Predictions, bool]]:
-        """Each group's rows, and whether its metrics are means over domains. Clean and shifted are never pooled."""
+        """Each group's samples, and whether its metrics are means over domains. Clean and shifted are never pooled."""
         before, after = binary_if_two_classes(self.before), binary_if_two_classes(self.after)
         domains = before.domains
         if domains is None or len(set(domains.tolist())) == 1:
@@ -44,8 +64,10 @@ class Evaluation(NamedTuple):
             "mean of shifts": (before[~clean], after[~clean], True),
         }
 
-    def figures(self) -> dict[str, Any]:
-        from fgr_accel.report._findings import describe_trust
+    @functools.cached_property
+    def metrics(self) -> dict[str, Any]:
+        """What calibration.json stores under "evaluation"."""
+        from fgr_accel.report._findings import describe_trust  # the package loads matplotlib
 
         groups = {}
         for name, (*sides, averaged) in self.groups().items():
@@ -59,14 +81,16 @@ class Evaluation(NamedTuple):
                     ends = {m: table_interval(table, m)[1:] for m in shown if METRICS[m].of_risks}
                     group[f"intervals_{key}"] = {m: list(map(_or_none, pair)) for m, pair in ends.items()}
                     group[f"finding_{key}"] = describe_trust(table)
+            if new.task == "multiclass" and name in ("all", "clean"):
+                group["finding_after"] = describe_trust(new)
             groups[name] = group | count_changes(old.prediction, new.prediction, old.label)
         return {"data": self.data, "cross_validated": self.cross_validated, "groups": groups}
 
-    def draw(self, path: Path) -> None:
+    def diagram(self) -> bytes:
+        """The reliability diagram, as a PNG."""
         from matplotlib.figure import Figure
 
-        from fgr_accel.report import plot_reliability
-        from fgr_accel.report._plots import diagram_bins
+        from fgr_accel.report._plots import diagram_bins, plot_reliability
 
         groups = {name: sides for name, sides in self.groups().items() if name != "mean of domains"}
         figure = Figure(figsize=(4.4 * len(groups), 4.4), layout="constrained")
@@ -76,18 +100,17 @@ class Evaluation(NamedTuple):
             plot_reliability(before, ax=ax, label="Uncalibrated", color="C1", bins=diagram_bins(len(before)))
             plot_reliability(after, ax=ax, label="Calibrated", color="C0", bins=diagram_bins(len(after)))
             ax.set_title({"clean": "Clean images", "mean of shifts": "Shifted images, pooled"}.get(name, ""))
-        figure.savefig(path, dpi=110)
+        figure.savefig(buffer := io.BytesIO(), format="png", dpi=110)
+        return buffer.getvalue()
 
 
 def _or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def results_table(figures: dict[str, Any], as_text: Callable[[str], str] = str) -> str:
+def results_table(metrics: dict[str, Any], as_text: Callable[[str], str] = str) -> str:
     """Markdown, which leads with the risk where there is one. `as_text` escapes the sentences that name a class."""
-    from fgr_accel.report._markdown import markdown_table
-
-    groups, parts = figures["groups"], []
+    groups, parts = metrics["groups"], []
     for name, group in groups.items():
         if "mean_risk" in group["before"]:
             parts += _risk_results(group, "Metric" if len(groups) == 1 else f"Metric ({name})", as_text)
@@ -99,7 +122,9 @@ def results_table(figures: dict[str, Any], as_text: Callable[[str], str] = str) 
     ]
     if shown:
         parts += ["For the top class:"] if parts else []
-        parts.append(markdown_table(["Rows", "Output", *(info.title for info in shown), "TPCR"], rows, text_columns=2))
+        parts.append(
+            markdown_table(["Samples", "Output", *(info.title for info in shown), "TPCR"], rows, text_columns=2)
+        )
     return "\n\n".join(parts)
 
 
@@ -109,7 +134,6 @@ def _show(info: MetricInfo, values: dict[str, Any]) -> str:
 
 
 def _risk_results(group: dict[str, Any], title: str, as_text: Callable[[str], str]) -> list[str]:
-    from fgr_accel.report._markdown import markdown_table
     from fgr_accel.report._summary import show_range
 
     rows = []
@@ -124,18 +148,3 @@ def _risk_results(group: dict[str, Any], title: str, as_text: Callable[[str], st
         if key in group
     ]
     return [*findings, markdown_table([title, "Uncalibrated", "95% interval", "Calibrated", "95% interval"], rows)]
-
-
-def subject(calibrator: Calibrator, weights: str) -> str:
-    """A digest of what the metrics are about, so that they are dropped once either part has changed."""
-    digest = hashlib.sha256(json.dumps([calibrator.kind, calibrator.settings, weights], sort_keys=True).encode())
-    for _, tensor in sorted(calibrator.state_dict().items()):
-        digest.update(tensor.cpu().contiguous().numpy().tobytes())
-    return digest.hexdigest()
-
-
-def stored_results(folder: Path | None, about: str) -> dict[str, Any] | None:
-    if folder is None or not (folder / RESULTS).is_file():
-        return None
-    results = read_json(folder / RESULTS, "calibration")
-    return results if results.get("subject") == about else None

@@ -2,6 +2,7 @@
 
 The save works in a hidden folder: it writes to `new/`, moves all the old files to `old/`, and only then moves the new
 ones in. While it moves files, `added/` lists the new names. If that list is found later, the moves are undone.
+A new folder is written in a hidden folder beside it, which the next save of that name clears.
 """
 
 import contextlib
@@ -13,56 +14,62 @@ from pathlib import Path
 from filelock import FileLock
 from safetensors import SafetensorError
 
-from fgr_accel._core.files import StrPath, atomic, failed_write
+from fgr_accel._core.files import StrPath, failed_write
 
 _WORK = ".unfinished-save"
 _PARTS = ("new", "old", "added", "list")
 
 
 @contextlib.contextmanager
-def atomic_files(folder: StrPath, *, remove: Sequence[str] = ()) -> Iterator[Path]:
-    """Yield a scratch folder whose files join or replace those of `folder` only if the block succeeds.
+def atomic_files(folder: StrPath) -> Iterator[tuple[Path, list[str]]]:
+    """Hold the folder's lock, and change its files only if the block succeeds. Its other files are kept.
 
-    Args:
-        folder: The folder to write to. Its other files are kept.
-        remove: Names that are removed in the same step, unless the scratch folder has them too.
+    Yields:
+        A scratch folder whose files join or replace those of `folder`, and a list to which the block adds the names
+        that are to be removed in the same step.
     """
-    folder = Path(folder)
-    if not folder.exists():
-        with atomic(folder) as scratch:
-            scratch.mkdir()
-            yield scratch
-        return
-    with _working_in(folder) as work:
-        for part in ("new", "old", "list"):
-            (work / part).mkdir()
-        try:
-            yield work / "new"
-        except SafetensorError as error:
-            raise failed_write(folder, error) from None
-        names = _config_last(work / "new")
-        for name in names:
-            (work / "list" / name).touch()
-        os.replace(work / "list", work / "added")
-        for name in dict.fromkeys([*reversed(names), *remove]):
-            if os.path.lexists(folder / name):
-                os.replace(folder / name, work / "old" / name)
-        for name in names:
-            os.replace(work / "new" / name, folder / name)
-        os.replace(work / "added", work / "list")  # from here on, the new files stay
+    folder, remove = Path(folder), list[str]()
+    try:
+        if not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with _working_in(folder.with_name(f".{folder.name}{_WORK}")) as work:
+                if not folder.exists():  # another save may have made it while this one waited
+                    (work / "new").mkdir()
+                    yield work / "new", remove
+                    os.replace(work / "new", folder)
+                    return
+        with _working_in(folder / _WORK) as work:
+            for part in ("new", "old", "list"):
+                (work / part).mkdir()
+            yield work / "new", remove
+            _move_in(work, remove)
+    except SafetensorError as error:
+        raise failed_write(folder, error) from None
+
+
+def _move_in(work: Path, remove: Sequence[str]) -> None:
+    folder, names = work.parent, _config_last(work / "new")
+    for name in names:
+        (work / "list" / name).touch()
+    os.replace(work / "list", work / "added")
+    for name in dict.fromkeys([*reversed(names), *remove]):
+        if os.path.lexists(folder / name):
+            os.replace(folder / name, work / "old" / name)
+    for name in names:
+        os.replace(work / "new" / name, folder / name)
+    os.replace(work / "added", work / "list")  # from here on, the new files stay
 
 
 def restore_if_interrupted(folder: Path) -> None:
     """Put back the old files of a save that was killed, or wait for one that is moving its files right now."""
     if (folder / _WORK / "added").is_dir():
-        with _working_in(folder):
+        with _working_in(folder / _WORK):
             pass
 
 
 @contextlib.contextmanager
-def _working_in(folder: Path) -> Iterator[Path]:
-    """Hold the folder's lock, and undo any unfinished moves both before and after the block."""
-    work = folder / _WORK
+def _working_in(work: Path) -> Iterator[Path]:
+    """Hold the lock in `work`, and clear away any unfinished save both before and after the block."""
     if any(path.is_symlink() for path in (work, *(work / part for part in _PARTS))):
         raise ValueError(f"{work} was not left by a save, as it holds links. Remove it.")
     work.mkdir(exist_ok=True)

@@ -12,19 +12,20 @@ from torch import nn
 
 from fgr_accel._core.files import StrPath, check_stamp, read_json_object, read_tensors, stamp
 from fgr_accel._core.tasks import MULTILABEL_PROBLEM, mark_multilabel
-from fgr_accel.data._digests import ImageDigests
 from fgr_accel.data._preprocessing import Preprocessing
-from fgr_accel.hub._checkpoint import TRAINED_ON, Checkpoint
-from fgr_accel.hub._layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, RESULTS, WEIGHTS
+from fgr_accel.hub._checkpoint import Checkpoint
+from fgr_accel.hub._fold import unfold
+from fgr_accel.hub._layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS
 from fgr_accel.hub._model_libraries import (
     checked_labels,
     class_names,
     mark_folded,
     preprocessing_of,
     stored_processor,
+    tokenizer_of,
 )
+from fgr_accel.hub._record import RECORDS, Record
 from fgr_accel.hub._remote import locate
-from fgr_accel.hub._text import tokenizer_of
 from fgr_accel.hub._weights_file import load_weights, load_weights_file
 
 
@@ -41,7 +42,7 @@ def load_checkpoint(
 ) -> Checkpoint:
     """Load any image classifier, or a transformers text classifier, with its own preprocessing and class names.
 
-    No code from it is run.
+    No code from it is run. A calibrator that was folded into the head is taken out again, and is in `calibrator`.
 
     Only safetensors are read from a folder. A file of timm's train.py is read with `weights_only`, and its stored
     arguments give the architecture and the preprocessing. Bare weights, alone or under a key such as `state_dict`, get
@@ -93,15 +94,20 @@ def load_checkpoint(
             classes=None if labels is None else len(labels),
         )
     else:
-        folder = locate(source, (CONFIG, WEIGHTS), revision, token)
+        folder = locate(source, revision, token)
+        record = Record.read(folder)
         module = model if isinstance(model, nn.Module) else None
         checkpoint = load_folder(folder, module, model_args=model_args, image_size=image_size, token=token)
-        checkpoint.training_data = _training_data(folder)
-        TRAINED_ON[checkpoint.model] = ImageDigests(trained=checkpoint.digests.trained)
+        unfold(checkpoint.model, folder, record.results)
+        checkpoint.training_data = _training_data(record)
+        if not path.exists():
+            record.metadata = {"base_model": str(source)}
+        RECORDS[checkpoint.model] = record
     if labels is not None:
         checkpoint.labels = checked_labels(labels, checkpoint.num_classes)
     if checkpoint.preprocessing is not None:
         checkpoint.preprocessing = checkpoint.preprocessing.changed(image_size=image_size)
+    RECORDS[checkpoint.model] = checkpoint._record
     return checkpoint
 
 
@@ -182,7 +188,7 @@ def _load_adapter(folder: Path, token: str | None) -> Checkpoint:
         raise ValueError(
             f"An adapter needs {ADAPTER_WEIGHTS}, and base_model_name_or_path in {folder / ADAPTER_CONFIG}."
         )
-    base_folder = locate(base, (CONFIG, WEIGHTS), None, token)
+    base_folder = locate(base, None, token)
     weights, _ = read_tensors(folder / ADAPTER_WEIGHTS)
     whole = {name.removeprefix("base_model.model."): tensor for name, tensor in weights.items()}
     heads = [tensor for name, tensor in whole.items() if re.fullmatch(r"classifier(\.\w+)?\.weight", name)]
@@ -221,10 +227,7 @@ def _load_module(folder: Path, config: Mapping[str, Any], module: nn.Module | No
     return Checkpoint(module.eval(), preprocessing, config.get("label_names"), folder)
 
 
-def _training_data(folder: Path) -> str | None:
-    """The recipe names its data in the card's record, which is all that its older checkpoints say about it."""
-    with contextlib.suppress(OSError, ValueError):
-        fitted_on = str(read_json_object(folder / RESULTS).get("fitted_on"))
-        if match := re.fullmatch(r"[\d,]+ validation images of (.+)", fitted_on):
-            return match[1]
-    return None
+def _training_data(record: Record) -> str | None:
+    """The recipe names its data for the card, which is all that a checkpoint without hashes says about it."""
+    match = re.fullmatch(r"[\d,]+ validation images of (.+)", str(record.results.get("fitted_on")))
+    return match[1] if match else None

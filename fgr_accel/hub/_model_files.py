@@ -1,10 +1,10 @@
 """Writes a model's own files, as its library expects them, and compares weights with those in a file."""
 
+import contextlib
 import copy
 import hashlib
 import json
 import shutil
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,18 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from fgr_accel._core.files import read_json_object, write_json
+from fgr_accel._core.inference import to_model
 from fgr_accel._core.models import logits_of, unwrap
 from fgr_accel._core.tasks import MULTILABEL_PROBLEM, is_multilabel
 from fgr_accel.data._preprocessing import Preprocessing
-from fgr_accel.hub._layout import CONFIG, WEIGHTS
+from fgr_accel.hub._layout import CONFIG, HEAD, UNFOLDED, WEIGHT_FILES, WEIGHTS, files_in
 from fgr_accel.hub._load import load_folder
-from fgr_accel.hub._model_libraries import folded_weights, has_adapters, library_of
-from fgr_accel.hub._text import takes_text
+from fgr_accel.hub._model_libraries import folded_weights, has_adapters, library_of, takes_text
+from fgr_accel.hub._record import Record
+
+# Keys of a config that describe the model. Where a save leaves one out, an earlier value would be wrong.
+_WRITTEN_KEYS = ("global_pool", "label_names", "model_args", "problem_type", "data_config", "processor_channels")
+_WRITTEN_KEYS += ("fgr_accel", "_name_or_path", "torch_dtype")
 
 
 def copy_to_save(model: nn.Module) -> Any:
@@ -40,12 +45,24 @@ def copy_to_save(model: nn.Module) -> Any:
     return twin
 
 
-def write_model(model: Any, folder: Path, labels: Sequence[str] | None, preprocessing: Preprocessing | None) -> None:
+def write_model(model: Any, folder: Path, record: Record) -> None:
     """`model` is from `copy_to_save`, and this may change it."""
     writers = {"transformers": _write_transformers, "timm": _write_timm, "pytorch": _write_module}
-    writers[library_of(model)](model, folder, labels, preprocessing)
+    writers[library_of(model)](model, folder, record.labels, record.preprocessing)
+    if takes_text(model):
+        if record.tokenizer is None:
+            raise ValueError("This text model's tokenizer is not known. Give it as tokenizer=.")
+        record.tokenizer.save_pretrained(folder)
     for file in folder.glob("model*.safetensors"):
         shutil.copymode(folder / CONFIG, file)  # safetensors lets only the owner read
+
+    # The keys that a user added to the earlier config stay. A transformers config has its own as attributes.
+    earlier = {key: value for key, value in record.config.items() if not hasattr(getattr(model, "config", None), key)}
+    config = read_json_object(folder / CONFIG)
+    config |= {key: value for key, value in earlier.items() if key not in config and key not in _WRITTEN_KEYS}
+    if not set(record.labels or ()) <= set(config.get("label_descriptions") or ()):
+        config.pop("label_descriptions", None)  # timm needs one for each name
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
 def _write_transformers(model: Any, folder: Path, labels: Any, preprocessing: Preprocessing | None) -> None:
@@ -56,7 +73,7 @@ def _write_transformers(model: Any, folder: Path, labels: Any, preprocessing: Pr
         model.config.label2id = {name: index for index, name in enumerate(labels)}
     if preprocessing is None:
         if not takes_text(model):
-            warnings.warn("No image processor is known, so none is saved. Give it as preprocessing=.", stacklevel=5)
+            raise ValueError("This model's image processor is not known. Give it as preprocessing=.")
     elif hasattr(model, "timm_model"):  # its preprocessing is part of its config
         model.config.pretrained_cfg = getattr(model.config, "pretrained_cfg", {}) | preprocessing.data_config
     else:
@@ -72,6 +89,10 @@ def _write_timm(model: Any, folder: Path, labels: Any, preprocessing: Preprocess
     save_for_hf(model, str(folder), extra, safe_serialization=True, data_config=preprocessing and preprocessing.stored)
     config = read_json_object(folder / CONFIG)
     config.get("model_args", {}).pop("num_classes", None)  # transformers would pass it twice
+    if labels is not None:  # timm copies these from the top level when it loads
+        for key in ("label_names", "label_descriptions"):
+            if key in config["pretrained_cfg"]:
+                config.setdefault(key, config["pretrained_cfg"].pop(key))
     if is_multilabel(model):  # transformers reads this key of a timm config too
         config["problem_type"] = MULTILABEL_PROBLEM
     (folder / CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
@@ -106,6 +127,18 @@ def _separate_shared_weights(model: nn.Module) -> None:
     model.register_state_dict_post_hook(separate)
 
 
+def probe_for(model: Any, input_size: Sequence[int] | None) -> Tensor | None:
+    """Random input on which a save and a fold are checked. None if the model's input is not known."""
+    generator = torch.Generator().manual_seed(0)
+    if takes_text(model):  # a model without a padding token takes one text, and some need it to end properly
+        config = model.config.get_text_config()
+        tokens = torch.randint(config.vocab_size, (1, 8), generator=generator)
+        if isinstance(end := getattr(config, "eos_token_id", None), int) and end < config.vocab_size:
+            tokens[0, -1] = end
+        return tokens
+    return None if input_size is None else to_model(torch.randn(2, *input_size, generator=generator), model)
+
+
 def check_reload(model: Any, folder: Path, probe: Tensor | None) -> None:
     """A library builds a model from its config, which knows nothing of layers that were swapped by hand."""
     if probe is None or library_of(model) == "pytorch":
@@ -125,16 +158,13 @@ def check_reload(model: Any, folder: Path, probe: Tensor | None) -> None:
         )
 
 
-def holds_weights(file: Path, model: nn.Module) -> bool:
-    """Whether `file` holds the model's weights. Names do not count, as transformers changes some when it saves."""
-    if not file.is_file():
-        return False
-    try:
-        with safe_open(file, "pt") as stored:
-            in_file = _fingerprints(map(stored.get_tensor, stored.keys()))
-    except SafetensorError:
-        return False
-    return in_file == _fingerprints(model.state_dict().values())
+def holds_weights(folder: Path, model: nn.Module) -> bool:
+    """Whether the folder has the model's weights. Names do not count, as transformers changes some when it saves."""
+    found: set[bytes] = set()
+    for name in files_in(folder, [*WEIGHT_FILES[:2], HEAD, UNFOLDED]):
+        with contextlib.suppress(SafetensorError), safe_open(folder / name, "pt") as stored:
+            found |= _fingerprints(map(stored.get_tensor, stored.keys()))
+    return bool(found) and _fingerprints(model.state_dict().values()) <= found
 
 
 def _fingerprints(tensors: Iterable[Any]) -> set[bytes]:

@@ -1,14 +1,15 @@
-"""What a model in memory says about itself: its library, outputs, class names, preprocessing, and any folding."""
+"""What a model in memory says about itself: its library, outputs, class names, inputs, and any folding."""
 
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from fgr_accel._core.models import unwrap
+from torch import nn
+
+from fgr_accel._core.models import last_layers, unwrap
 from fgr_accel.data._preprocessing import Preprocessing
-from fgr_accel.hub._layout import CONFIG
-from fgr_accel.hub._text import takes_text
+from fgr_accel.hub._layout import TOKENIZER_FILES, files_in
 
 _FOLDED = "A calibrator is folded into this head by fgr-accel; do not calibrate it again. Weights: "
 
@@ -44,6 +45,23 @@ def output_count(model: Any) -> int | None:
     if not hasattr(model, "pretrained_cfg"):
         return None
     return getattr(model.get_classifier(), "out_features", model.num_classes)  # a head set by hand leaves that stale
+
+
+def resize_head(model: Any, names: Sequence[str]) -> None:
+    """Keep the first outputs of the model's last layer, one for each name, and make its config say so."""
+    for layer in last_layers(model):
+        for name, values in list(layer.named_parameters()):
+            setattr(layer, name, nn.Parameter(values.detach()[: len(names)].clone()))
+        setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", len(names))
+    for module in model.modules():
+        for attribute in {"num_classes", "num_labels"} & vars(module).keys():
+            setattr(module, attribute, len(names))
+    if is_transformers(model):
+        model.config.id2label = dict(enumerate(names))
+        model.config.label2id = {name: index for index, name in enumerate(names)}
+    elif library_of(model) == "timm":
+        model.pretrained_cfg = model.pretrained_cfg | {"num_classes": len(names), "label_names": list(names)}
+        model.pretrained_cfg.pop("label_descriptions", None)
 
 
 def checked_labels(labels: Sequence[str], classes: int | None) -> list[str]:
@@ -105,6 +123,26 @@ def stored_processor(source: str | Path) -> Any:
         return None
 
 
+def takes_text(model: Any) -> bool:
+    return type(model).__name__.endswith("ForSequenceClassification") and hasattr(model, "save_pretrained")
+
+
+def tokenizer_of(model: Any, given: Any = None) -> Any:
+    """The tokenizer that is `given`, or else that of the place which the model was loaded from; or None."""
+    if given is not None and not (takes_text(model) and hasattr(given, "save_pretrained")):
+        raise ValueError("tokenizer= takes a transformers tokenizer, for a transformers sequence classifier.")
+    if given is not None or not takes_text(model) or not model.name_or_path:
+        return given
+    if Path(model.name_or_path).is_dir() and not files_in(Path(model.name_or_path), TOKENIZER_FILES):
+        return None  # transformers would build one with an empty vocabulary
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
+    except OSError:
+        return None
+
+
 def folded_weights(model: Any) -> str | None:
     """The digest that the model's weights had when a calibrator was folded into them, if one was."""
     if library_of(model) == "timm":
@@ -115,17 +153,15 @@ def folded_weights(model: Any) -> str | None:
     return match[1] if match else None
 
 
-def is_folded(folder: Path) -> bool:
-    return (folder / CONFIG).is_file() and _FOLDED.encode() in (folder / CONFIG).read_bytes()
-
-
 def mark_folded(model: Any, digest: str | None) -> None:
     """In a field of the config that the library's own loading and saving keep. None removes the mark."""
     mark = "" if digest is None else _FOLDED + digest
     if library_of(model) == "timm":
         notes = model.pretrained_cfg.get("notes") or []
         notes = [note for note in ([notes] if isinstance(notes, str) else notes) if not note.startswith(_FOLDED)]
-        model.pretrained_cfg["notes"] = [*notes, mark] if mark else notes
+        model.pretrained_cfg["notes"] = [*notes, mark] if mark else notes or None
     else:
         owner = model.config if is_transformers(model) else model
         owner.fgr_accel = mark
+        if not mark:
+            del owner.fgr_accel

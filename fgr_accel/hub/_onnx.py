@@ -1,6 +1,7 @@
 """A calibrated model as one ONNX graph."""
 
 import contextlib
+import copy
 import importlib.util
 import json
 import logging
@@ -10,14 +11,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
-from fgr_accel._core.files import atomic, stamp
+from fgr_accel._core.files import StrPath, atomic, stamp
+from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.hub._calibrated import Calibrated
-from fgr_accel.hub._text import takes_text
+from fgr_accel.hub._model_libraries import takes_text
 
 INPUT = "pixel_values"
+_OPSET = 18
+_OUTPUT_NAMES = {"sets": "prediction_set"}  # the others are named as in `Decided`
 _TOLERANCE = 1e-3
 _MOST_BYTES = 2**31 - 2**26  # one protobuf file holds under 2 GiB
 
@@ -25,33 +31,44 @@ _MOST_BYTES = 2**31 - 2**26  # one protobuf file holds under 2 GiB
 class _Graph(nn.Module):
     def __init__(self, calibrated: Calibrated) -> None:
         super().__init__()
-        self.calibrated = calibrated
+        self.calibrated, self._record = calibrated, calibrated._recorder()
+        self.familiarity = calibrated.reference and calibrated.reference.familiarity  # its tensors join the graph
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
         served = self.calibrated
-        output = served.calibrator.run(served.model, images)
-        outputs = {"probabilities": output.log_probs.exp()}
+        with self._record() as recorded:
+            output = served.calibrator.run(served.model, images)
         if output.unfamiliarity is not None:
-            outputs["unfamiliarity"] = output.unfamiliarity
-        for name, rule in (("accepted", served.accept), ("prediction_set", served.sets)):
-            if rule is not None:
-                outputs[name] = rule(output.log_probs)
-        return outputs
+            recorded["unfamiliarity"] = output.unfamiliarity
+        decided = served._decisions(output.log_probs, recorded)._asdict()
+        # Programs may take the outputs by position, so newer ones come last.
+        order = ("probabilities", "unfamiliarity", "accepted", "sets", "familiar")
+        return {_OUTPUT_NAMES.get(name, name): decided[name] for name in order if decided[name] is not None}
 
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.outputs(pixel_values).values())
 
 
-def export_onnx(model: Calibrated, path: Path) -> tuple[list[str], float]:
-    """Write the graph, for any batch size, once onnxruntime is seen to agree with `model`, which becomes float32.
+def export_onnx(model: Calibrated, path: StrPath) -> tuple[list[str], float]:
+    """Write a calibrated image model as one ONNX graph, in float32 and opset 18, for any batch size.
 
-    Returns the names of the outputs, and the largest difference in a probability.
+    The graph takes `pixel_values`, and gives what `Calibrated.decide` gives. Its metadata has the class names and the
+    preprocessing. It is written only once onnxruntime is seen to agree with the model on random images.
+
+    Args:
+        model: The model, which is not changed. Its weights must be under 2 GiB.
+        path: The .onnx file to write.
+
+    Returns:
+        The names of the outputs, and the largest difference in a probability.
     """
+    if Path(path).suffix.lower() != ".onnx":
+        raise ValueError(f"The file's name must end in .onnx, so that no other file is replaced; got {path}.")
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise ValueError("An export needs three more packages. Run: pip install onnx onnxruntime onnxscript")
     if takes_text(model.model):
         raise ValueError("Only image models are exported. Save a text model folded, and export it with Optimum.")
-    graph, preprocessing = _Graph(model.float()).eval(), model.transform
+    graph, preprocessing = _Graph(copy.deepcopy(model).float().cpu()).eval(), model.transform
     if sum(tensor.nbytes for tensor in graph.state_dict().values()) > _MOST_BYTES:
         raise ValueError("The weights pass the 2 GiB that one ONNX file holds. Fold the calibrator, and use Optimum.")
     pixels = torch.randint(256, (5, *preprocessing.input_size), generator=torch.Generator().manual_seed(0))
@@ -66,6 +83,7 @@ def export_onnx(model: Calibrated, path: Path) -> tuple[list[str], float]:
                 input_names=[INPUT],
                 output_names=list(expected),
                 dynamic_shapes=[{0: torch.export.Dim("batch")}],
+                opset_version=_OPSET,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -99,16 +117,29 @@ def _quiet() -> Iterator[None]:
 
 
 def _metadata(model: Calibrated) -> dict[str, str]:
-    preprocessing = model.transform
-    config = preprocessing.data_config
-    # Rounding this the other way moves a probability by far more than the export does.
-    if not hasattr(preprocessing.stored, "to_json_string"):
-        config["resize_to"] = [math.floor(side / config["crop_pct"]) for side in config["input_size"][1:]]
+    stored = model.transform.stored
     metadata = {key: str(value) for key, value in stamp("onnx").items()}
-    metadata |= {"classes": json.dumps(model.labels), "preprocessing": json.dumps(config)}
-    if hasattr(preprocessing.stored, "to_json_string"):  # the data config is only the nearest to a processor
-        metadata["image_processor"] = preprocessing.stored.to_json_string()
+    metadata |= {"classes": json.dumps(model.labels), "preprocessing": json.dumps(_true_steps(model.transform))}
+    if hasattr(stored, "to_json_string"):
+        metadata["image_processor"] = stored.to_json_string()
     return metadata | {"task": model.calibrator.task, "calibrator": model.calibrator.kind}
+
+
+def _true_steps(preprocessing: Preprocessing) -> dict[str, Any]:
+    """timm's data config. For an image processor that does something else, it is the size of the input alone."""
+    try:
+        config = preprocessing.data_config
+    except ValueError:  # the processor does more than resize and scale
+        return {"input_size": preprocessing.input_size}
+    if hasattr(preprocessing.stored, "to_json_string"):
+        coarse = Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8))
+        for size in ((450, 300), (300, 400)):
+            image = coarse.resize(size, Image.Resampling.BICUBIC)
+            difference = (Preprocessing(config)(image) - preprocessing(image)).abs().mean()
+            if difference * min(config["std"]) > 1 / 255:  # two libraries' filters differ by less than a grey level
+                return {"input_size": preprocessing.input_size}
+    # Rounding this the other way moves a probability by far more than the export does.
+    return config | {"resize_to": [math.floor(side / config["crop_pct"]) for side in config["input_size"][1:]]}
 
 
 def _compare(content: bytes, images: Tensor, expected: Tensor) -> float:

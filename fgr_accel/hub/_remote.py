@@ -2,91 +2,42 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fgr_accel._core.files import StrPath, could_be_hub_id
+from fgr_accel._core.files import StrPath, could_be_hub_id, read_json
 from fgr_accel.calibrators import load_calibrator
-from fgr_accel.hub._folders import restore_if_interrupted
-from fgr_accel.hub._layout import (
-    ADAPTER_CONFIG,
-    ATTACHMENTS,
-    CALIBRATOR,
-    CARD,
-    CONFIG,
-    PICKLED_WEIGHTS,
-    PUBLISHED,
-    TOKENIZER,
-    TOKENIZER_FILES,
-    WEIGHTS,
-)
+from fgr_accel.hub import _layout as files
+from fgr_accel.hub._record import hash_of_files
 
 _LOG_IN = "Pushing needs one with write access: run `hf auth login`, or set HF_TOKEN."
 
 
-def locate(source: StrPath, needed: Sequence[str], revision: str | None, token: str | None) -> Path:
-    """The checkpoint in the folder `source`, or a local copy of the Hub repository, which must have `needed`."""
+def locate(source: StrPath, revision: str | None, token: str | None) -> Path:
+    """The checkpoint in the folder `source`, or a local copy of one commit of the Hub repository."""
     path = Path(source).expanduser()
     if path.is_dir():
         if revision is not None:
             raise ValueError(f"{source} is a folder, which has no revisions. Leave the revision out.")
-        return _checkpoint_in(path)
-    if path.is_file():
-        raise FileNotFoundError(f"{source} is a file, with no calibrator. Give a checkpoint folder, or a Hub id.")
+        return files.checkpoint_in(path)
     if not isinstance(source, str) or not could_be_hub_id(source):
         raise FileNotFoundError(f"There is no folder {source}. Give a checkpoint folder, or a Hub id: owner/name.")
-    return _download(source, needed, revision, token)
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        with _connection_errors():
+            options = {"allow_patterns": list(files.LOADED), "ignore_patterns": "*/*"}
+            return Path(snapshot_download(source, revision=revision, token=token, **options))  # type: ignore[call-overload]
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+        raise OSError(
+            f"{source} is no folder, and could not be had from the Hub ({type(error).__name__}). Check the name, the "
+            "revision and the connection; a private repository needs `hf auth login`."
+        ) from None
 
 
-def _checkpoint_in(folder: Path) -> Path:
-    """The folder itself, or the one checkpoint of a recipe's run."""
-    restore_if_interrupted(folder)
-    if any((folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG, CALIBRATOR)):
-        return folder
-    if (folder / "checkpoint").is_dir():
-        return _checkpoint_in(folder / "checkpoint")
-    found = sorted(folder.glob("*-seed*/checkpoint"))
-    if len(found) > 1:
-        raise ValueError(f"{folder} has several checkpoints. Give one of {[str(path.parent) for path in found[:10]]}.")
-    return _checkpoint_in(found[0]) if found else folder
-
-
-def _download(repo_id: str, needed: Sequence[str], revision: str | None, token: str | None) -> Path:
-    """All files come from one commit."""
-    from huggingface_hub import errors, hf_hub_download
-
-    folder, lacking = None, None
-    for name in dict.fromkeys([*needed, *PUBLISHED]):
-        if name in TOKENIZER_FILES[1:] and not (folder and (folder / TOKENIZER).is_file()):
-            continue
-        try:
-            folder = Path(hf_hub_download(repo_id, name, revision=revision, token=token)).parent
-            revision = folder.name
-        except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-            absent = isinstance(error, errors.EntryNotFoundError)
-            if name in needed and isinstance(error, errors.RemoteEntryNotFoundError):
-                raise FileNotFoundError(_lacks(repo_id, name)) from None
-            if absent and name == CALIBRATOR and name in needed:
-                lacking = name  # offline, or behind a mirror: whether the config can be had shows the cause
-            elif name in needed or not absent:
-                raise OSError(
-                    f"{repo_id} is no folder, and its {name} could not be had from the Hub ({type(error).__name__}). "
-                    "Check the name, the revision and the connection; a private repository needs `hf auth login`."
-                ) from None
-        if lacking and folder:
-            raise FileNotFoundError(_lacks(repo_id, lacking))
-    assert folder is not None
-    return folder
-
-
-def _lacks(repo_id: str, name: str) -> str:
-    cure = " Fit one with `fgr-accel calibrate`." if name == CALIBRATOR else ""
-    return f"The Hub repository {repo_id} has no {name}.{cure}"
-
-
-def check_push(repo_id: str, token: str | None) -> None:
-    """Ask the Hub about the token before long work, and raise a ValueError if the push is sure to fail.
+def check_push(repo_id: str, token: str | None, *, private: bool = True) -> None:
+    """Ask the Hub about the token and the repository before long work, and raise a ValueError if a push would fail.
 
     The scopes of a fine-grained token are not checked. If the Hub cannot be asked, this warns.
     """
@@ -95,7 +46,10 @@ def check_push(repo_id: str, token: str | None) -> None:
     _require_token(repo_id, token)
     try:
         with _connection_errors():
-            account = HfApi(token=token, library_name="fgr-accel").whoami()
+            api = HfApi(token=token, library_name="fgr-accel")
+            account = api.whoami()
+            if private:
+                _refuse_public(api, repo_id if "/" in repo_id else f"{account['name']}/{repo_id}")
     except OSError as error:
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 401:
             raise ValueError(f"The Hub does not accept the token. {_LOG_IN}") from None
@@ -110,6 +64,17 @@ def check_push(repo_id: str, token: str | None) -> None:
         raise ValueError(f"The Hub token cannot push to {owner}. Name a repository of {' or '.join(owners)}.")
 
 
+def _refuse_public(api: Any, repo_id: str) -> None:
+    from huggingface_hub import errors
+
+    with contextlib.suppress(errors.RepositoryNotFoundError):
+        if api.model_info(repo_id).private is False:
+            raise ValueError(
+                f"{repo_id} exists and is public, so this push would publish the model. Give --public, or "
+                "private=False in Python, to do that; or name another repository."
+            )
+
+
 def _require_token(repo_id: str, token: str | None) -> None:
     from huggingface_hub import get_token
     from huggingface_hub.utils import validate_repo_id
@@ -122,27 +87,29 @@ def _require_token(repo_id: str, token: str | None) -> None:
 def push_to_hub(folder: StrPath, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
     """Send a checkpoint folder to the Hub in one commit.
 
-    Only the checkpoint's own files are sent, and never its digests of images. Text that the repository's card
-    already has is kept. An earlier pytorch_model.bin is removed, with a warning.
+    Only the checkpoint's own files are sent, and never its hashes of images. The repository's files of an earlier model
+    are removed, such as adapters, other weights and image processors; its earlier commits still have them.
 
-    Weights must be one model.safetensors. Since text on the Hub is kept, remove a paragraph of a published card there.
-    A recipe with `--push-to-hub` checks the token before it trains, but the scopes of a fine-grained token show only
-    at the push.
+    Text that the repository's card already has is kept, so remove a paragraph of a published card on the Hub. A recipe
+    with `--push-to-hub` checks the token before it trains, but a fine-grained token's scopes show only at the push.
 
     Args:
-        folder: A folder that `save_calibrated`, `fgr-accel calibrate` or the recipe wrote.
+        folder: A folder that `Calibrated.save`, a command or the recipe wrote.
         repo_id: The repository, as owner/name.
-        private: The visibility of a new repository. An existing one keeps its own.
+        private: A new repository is private, and an existing public one is refused. With False a new one is public,
+            and an existing one stays as it is.
         token: A Hub token with write access. Default: that of `hf auth login`.
 
     Returns:
         The address of the commit.
     """
-    folder = _checkpoint_in(Path(folder))
-    load_calibrator(folder / CALIBRATOR)
-    for name in (CONFIG, WEIGHTS):
-        if not (folder / name).is_file():
-            raise FileNotFoundError(f"{folder} has no {name}. Write the folder with save_calibrated first.")
+    folder = files.checkpoint_in(Path(folder).expanduser())
+    load_calibrator(folder / files.CALIBRATOR)
+    if not (folder / files.CONFIG).is_file() or not files.files_in(folder, files.WEIGHT_FILES):
+        raise FileNotFoundError(f"{folder} lacks {files.CONFIG} or {files.WEIGHTS}. Save a calibrated model into it.")
+    results = read_json(folder / files.RESULTS, "calibration") if (folder / files.RESULTS).is_file() else {}
+    if "weights_file" in results and results["weights_file"] != hash_of_files(folder):
+        raise ValueError(f"The weights in {folder} have changed since they were calibrated. Calibrate them again.")
     _require_token(repo_id, token)
     with _connection_errors():
         return _commit(folder, repo_id, private, token)
@@ -160,30 +127,20 @@ def _connection_errors() -> Iterator[None]:
 
 
 def _commit(folder: Path, repo_id: str, private: bool, token: str | None) -> str:
-    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     from fgr_accel.hub._card import for_repository, merge_cards
 
     api = HfApi(token=token, library_name="fgr-accel")
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-    files: dict[str, Path | bytes] = {name: folder / name for name in PUBLISHED if (folder / name).is_file()}
-    if CARD in files:
-        card = for_repository((folder / CARD).read_text(encoding="utf-8-sig"), repo_id)
-        with contextlib.suppress(errors.RemoteEntryNotFoundError, errors.RevisionNotFoundError):
-            published = Path(api.hf_hub_download(repo_id, CARD, force_download=True))
-            card = merge_cards(published.read_text(encoding="utf-8-sig"), card)
-        files[CARD] = card.encode()
-    operations: list[Any] = [CommitOperationAdd(name, content) for name, content in files.items()]
-    for name in ATTACHMENTS:  # they were made for the model that is being replaced
-        if name not in files and api.file_exists(repo_id, name):
-            operations.append(CommitOperationDelete(name))
-    if outdated := api.file_exists(repo_id, PICKLED_WEIGHTS):
-        operations.append(CommitOperationDelete(PICKLED_WEIGHTS))
-    commit = api.create_commit(repo_id, operations, commit_message="Add the model with its calibrator")
-    if outdated:
-        warnings.warn(
-            f"Removed {PICKLED_WEIGHTS} from {repo_id}, since it may hold other weights than the new {WEIGHTS}. The "
-            "repository's earlier commits still have it.",
-            stacklevel=3,
-        )
-    return commit.commit_url
+    if private:
+        _refuse_public(api, repo_id)
+    present = files.matching(api.list_repo_files(repo_id), files.MODEL_FILES)
+    sent: dict[str, Path | bytes] = {name: folder / name for name in files.files_in(folder, files.PUBLISHED)}
+    if files.CARD in sent:
+        published = Path(api.hf_hub_download(repo_id, files.CARD)) if files.CARD in present else None
+        card = for_repository((folder / files.CARD).read_text(encoding="utf-8-sig"), repo_id)
+        sent[files.CARD] = merge_cards(published.read_text(encoding="utf-8-sig") if published else "", card).encode()
+    operations: list[Any] = [CommitOperationAdd(name, content) for name, content in sent.items()]
+    operations += [CommitOperationDelete(name) for name in present if name not in sent and name != files.CARD]
+    return api.create_commit(repo_id, operations, commit_message="Add the model with its calibrator").commit_url

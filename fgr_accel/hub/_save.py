@@ -1,276 +1,134 @@
-"""Writes a checkpoint folder."""
+"""The one writer of checkpoint folders. A push sends what it wrote."""
 
 import copy
 import itertools
 import shutil
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+import numpy as np
+from torch import nn
 
-from fgr_accel._core.files import StrPath, write_json
+from fgr_accel._core.files import read_json, write_json
 from fgr_accel._core.models import unwrap, weights_digest
 from fgr_accel._core.tasks import mark_multilabel
 from fgr_accel.calibrators import Calibrator
 from fgr_accel.calibrators._base import Folded
-from fgr_accel.calibrators._validation import apply_to, was_fitted_on
-from fgr_accel.data._digests import ImageDigests, read_digests, write_digests
+from fgr_accel.data._digests import write_digests
 from fgr_accel.data._preprocessing import Preprocessing
-from fgr_accel.decisions._base import Decision
-from fgr_accel.hub._attachments import decisions_to_save, stored_reference, write_attachments
-from fgr_accel.hub._card_metrics import Evaluation, stored_results, subject
-from fgr_accel.hub._checkpoint import TRAINED_ON
-from fgr_accel.hub._fold import fold_into
-from fgr_accel.hub._folders import atomic_files, restore_if_interrupted
-from fgr_accel.hub._layout import (
-    ATTACHMENTS,
-    CALIBRATOR,
-    CARD,
-    DIAGRAM,
-    DIGESTS,
-    PRIVATE,
-    PROCESSOR,
-    PUBLISHED,
-    RESULTS,
-    UNFOLDED,
-    WEIGHTS,
-)
-from fgr_accel.hub._model_files import check_reload, copy_to_save, holds_weights, write_model
+from fgr_accel.hub import _layout as files
+from fgr_accel.hub._fold import CannotFoldError, fold_into
+from fgr_accel.hub._folders import atomic_files
+from fgr_accel.hub._model_files import check_reload, copy_to_save, holds_weights, probe_for, write_model
 from fgr_accel.hub._model_libraries import (
     architecture_of,
-    checked_labels,
     class_names,
     has_adapters,
-    is_folded,
     library_of,
     preprocessing_of,
+    takes_text,
+    tokenizer_of,
 )
-from fgr_accel.hub._pairing import pair
-from fgr_accel.hub._text import takes_text, text_probe, tokenizer_of, write_tokenizer
-from fgr_accel.predictions import Predictions
-from fgr_accel.reference._reference import Reference
+from fgr_accel.hub._record import Record, hash_of_files, state_of, subject
+
+# Where the weights stay the same, nothing is lost when these go.
+_REMADE = (*files.WEIGHT_FILES, files.HEAD, files.UNFOLDED, files.DIAGRAM, files.DIGESTS)
 
 
-def save_calibrated(
-    model: nn.Module,
-    calibrator: Calibrator,
-    folder: StrPath,
-    *,
-    fold: bool = False,
-    labels: Sequence[str] | None = None,
-    preprocessing: Any = None,
-    fitted_on: str | None = None,
-    evaluation: Predictions | tuple[Predictions, Predictions] | None = None,
-    evaluated_on: str = "held-out images",
-    digests: ImageDigests | None = None,
-    metadata: Mapping[str, Any] | None = None,
-    reference: Reference | None = None,
-    decisions: Sequence[Decision] = (),
-    tokenizer: Any = None,
-) -> None:
-    """Write a model, its calibrator and a model card. Plain timm or transformers still loads the folder.
+def target_folder(folder: Path, model: nn.Module, record: Record) -> Path:
+    """Where a save into `folder` goes, which for a recipe's run is its checkpoint. Another model's is refused."""
+    if folder.is_file() or folder.suffix == ".safetensors":
+        raise ValueError(f"A checkpoint is a folder, but {folder} names a file. Give a folder.")
+    if ((nested := files.checkpoint_in(folder)) / files.CONFIG).is_file():
+        folder = nested
+    present = files.files_in(folder, [files.CONFIG, files.ADAPTER_CONFIG, files.CALIBRATOR, *files.WEIGHT_FILES])
+    is_foreign = present and files.CALIBRATOR not in present and not _is_origin(folder, record)
+    if is_foreign and (record.origin is not None or not holds_weights(folder, copy_to_save(model))):
+        raise ValueError(f"{folder} holds another model or config, which would be replaced. Give another folder.")
+    return folder
 
-    The model is not changed. A checkpoint in the folder is replaced; other files, and your own text in its README.md,
-    are kept. If the save fails or is interrupted, the folder stays as it was.
 
-    All files are written aside, the old ones are moved out, and the new ones in. After a `kill -9` during those moves,
-    the next load or save by fgr-accel puts the old files back; until then a plain loader may find no config.json, but
-    never a mix. Files are not synced, so a power cut is not covered.
-
-    A timm or transformers model must be one that its library builds again from its config, so layers that were swapped
-    by hand are refused. A fold is checked on random inputs, and needs a float32 linear head with any bias that the
-    calibrator adds. Folding into a folder that holds the unfolded weights keeps those as unfolded.safetensors. For a
-    head of one logit, the folded probability is its sigmoid.
-
-    The card lives between two comment markers in README.md. Its metrics are dropped when the weights or the calibrator
-    change. Fitted rows are recognised in `evaluation` by their values, if they make up 5% of it. That cannot show
-    training images, scores so coarse that they repeat, or the rows of a calibrator that was loaded or fitted on
-    images.
+def write_checkpoint(
+    model: nn.Module, calibrator: Calibrator, record: Record, folder: Path, *, fold: bool | None, merge: bool = False
+) -> Path | None:
+    """Write a model, its calibrator and their record, as `Calibrated.save` describes.
 
     Args:
-        model: A timm or transformers classifier, with or without PEFT adapters, which are saved merged. Any
-            other module is saved too, and loads with `load_calibrated(folder, model=...)`.
-        calibrator: A calibrator that was fitted on this model.
+        model: It is not changed.
+        calibrator: It is paired with the model.
+        record: Its results describe these two.
         folder: Where to write.
-        fold: Merge the calibrator into the saved head, so that serving needs no fgr_accel.
-        labels: The class names in the order of the outputs. Default: those of `evaluation`, or the model's own.
-        preprocessing: As the model was trained: timm's data config, a transformers image processor, or a
-            `Preprocessing`. Default: that of the model's config, or of the place that it was loaded from.
-        fitted_on: A description of the calibration data, for the card.
-        evaluation: The uncalibrated model's predictions on images that fitted nothing, for the card's table and
-            diagram. For a calibrator that looks at the model, a pair: the predictions of the model, and those of
-            `Calibrated`. Rows that the calibrator was just fitted on are left out, with a warning.
-        evaluated_on: A description of those images.
-        digests: The images that the model was trained and calibrated on, so that commands know them again. Default:
-            the training images that are on record for this model.
-        metadata: Keys for the card's YAML block, such as `license`, `base_model` and `datasets`.
-        reference: What `check` and `adapt` compare traffic with. Default: any that the folder has for this model.
-        decisions: An `AcceptThreshold`, `PredictionSets`, or both, fitted on the calibrated output. Those that the
-            folder has stay, if the weights and the calibrator do.
-        tokenizer: For a transformers sequence classifier. Default: that of the place that it was loaded from.
+        fold: None folds where that is possible.
+        merge: Complete the record with the reference, rules and results that the folder has for these two. Without
+            it, the save is refused if the record came from this folder and the folder has changed since.
 
-    Examples:
-        >>> import timm
-        >>> from fgr_accel.calibrators import TemperatureScaling
-        >>> model = timm.create_model("test_resnet", num_classes=2)
-        >>> calibrator = TemperatureScaling().fit([[4.0, 0], [0, 4], [4, 0], [4, 0]], [0, 1, 0, 1])
-        >>> save_calibrated(model, calibrator, "saved", labels=["cat", "dog"])
-        >>> sorted(file.name for file in Path("saved").iterdir())
-        ['README.md', 'calibration.json', 'calibrator.safetensors', 'config.json', 'model.safetensors']
+    Returns:
+        The subfolder to which the folder's earlier checkpoint was moved, or None if nothing of it would be lost.
     """
-    weights = pair(model, calibrator)
-    if isinstance(evaluation, Predictions):
-        evaluation = evaluation, apply_to(calibrator, evaluation)
-    if labels is None and evaluation is not None:
-        labels = evaluation[0].classes
-    if evaluation is not None:
-        evaluation = _without_fitted_rows(*evaluation, calibrator)
-    contents = Contents(
-        model,
-        calibrator,
-        weights,
-        labels=labels,
-        preprocessing=preprocessing,
-        fitted_on=fitted_on,
-        evaluation=None if evaluation is None else Evaluation(*evaluation, evaluated_on),
-        digests=digests,
-        metadata=metadata,
-        reference=reference,
-        decisions=decisions,
-        tokenizer=tokenizer,
-    )
-    write_checkpoint(contents, Path(folder), fold=fold)
+    folder = target_folder(folder, model, record)
+    _check_record(model, calibrator, record)
+    twin, before = copy_to_save(model), subject(calibrator)
+    if has_adapters(unwrap(model)):
+        if calibrator.reads_model:
+            raise ValueError("This calibrator reads layers that merging renames. Fit it on model.merge_and_unload().")
+        calibrator = copy.deepcopy(calibrator)
+        calibrator.weights_digest = weights_digest(twin)
+    record = _with_inputs(twin, record.rebound(twin, before, subject(calibrator)))
 
+    with atomic_files(folder) as (scratch, stale):
+        earlier, same_weights = Record.read(folder), holds_weights(folder, twin)
+        if _is_origin(folder, record) and not merge:
+            _refuse_to_undo(record, earlier)
+        if same_weights:
+            record = _completed(record, earlier.valid_for(twin, calibrator), merge)
+        _write_files(twin, calibrator, record, scratch, fold, earlier.card)
 
-@dataclass
-class Contents:
-    """What goes into a checkpoint. Most fields are as in `save_calibrated`.
-
-    Attributes:
-        weights: The digest of the model's weights, as `pair` returns it.
-        source: A folder that the model came from, whose card, results, reference and decision rules carry over.
-        adapted_to: A description of the traffic that it was adapted to.
-    """
-
-    model: nn.Module
-    calibrator: Calibrator
-    weights: str
-    labels: Sequence[str] | None = None
-    preprocessing: Any = None
-    fitted_on: str | None = None
-    evaluation: Evaluation | None = None
-    digests: ImageDigests | None = None
-    metadata: Mapping[str, Any] | None = None
-    source: Path | None = None
-    reference: Reference | None = None
-    decisions: Sequence[Decision] = ()
-    adapted_to: str | None = None
-    tokenizer: Any = None
-
-
-def write_checkpoint(contents: Contents, folder: Path, *, fold: bool, keep_replaced: bool = False) -> Path | None:
-    """With `keep_replaced`, a checkpoint of other weights in `folder` moves to a subfolder, which is returned."""
-    if folder.is_file():
-        raise ValueError(f"{folder} is a file. A checkpoint is a folder.")
-    restore_if_interrupted(folder)
-    model, calibrator, weights = copy_to_save(contents.model), contents.calibrator, contents.weights
-    if calibrator.task == "multilabel":
-        if contents.decisions:
-            raise ValueError("Decision rules are for one class a row, but this calibrator is multi-label.")
-        mark_multilabel(model)
-    tokenizer = tokenizer_of(model, contents.tokenizer)
-    labels = class_names(model) if contents.labels is None else checked_labels(contents.labels, calibrator.num_classes)
-    preprocessing = _checked_preprocessing(model, contents.preprocessing)
-    probe = _probe(model, preprocessing)
-    if has_adapters(unwrap(contents.model)):
-        calibrator, weights = _for_merged_model(calibrator, model)
-    if calibrator.reads_model and preprocessing is not None:
-        calibrator.check_preprocessing(preprocessing.mean, preprocessing.std, preprocessing.input_size[1:])
-
-    holds = {name: holds_weights(folder / name, model) for name in (WEIGHTS, UNFOLDED)}
-    same_model = any(holds.values())
-    about = subject(calibrator, weights)
-    earlier = next((place for place in (folder, contents.source) if stored_results(place, about)), None)
-    results = stored_results(earlier, about) or _new_results(model, calibrator)
-    digests = _digests_to_save(contents, folder if same_model else None, same_calibrator=earlier == folder)
-    sources = list(dict.fromkeys(place.resolve() for place in (folder, contents.source) if place is not None))
-    own_places = sources if same_model else [place for place in [contents.source] if place is not None]
-    reference = _reference_to_save(contents, own_places, model)
-    decisions = decisions_to_save(contents.decisions, sources, about, calibrator.num_classes)
-    folding = fold and not isinstance(calibrator, Folded)
-    if folding:
-        if probe is None:
-            raise ValueError("A fold is checked on images of the model's size. Give preprocessing= to fold this model.")
-        calibrator = fold_into(model, calibrator, probe)
-        about = subject(calibrator, str(calibrator.weights_digest))
-    results |= {"subject": about, "folded": isinstance(calibrator, Folded)}
-    results["gives_unfamiliarity"] = calibrator.gives_unfamiliarity
-    results |= {"multilabel": calibrator.task == "multilabel", "text": takes_text(model)}
-    results["fitted_on"] = contents.fitted_on or results["fitted_on"]
-    results["adapted_to"] = contents.adapted_to or results.get("adapted_to")
-    results |= {"has_reference": reference is not None, "decisions": [rule.summary() for rule in decisions]}
-
-    outdated = [DIAGRAM, DIGESTS, *ATTACHMENTS]
-    if not (same_model and results["folded"]):
-        outdated.append(UNFOLDED)
-    if library_of(model) != "transformers":
-        outdated.append(PROCESSOR)
-    loses_weights = any((folder / name).is_file() and not held for name, held in holds.items())
-    if holds[WEIGHTS] and is_folded(folder):
-        loses_weights = False
-    kept = _unused_name(folder) if keep_replaced and loses_weights else None
-
-    with atomic_files(folder, remove=outdated) as scratch:
-        write_model(model, scratch, labels, preprocessing)
-        if takes_text(model):
-            write_tokenizer(tokenizer, scratch)
-        check_reload(model, scratch, probe)
-        if kept is not None:
-            _copy_checkpoint(folder, scratch / kept.name)
-        if folding and (folder / WEIGHTS).is_file() and not is_folded(folder) and (same_model or kept is None):
-            shutil.copyfile(folder / WEIGHTS, scratch / UNFOLDED)
-        calibrator.save(scratch / CALIBRATOR)
-        write_attachments(scratch, model, about, reference, decisions)
-        if len(digests.trained) or len(digests.calibrated):
-            write_digests(scratch / DIGESTS, digests)
-        if contents.evaluation is not None:
-            results["evaluation"] = contents.evaluation.figures()
-            contents.evaluation.draw(scratch / DIAGRAM)
-        elif earlier is not None and (earlier / DIAGRAM).is_file():
-            shutil.copyfile(earlier / DIAGRAM, scratch / DIAGRAM)
-        write_json(scratch / RESULTS, "calibration", results)
-        (scratch / CARD).write_text(_card(results, folder, contents), encoding="utf-8")
+        stale += sorted(set(files.files_in(folder)) - set(files.files_in(scratch)))
+        if same_weights and isinstance(calibrator, Folded) and files.UNFOLDED in stale:
+            stale.remove(files.UNFOLDED)
+        loses_weights = not same_weights and files.files_in(folder, files.WEIGHT_FILES)
+        kept = None
+        if loses_weights or set(stale) - set(files.matching(stale, _REMADE)):
+            kept = _keep_earlier_checkpoint(folder, scratch)
+        state = state_of(scratch)
+    if record.origin is not None and _is_origin(folder, record):
+        record.origin.state = state
     return kept
 
 
-def _reference_to_save(contents: Contents, folders: Sequence[Path], model: nn.Module) -> Reference | None:
-    """The one that is given, or else the first that `folders` hold for `model`."""
-    if contents.reference is not None:
-        contents.reference.check_model(contents.model)
-        return contents.reference
-    return next(filter(None, (stored_reference(folder, model) for folder in folders)), None)
+def _is_origin(folder: Path, record: Record) -> bool:
+    return record.origin is not None and folder.resolve() == record.origin.folder
 
 
-def _without_fitted_rows(
-    before: Predictions, after: Predictions, calibrator: Calibrator
-) -> tuple[Predictions, Predictions] | None:
-    fitted = was_fitted_on(calibrator, before)
-    if not fitted.any():
-        return before, after
-    outcome = "has no results" if fitted.all() else "leaves them out"
-    warnings.warn(
-        f"The calibrator was fitted on {fitted.sum():,} of the {len(before):,} rows of evaluation=, so the card "
-        f"{outcome}. Evaluate on images that fitted nothing.",
-        stacklevel=3,
-    )
-    return None if fitted.all() else (before[~fitted], after[~fitted])
+def _check_record(model: nn.Module, calibrator: Calibrator, record: Record) -> None:
+    if record.reference is not None:
+        record.reference.check_model(model)
+    if record.rules and calibrator.task == "multilabel":
+        raise ValueError("Decision rules are for one class a sample, but this calibrator is multi-label.")
+    for rule in record.rules.values():
+        if rule.num_classes != calibrator.num_classes or rule.subject not in (None, subject(calibrator)):
+            raise ValueError(f"{rule} was not fitted for this model and calibrator. Fit it on their output.")
 
 
-def _checked_preprocessing(model: Any, given: Any) -> Preprocessing | None:
+def _refuse_to_undo(record: Record, earlier: Record) -> None:
+    """For a save into the folder that the record came from, and that holds `earlier` now."""
+    assert record.origin is not None
+    assert earlier.origin is not None
+    folder = record.origin.folder.name
+    if earlier.results and earlier.origin.state != record.origin.state:
+        raise ValueError(
+            f"Something else has saved into {folder} since this checkpoint was loaded, and this save would undo that. "
+            "Run it again, or give another folder."
+        )
+    if record.results.get("adapted_to") not in (None, earlier.results.get("adapted_to")):
+        raise ValueError(f"{folder} is the checkpoint itself, which later traffic will need. Give another folder.")
+
+
+def _with_inputs(model: Any, record: Record) -> Record:
+    """The record with the class names, preprocessing and tokenizer that will be saved."""
+    given = record.preprocessing
     if given is not None and takes_text(model):
         raise ValueError("preprocessing= is for images. Give a text model's tokenizer as tokenizer=.")
     stored = given.stored if isinstance(given, Preprocessing) else given
@@ -281,77 +139,113 @@ def _checked_preprocessing(model: Any, given: Any) -> Preprocessing | None:
             "preprocessing is an image processor for transformers, and otherwise a data config: a dict of input_size, "
             "mean, std, crop_pct and interpolation."
         )
-    return preprocessing_of(model, given)
+    labels, tokenizer = record.labels or class_names(model), tokenizer_of(model, record.tokenizer)
+    return replace(record, labels=labels, preprocessing=preprocessing_of(model, given), tokenizer=tokenizer)
 
 
-def _probe(model: Any, preprocessing: Preprocessing | None) -> Tensor | None:
-    """A few random images of the model's size and precision, if that size is known."""
-    if takes_text(model):
-        return text_probe(model)
+def _completed(record: Record, earlier: Record, merge: bool) -> Record:
+    """The record with what a folder that holds the same weights has for them."""
+    trained = np.union1d(record.digests.trained, earlier.digests.trained)
+    record = replace(record, digests=replace(record.digests, trained=trained), config=record.config | earlier.config)
+    if merge:
+        for name in ("reference", "accept", "sets", "diagram"):
+            setattr(record, name, getattr(record, name) or getattr(earlier, name))
+        record.results = earlier.results | record.results
+        if record.has_other_gate:  # a new reference was given
+            record.accept = None
+        if not len(record.digests.calibrated):
+            record.digests = replace(record.digests, calibrated=earlier.digests.calibrated)
+    return record
+
+
+def _write_files(
+    model: Any, calibrator: Calibrator, record: Record, folder: Path, fold: bool | None, card: str
+) -> None:
+    """`model` is a copy, which this changes. `card` is the README.md that is being replaced."""
+    from fgr_accel.hub._card import card_text
+
+    if calibrator.task == "multilabel":
+        mark_multilabel(model)
+    preprocessing, input_size = record.preprocessing, record.results.get("input_size")
     if preprocessing is not None:
-        shape = preprocessing.input_size
-    elif library_of(model) == "transformers":
-        size = getattr(model.config, "image_size", 224)
-        shape = (getattr(model.config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
-    else:
-        return None
-    return torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).to(next(model.parameters()).dtype)
+        input_size = preprocessing.input_size
+        if calibrator.reads_model:
+            calibrator.check_preprocessing(preprocessing.mean, preprocessing.std, input_size[1:])
+    probe = probe_for(model, input_size)
+    folded, unfolded_because = isinstance(calibrator, Folded), "it was saved without folding"
+    if fold is not False and not folded and calibrator.kind != "none":
+        try:
+            fold_into(model, calibrator, probe, folder)
+            folded = True
+        except CannotFoldError as error:
+            if fold:
+                raise
+            unfolded_because = error.reason
+    write_model(model, folder, record)
+    check_reload(model, folder, probe)
 
-
-def _for_merged_model(calibrator: Calibrator, merged: nn.Module) -> tuple[Calibrator, str]:
-    """A copy of the calibrator that belongs to the merged weights, and their digest."""
-    if calibrator.reads_model:
-        raise ValueError("This calibrator looks at layers that merging renames. Fit it on model.merge_and_unload().")
-    calibrator = copy.deepcopy(calibrator)
-    calibrator.weights_digest = weights_digest(merged)
-    return calibrator, calibrator.weights_digest
-
-
-def _digests_to_save(contents: Contents, own_folder: Path | None, same_calibrator: bool) -> ImageDigests:
-    """`own_folder` is the folder that is being replaced, if it holds this model."""
-    if contents.digests is not None:
-        return contents.digests
-    if own_folder is not None and (own_folder / DIGESTS).is_file():
-        stored = read_digests(own_folder / DIGESTS)
-        return stored if same_calibrator else ImageDigests(trained=stored.trained)
-    return TRAINED_ON.get(unwrap(contents.model), ImageDigests())
-
-
-def _unused_name(folder: Path) -> Path:
-    candidates = (folder / f"replaced-{number}" for number in itertools.count(1))
-    return next(path for path in candidates if not path.exists())
-
-
-def _copy_checkpoint(folder: Path, target: Path) -> None:
-    target.mkdir()
-    for name in (*PUBLISHED, *PRIVATE):
-        if (folder / name).is_file():
-            shutil.copyfile(folder / name, target / name)
-
-
-def _new_results(model: Any, calibrator: Calibrator) -> dict[str, Any]:
-    return {
+    calibrator.save(folder / files.CALIBRATOR)
+    if record.reference is not None:
+        record.reference.save(folder / files.REFERENCE)
+    for name, rule in record.rules.items():
+        rule.save(folder / name)
+    if len(record.digests.trained) or len(record.digests.calibrated):
+        write_digests(folder / files.DIGESTS, record.digests)
+    if record.diagram is not None:
+        (folder / files.DIAGRAM).write_bytes(record.diagram)
+    results = {"fitted_on": None, "adapted_to": None, "evaluation": None, **_method(calibrator)} | record.results
+    results |= {
+        "subject": subject(calibrator),
+        "weights_file": hash_of_files(folder),
         "library": library_of(model),
         "architecture": architecture_of(model),
         "classes": calibrator.num_classes,
-        "method": _method(calibrator),
-        "preserves": calibrator.preserves_prediction,
-        "fitted_on": None,
-        "evaluation": None,
+        "multilabel": calibrator.task == "multilabel",
+        "text": takes_text(model),
+        "folded": folded,
+        "unfolded_because": None if folded or calibrator.kind == "none" else unfolded_because,
+        "gives_unfamiliarity": calibrator.gives_unfamiliarity,
+        "has_reference": record.reference is not None,
+        "decisions": [rule.summary() for rule in record.rules.values()],
     }
+    write_json(folder / files.RESULTS, "calibration", dict(sorted(results.items())))
+    (folder / files.CARD).write_text(card_text(results, card, record.card, record.metadata), encoding="utf-8")
 
 
-def _method(calibrator: Calibrator) -> str:
-    if isinstance(calibrator, Folded):
-        return "".join(filter(str.isidentifier, calibrator.settings["method"]))
-    options = [name for name, value in calibrator.settings.items() if value is True]
-    parts = [_method(part) for part in calibrator.children() if isinstance(part, Calibrator)]
-    return calibrator.kind + (f"({', '.join(parts + options)})" if parts or options else "")
+def _method(calibrator: Calibrator) -> dict[str, Any]:
+    """The calibrator as the card names it, such as cord(isotonic(robust)), and whether it keeps every prediction."""
+
+    def name_of(part: Calibrator) -> str:
+        if isinstance(part, Folded):
+            return "".join(filter(str.isidentifier, part.settings["method"]))
+        options = [name for name, value in part.settings.items() if value is True]
+        inner = [name_of(child) for child in part.children() if isinstance(child, Calibrator)]
+        return part.kind + (f"({', '.join(inner + options)})" if inner or options else "")
+
+    return {"method": name_of(calibrator), "preserves": calibrator.preserves_prediction}
 
 
-def _card(results: dict[str, Any], folder: Path, contents: Contents) -> str:
-    from fgr_accel.hub._card import merge_cards, new_card, with_metadata
+def _keep_earlier_checkpoint(folder: Path, scratch: Path) -> Path:
+    """Copy the folder's checkpoint into `scratch`, and return where that copy will be."""
+    candidates = (folder / f"replaced-{number}" for number in itertools.count(1))
+    kept = next(path for path in candidates if not path.exists())
+    (scratch / kept.name).mkdir()
+    for name in files.files_in(folder):
+        shutil.copyfile(folder / name, scratch / kept.name / name)
+    return kept
 
-    own = next((place / CARD for place in (folder, contents.source) if place and (place / CARD).is_file()), None)
-    text = "" if own is None else own.read_text(encoding="utf-8-sig")
-    return with_metadata(merge_cards(text, new_card(results), first=own != folder / CARD), contents.metadata or {})
+
+def what_serves(folder: Path) -> str:
+    """A sentence on which libraries give the calibrated probabilities of a saved checkpoint."""
+    path = files.checkpoint_in(folder) / files.RESULTS
+    if not path.is_file():  # the folder was put together by hand
+        return "Plain timm and transformers do not apply its calibrator.safetensors."
+    results = read_json(path, "calibration")
+    plain = {"timm": "Plain timm and transformers", "transformers": "Plain transformers", "pytorch": "The bare weights"}
+    if results["folded"] or results["method"] == "none":
+        return f"{plain[results['library']]} will give these probabilities too."
+    return (
+        f"{plain[results['library']]} will give uncalibrated probabilities, since "
+        f"{results.get('unfolded_because', 'it was saved without folding')}. Serve it with fgr_accel.load_calibrated, "
+        "`fgr-accel predict` or `fgr-accel export`."
+    )

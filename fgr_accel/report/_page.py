@@ -13,13 +13,13 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fgr_accel._core.files import StrPath, write_text
+from fgr_accel._core.text import printable
 from fgr_accel.metrics._registry import METRICS
 from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
 from fgr_accel.predictions._predictions import binary_if_two_classes, in_sample_order
 from fgr_accel.report import _plots, _summary
 from fgr_accel.report._findings import excess_error, findings
-from fgr_accel.report._markdown import printable
 from fgr_accel.report._pictures import Picture, data_url, thumbnail
 
 _MOST_MODELS = 10  # as many as have a colour of their own

@@ -7,6 +7,7 @@ from typing import Any
 
 from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel._core.files import stamp
+from fgr_accel._core.text import markdown_table, printable
 from fgr_accel.metrics._intervals import require_pairing, table_difference, table_floor, table_interval
 from fgr_accel.metrics._measure import by_domain, measure_table, measure_table_labels, over_domains
 from fgr_accel.metrics._registry import METRICS, metrics_shown_in
@@ -17,7 +18,6 @@ from fgr_accel.metrics._tpcr import count_changes
 from fgr_accel.predictions import Predictions
 from fgr_accel.predictions._predictions import binary_if_two_classes, in_sample_order
 from fgr_accel.report._findings import findings, judge
-from fgr_accel.report._markdown import markdown_table, printable
 
 TextTable = tuple[list[str], list[list[str]]]  # the header and the rows
 

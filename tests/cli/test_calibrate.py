@@ -56,7 +56,7 @@ def test_auto_takes_a_clear_winner_and_says_what_it_does(capsys):
     assert losses[calibrator.kind] == min(losses.values()) < losses["temperature"] - 0.02 < losses["none"]
     assert "TPCR" in table
     assert calibrator.summary() in printed
-    assert "changes the predicted class" in warned
+    assert ("It changes some predictions" in printed, warned) == (True, "")
     assert run("calibrate p.safetensors --cord") == 0
     assert not capsys.readouterr().err
 
@@ -160,6 +160,9 @@ def test_a_transformers_folder_with_domains_pseudocal_and_folding(tmp_path, caps
     assert load_calibrated("pseudo").calibrator.kind == "pseudocal"
     model.save_pretrained("other")
     assert run("calibrate model --data data --out other") == 1
-    assert run("calibrate model --data data --fold --out folded") == 0
-    assert run("calibrate folded --data data --out twice") == 1
+    assert run("calibrate model --data data --method temperature --out folded") == 0
+    assert run("calibrate folded --data data --out again") == 0
+    assert torch.equal(load_calibrated("again").model.classifier.weight, model.classifier.weight)
+    (tmp_path / "folded" / "unfolded_head.safetensors").unlink()
+    assert run("calibrate folded --data data --method temperature --out twice") == 1
     assert "calibrated twice" in capsys.readouterr().err

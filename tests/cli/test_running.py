@@ -1,7 +1,6 @@
 """Devices, batches, threads, several processes and `--import`. tests/device has the commands on a device."""
 
 import collections
-import os
 import socket
 import sys
 import threading
@@ -9,11 +8,11 @@ import threading
 import pytest
 import torch
 
-from fgr_accel._core.processes import Processes
+from fgr_accel import open_images
 from fgr_accel.calibrators import _storage
 from fgr_accel.cli import main
-from fgr_accel.cli._runner import Runner, choose_device
 from fgr_accel.hub import load_checkpoint
+from fgr_accel.workflow._models import choose_device
 from tests.cli.helpers import checkpoint_and_photos, json_lines
 from tests.helpers import ROOT, python
 
@@ -23,18 +22,18 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 OBSERVED = """
 import os, runpy, sys
 
-from PIL import Image
+from fgr_accel.data._images import Images
 
 def note(kind, text):
     with open(f"{kind}-{os.environ['RANK']}.txt", "a") as file:
         file.write(f"{text}\\n")
 
-def noting(kind, function):
-    return lambda first, *args, **kwargs: note(kind, first) or function(first, *args, **kwargs)
+def noting(kind, function, text=lambda *_: ""):
+    return lambda first, *args, **kwargs: note(kind, text(first, *args)) or function(first, *args, **kwargs)
 
-from fgr_accel.cli import _checkpoint
-_checkpoint.write_checkpoint = noting("wrote", _checkpoint.write_checkpoint)
-Image.open = noting("opened", Image.open)
+from fgr_accel.hub import _calibrated
+_calibrated.write_checkpoint = noting("wrote", _calibrated.write_checkpoint)
+Images.open = noting("opened", Images.open, lambda images, row, *_: images.file(row))
 runpy.run_module("fgr_accel.cli", run_name="__main__")
 """
 
@@ -81,9 +80,8 @@ def test_two_processes_calibrate_as_one_does(tmp_path, capsys):
     one, two = load_checkpoint("one"), load_checkpoint("two")
     assert torch.equal(one.calibrator.coefficients, two.calibrator.coefficients)
     assert one.digests.calibrated.tolist() == two.digests.calibrated.tolist()
-    # Each process also reads every header, by its relative path.
-    first, second = ([name for name in names if os.path.isabs(name)] for names in opened(tmp_path))
-    assert (len(first), len(second)) == (12 + 13, 11 + 10)  # the shares of the digests, and of the batches
+    first, second = opened(tmp_path)
+    assert (len(first), len(second)) == (2 * 13, 2 * 10)  # once to hash them, and once for the model
     assert list(collections.Counter(first + second).values()) == [2] * 23
     assert [path.name for path in tmp_path.glob("wrote-*")] == ["wrote-0.txt"]
 
@@ -113,18 +111,18 @@ def test_batches_and_threads_do_not_change_the_result(tmp_path, capsys):
     assert results[1] == pytest.approx(results[0], abs=1e-4)
 
 
-def test_rows_are_loaded_side_by_side_and_one_batch_ahead():
-    together, loaded = threading.Barrier(4, timeout=30), []
+def test_images_are_loaded_side_by_side_and_one_batch_ahead(monkeypatch):
+    loader = open_images("photos", "model", batch_size=2, workers=4)
+    together, loaded, open_image = threading.Barrier(4, timeout=30), [], loader.images.open
 
-    def load(row):
+    def waiting(row, channels):
         together.wait()  # it opens only once two batches are being loaded at the same time
         loaded.append(row)
-        return row
+        return open_image(row, channels)
 
-    batches = Runner(torch.device("cpu"), 2, 4, Processes()).map(list, load, range(100))
-    assert next(batches) == [0, 1]
-    batches.close()
-    assert sorted(loaded) == [0, 1, 2, 3]
+    monkeypatch.setattr(loader.images, "open", waiting)
+    assert len(next(iter(loader))[0]) == 2
+    assert sorted(loaded) == sorted(loader.order[:4])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The commands for a checkpoint in use: measure, report, predict --out, threshold, check and adapt."""
 
-import csv
 import json
 import shutil
 import warnings
@@ -15,12 +14,10 @@ from PIL import Image
 from fgr_accel import load_calibrated, save_calibrated
 from fgr_accel.calibrators import TemperatureScaling, load_calibrator
 from fgr_accel.cli import main
-from fgr_accel.cli._answers import Answers, write_answers
 from fgr_accel.decisions import AcceptThreshold
-from fgr_accel.hub import load_checkpoint
 from fgr_accel.predictions import Predictions
 from tests.cli.helpers import json_lines
-from tests.experiments.common import NAMES, OWN, perfect_model, picture, train, write_photos
+from tests.experiments.common import NAMES, OWN, perfect_model, picture, write_photos
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -93,7 +90,8 @@ def test_images_that_fitted_the_checkpoint_are_not_scored(run):
     shutil.copytree("held-out", "fresh", dirs_exist_ok=True)
     printed = run("measure model --data fresh")
     assert "Left out 100 of 200 images, as the model was trained or calibrated on them" in printed
-    assert "calibrated on 100 of these images" in run("predict model fresh --out p.csv")
+    run("predict model fresh --out p.csv")
+    assert int(Predictions.load("p.csv").labelled.sum()) == 100
     assert "calibrated on all 100 images" in run("threshold model --data held-out", 1)
 
 
@@ -122,35 +120,6 @@ def test_a_stored_calibrator_is_applied_to_a_predictions_file(labelled, run):
     assert "would replace" in run("predict model/calibrator.safetensors raw.csv --out raw.csv", 1)
 
 
-@pytest.mark.parametrize(
-    "classes",
-    [
-        ["cat", "great white shark, man-eater"],
-        ["=1+1", "@home"],
-        ["crane", "Crane"],
-        ["2", "1"],
-        ["NA", "EU"],
-        ["a_b", "a b"],
-        ["x_true", "café"],
-        ["yes", "no"],
-        ["dog_1", "dog_0"],
-    ],
-    ids=str,
-)
-@pytest.mark.parametrize("labels", [[1, 0, 1], [1, -100, 0]], ids=["all labelled", "one unlabelled"])
-def test_any_names_read_back_and_stay_text_in_a_spreadsheet(classes, labels, tmp_path):
-    log_probs = torch.tensor([[0.2, 0.8], [0.9, 0.1], [0.6, 0.4]]).log()
-    answers = Answers(
-        ["=cmd.png", "-a.png", "b.png"], log_probs, torch.tensor(labels), ["+x", "y", "y"], sets=log_probs > -2
-    )
-    write_answers([answers], classes, tmp_path / "p.csv")
-    written = Predictions.load(tmp_path / "p.csv")
-    torch.testing.assert_close(written.probs.float(), log_probs.exp())
-    assert written.labels.tolist() == labels
-    with (tmp_path / "p.csv").open(encoding="utf-8") as file:
-        assert not [cell for row in csv.reader(file) for cell in row if cell[:1] in "=+-@" and cell not in ("", "-100")]
-
-
 def test_decisions_are_stored_shown_folded_and_voided(run):
     assert "out of reach" in run("threshold model --data fresh --precision 0.999", 1)
     assert load_calibrated("model").accept is None
@@ -160,8 +129,8 @@ def test_decisions_are_stored_shown_folded_and_voided(run):
     assert "### Decisions" in Path("model/README.md").read_text(encoding="utf-8")
     assert "### Results" in Path("model/README.md").read_text(encoding="utf-8")
     rows = json_lines(run("predict model tinted --json"))
-    log_probs = model(torch.stack([model.transform(Image.open(row["image"])) for row in rows]))
-    assert [row["accept"] for row in rows] == model.accept(log_probs).tolist()
+    log_probs = model(images := torch.stack([model.transform(Image.open(row["image"])) for row in rows]))
+    assert [row["answer"] for row in rows] == model.decide(images).answers
     assert [len(row["set"]) for row in rows] == model.sets(log_probs).sum(1).tolist()
     assert "\taccept\t{class0}" in run("predict model fresh/class0")
 
@@ -172,16 +141,17 @@ def test_decisions_are_stored_shown_folded_and_voided(run):
     other = TemperatureScaling().fit(log_probs.detach(), torch.arange(120) % 4)
     with pytest.raises(ValueError, match="not fitted for this model and calibrator"):
         save_calibrated(model.model, other, "other", decisions=[model.accept])
-    with pytest.warns(UserWarning, match="guarantee is void"):
-        save_calibrated(model.model, other, "model")
+    assert load_calibrated(save_calibrated(model.model, other, "model")).accept.settings["precision"] == 0.8
     assert not Path("model/accept.safetensors").exists()
     assert load_calibrated("model").reference is not None
 
 
 def test_a_rule_or_reference_of_another_model_is_not_used(run):
-    AcceptThreshold(0.5).fit(torch.eye(4).repeat(20, 1), torch.arange(80) % 4).save("model/accept.safetensors")
+    AcceptThreshold(0.5).fit(3 * torch.eye(4).repeat(20, 1), torch.arange(80) % 4).save("model/accept.safetensors")
     Path("model/reference.safetensors").write_bytes(b"cut")
-    with pytest.warns(UserWarning, match="guarantee is void|reference.safetensors is not used") as caught:
+    with pytest.warns(
+        UserWarning, match="another calibrator, so it is not used|reference.safetensors is not used"
+    ) as caught:
         model = load_calibrated("model")
     assert (model.accept, model.reference, len(caught)) == (None, None, 2)
 
@@ -190,7 +160,7 @@ def test_a_plain_checkpoint_is_never_written_into(run):
     assert "Give --out" in run("threshold plain --data fresh --precision 0.9", 1)
     run("threshold plain --data fresh --precision 0.9 --out decided")
     assert load_calibrated("decided").accept.reachable
-    assert "Give another --out" in run("adapt model tinted --out model", 1)
+    assert "Give another folder" in run("adapt model tinted --out model", 1)
     assert "holds another model" in run("adapt model tinted --out plain", 1)
 
 
@@ -207,7 +177,7 @@ def test_check_gives_a_status_for_each_verdict(run):
     page = Path("page.html").read_text(encoding="utf-8")
     assert (page.count("<img"), "<b>" in page) == (24, False)
     verdict = json.loads(run("check model tinted --labelled few --json", 4))
-    assert (verdict["format_version"], verdict["images"], verdict["threshold_holds"]) == (1, 121, False)
+    assert (verdict["format_version"], verdict["images"], verdict["threshold_holds"]) == (2, 120, False)
     assert verdict["measured_accuracy"]["value"] == pytest.approx(true_accuracy("model"), abs=0.1)
     assert all(Path(file).is_file() for file in verdict["to_label"])
 
@@ -237,13 +207,3 @@ def test_adapt(run):
 
     assert "copied as it is" in run("adapt model fresh --out same")
     assert load_calibrated("same").accept is not None
-
-
-@pytest.mark.parametrize("settings", [{}, {"cache_features": True}], ids=["trained", "cached features"])
-def test_the_recipe_stores_a_reference_of_its_validation_images(settings, tmp_path):
-    train(tmp_path / "run", data=write_photos(tmp_path / "photos", 40), holdout=0.3, shifts="none", **settings)
-    reference, checkpoint = load_calibrated(tmp_path / "run").reference, load_checkpoint(tmp_path / "run")
-    assert reference.images == len(checkpoint.digests.calibrated)
-    validation = Predictions.load(tmp_path / "run" / "ce-seed0" / "validation.safetensors")
-    counts = torch.bincount(validation.logits.argmax(1), minlength=4)
-    assert reference.statistics.predicted_counts.tolist() == counts.tolist()

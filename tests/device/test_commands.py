@@ -27,7 +27,7 @@ def devices(folder, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.delenv("ACCELERATE_USE_CPU", raising=False)
     monkeypatch.setattr("fgr_accel.calibrators._shift._network._STEPS", 10)
-    monkeypatch.setattr("fgr_accel.hub._card_metrics.Evaluation.draw", lambda *_: None)
+    monkeypatch.setattr("fgr_accel.hub._card_metrics.Evaluation.diagram", lambda *_: None)
     seen = set()
 
     def note(module, inputs):

@@ -38,7 +38,8 @@ class Hub(BaseHTTPRequestHandler):
             request = json.loads(body)
             name = f"{request.get('organization') or 'me'}/{request['name']}"
             status = 409 if name in server.commits else 200
-            server.private.setdefault(name, request.get("private") or request.get("visibility") == "private")
+            if status == 200:
+                server.private.setdefault(name, request.get("private") or request.get("visibility") == "private")
             server.commits.setdefault(name, [{}])
             return self.answer({"url": f"{server.url}/{name}"}, status)
         name, action = re.match(r"/api/models/(.+)/(preupload|commit)/main", self.path).groups()
@@ -65,9 +66,26 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer({"error": "refused"}, 429 if token == "hasty" else 401)
         return self.answer({"name": "me", "orgs": [{"name": "Lab"}], "auth": {"accessToken": {"role": role}}})
 
+    def describe(self, name, action, revision):
+        if name not in self.server.commits:
+            return self.answer({}, 404, X_Error_Code="RepoNotFound")
+        commits = self.server.commits[name]
+        number = len(commits) - 1 if revision in (None, "main") else int(revision, 16)
+        if action != "tree":
+            return self.answer({"id": name, "sha": f"{number:040x}", "private": self.server.private.get(name, False)})
+        entries = [
+            {"type": "file", "path": path, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+            for path, content in commits[number].items()
+        ]
+        return self.answer(entries)
+
     def do_GET(self):
         if self.path == "/api/whoami-v2":
             return self.whoami()
+        if listing := re.fullmatch(
+            r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/(\w+))?", self.path.partition("?")[0]
+        ):
+            return self.describe(*listing.groups())
         match = re.match(r"/(.+)/resolve/(\w+)/(.+)", self.path)
         if not match or match[1] not in self.server.commits:
             return self.answer({}, 404, X_Error_Code="RepoNotFound")

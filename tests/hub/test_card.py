@@ -35,9 +35,9 @@ def test_metadata_is_written_and_outlasts_the_next_save(tmp_path):
 
 def test_rows_that_fitted_the_calibrator_are_left_out_of_the_results(tmp_path):
     calibrator, order = TemperatureScaling().fit(LOGITS[:600], LABELS[:600]), torch.randperm(900)
-    with pytest.warns(UserWarning, match="600 of the 600 rows.*no results"):
+    with pytest.warns(UserWarning, match="600 of the 600 samples.*no results"):
         assert results(tmp_path, calibrator, logits=LOGITS[:600].float(), labels=LABELS[:600]) is None
-    with pytest.warns(UserWarning, match="600 of the 900 rows.*leaves them out"):
+    with pytest.warns(UserWarning, match="600 of the 900 samples.*leaves them out"):
         shown = results(tmp_path, calibrator, logits=LOGITS[order], labels=LABELS[order])
     assert shown["rows"] == 300
     assert shown["before"]["nll"] == pytest.approx(metrics.nll(LOGITS[600:], LABELS[600:], from_logits=True))

@@ -12,6 +12,7 @@ from torch import nn
 
 from fgr_accel import Calibrated, GradientRectifier, load_calibrated, save_calibrated
 from fgr_accel.calibrators import CORD, Isotonic, MatrixScaling, TemperatureScaling, VectorScaling
+from fgr_accel.hub import load_checkpoint, push_to_hub
 from fgr_accel.predictions import Predictions
 from tests.helpers import ROOT, synthetic
 from tests.hub.models import NAMES, PHOTO, fitted, make
@@ -111,16 +112,19 @@ def test_what_cannot_fold_exactly_is_refused(change, calibrator, message, tmp_pa
     with pytest.raises(ValueError, match=message):
         save_calibrated(model, calibrator(), tmp_path / "out", fold=True, preprocessing=preprocessing)
     assert not list(tmp_path.iterdir())
+    if message in ("not linear", "float32"):  # timm cannot build the other two heads again
+        save_calibrated(model, calibrator(), tmp_path, preprocessing=preprocessing)
+        assert "give uncalibrated probabilities**, since" in (tmp_path / "README.md").read_text()
 
 
-def test_folding_in_place_keeps_the_original_weights_and_others_can_read_the_files(tmp_path):
+def test_a_fold_is_undone_exactly_on_loading_and_others_can_read_the_files(tmp_path):
     model, calibrator = make("timm")[0], fitted()
-    save_calibrated(model, calibrator, tmp_path)
-    original = contents(tmp_path)["model.safetensors"]
-    for _ in range(2):
-        save_calibrated(model, calibrator, tmp_path, fold=True)
-        assert contents(tmp_path)["unfolded.safetensors"] == original
-    assert torch.allclose(load_calibrated(tmp_path)(IMAGES), Calibrated(model, calibrator)(IMAGES), atol=1e-5)
+    for fold in (False, True, None):
+        assert save_calibrated(model, calibrator, tmp_path, fold=fold) is None
+        loaded = load_calibrated(tmp_path)
+        torch.testing.assert_close(loaded.model.state_dict(), model.state_dict(), rtol=0, atol=0)
+        assert torch.equal(loaded.calibrator.coefficients, calibrator.coefficients)
+        assert torch.equal(plain(tmp_path, "timm").fc.weight, model.fc.weight) == (fold is False)
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
 
 
@@ -133,14 +137,16 @@ def test_a_model_that_its_config_does_not_describe_is_refused(name, layer, tmp_p
     assert not list(tmp_path.iterdir())
 
 
-def test_a_calibrator_warns_beside_other_weights(tmp_path):
+def test_a_calibrator_is_refused_beside_other_weights(tmp_path):
     (model, _), (other, _) = make("timm"), make("timm")
-    with pytest.warns(UserWarning, match="other weights"):
+    with pytest.raises(ValueError, match="other weights"):
         Calibrated(other, fitted(model=model))
     save_calibrated(model, fitted(), tmp_path)
     timm.models.save_for_hf(other, tmp_path, safe_serialization=True)
-    with pytest.warns(UserWarning, match="other weights"):
-        load_calibrated(tmp_path)
+    assert torch.equal(load_checkpoint(tmp_path).model.fc.weight, other.fc.weight)  # the stored head is not its own
+    for call in (lambda: load_calibrated(tmp_path), lambda: push_to_hub(tmp_path, "me/model")):
+        with pytest.raises(ValueError, match=r"other weights|have changed"):
+            call()
 
 
 @pytest.mark.parametrize("moment", range(8))
@@ -213,6 +219,6 @@ def test_a_folder_of_format_version_1_still_loads_and_keeps_its_results(tmp_path
     loaded = load_calibrated(ROOT / "tests" / "formats" / "checkpoint-1")
     assert loaded.labels == NAMES
     assert loaded(torch.ones(1, 3, 16, 16)).exp()[0].tolist() == pytest.approx([0.897059, 0.028236, 0.074705], abs=1e-5)
-    shutil.copytree(loaded._source, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests" / "formats" / "checkpoint-1", tmp_path, dirs_exist_ok=True)
     save_calibrated(loaded.model, loaded.calibrator, tmp_path)
     assert ModelCard.load(tmp_path / "README.md").data.eval_results

@@ -126,9 +126,7 @@ def test_any_module_loads_once_it_is_built_again(fold, tmp_path):
         load_calibrated(tmp_path)
     with pytest.raises(ValueError, match="do not fit this Linear"):
         load_calibrated(tmp_path, model=nn.Linear(3, 3))
-    if fold:
-        with pytest.raises(ValueError, match="calibrated twice"):
-            Calibrated(loaded.model, calibrator)
+    torch.testing.assert_close(loaded.model.state_dict(), model.state_dict())
 
 
 @pytest.mark.filterwarnings("error:This calibrator was fitted to other weights")

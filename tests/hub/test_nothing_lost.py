@@ -58,7 +58,8 @@ def test_a_kill_at_any_rename_even_of_the_repair_leaves_the_old_files(monkeypatc
         Path("out", name).write_bytes(content)
 
     def save():
-        with atomic_files("out", remove=["stale"]) as scratch:
+        with atomic_files("out") as (scratch, remove):
+            remove.append("stale")
             for name, content in new.items():
                 (scratch / name).write_bytes(content)
 
@@ -102,14 +103,14 @@ def test_another_model_inherits_no_file():
     model, digests = make("timm")[0], ImageDigests(np.array([1, 2]), np.array([3]))
     save_calibrated(model, fitted(), "out", digests=digests)
     save_calibrated(model, fitted(TemperatureScaling), "out", fold=True, evaluation=held_out)
-    assert {"unfolded.safetensors", "reliability.png"} < files("out").keys()
+    assert {"unfolded_head.safetensors", "reliability.png"} < files("out").keys()
     kept = load_checkpoint("out").digests
     assert (kept.trained.tolist(), kept.calibrated.tolist()) == ([1, 2], [])
     loaded = load_calibrated("out")
     save_calibrated(loaded.model, loaded.calibrator, "copy")
     assert load_checkpoint("copy").digests.trained.tolist() == [1, 2]
-    save_calibrated(make("timm")[0], fitted(), "out")
-    assert not {"unfolded.safetensors", "reliability.png", "image_digests.safetensors"} & files("out").keys()
+    save_calibrated(make("timm")[0], fitted(), "out", fold=False)
+    assert not {"unfolded_head.safetensors", "reliability.png", "image_digests.safetensors"} & files("out").keys()
 
 
 @pytest.fixture
@@ -135,7 +136,7 @@ def test_calibrate_leaves_out_the_training_images(photos, capsys):
         printed, messages = capsys.readouterr()
         assert "Left out 15 of 45" in messages
         assert "by name" in printed
-        assert "without its calibrator" in printed
+        assert "Plain timm and transformers will give these probabilities" in printed
     checkpoint = load_checkpoint("calibrated")
     assert checkpoint.digests.was_calibrated_on(digests).tolist() == [False] * 15 + [True] * 30
     assert checkpoint.digests.was_trained_on(digests).tolist() == [True] * 15 + [False] * 30

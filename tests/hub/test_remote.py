@@ -20,11 +20,12 @@ from fgr_accel.calibrators import TemperatureScaling
 from fgr_accel.cli import main
 from fgr_accel.decisions import PredictionSets
 from fgr_accel.deployment import Reference
-from fgr_accel.hub import check_push, push_to_hub
+from fgr_accel.hub import push_to_hub
+from fgr_accel.hub._remote import check_push
 
 images = torch.ones(1, 3, 16, 16)
 assert main(["push", "timm", "me/timm"]) == 0
-load_calibrated("transformers").push_to_hub("me/transformers", private=False, fold=True)
+load_calibrated("transformers").push_to_hub("me/transformers", private=False)
 outputs = {host: load_calibrated(f"me/{host}")(images).tolist() for host in ("timm", "transformers")}
 assert load_calibrated("me/transformers").transform and load_calibrated("me/timm").labels == ["cat", "dog", "owl"]
 assert timm.create_model("hf-hub:me/timm", pretrained=True).num_classes == 3
@@ -61,8 +62,10 @@ with pytest.raises(ConnectionError, match="Try again"):
     push_to_hub("timm", "me/dropped")
 
 assert main("calibrate me/transformers-source --data photos --method none --out derived".split()) == 0
-with pytest.warns(UserWarning, match="Removed pytorch_model.bin"):
-    push_to_hub("derived", "me/transformers-source")
+for push in (lambda: push_to_hub("derived", "me/transformers-source"), lambda: check_push("transformers-source", None)):
+    with pytest.raises(ValueError, match="exists and is public"):
+        push()
+push_to_hub("derived", "me/transformers-source", private=False)
 push_to_hub("derived", "me/derived")
 print(json.dumps(outputs))
 """
@@ -79,13 +82,17 @@ def test_there_and_back(hub, tmp_path):
         expected[host] = Calibrated(model, calibrator)(torch.ones(1, 3, 16, 16)).tolist()
     hub.commits = {"me/bare": [{}], "me/transformers": [{"README.md": b"---\nlicense: mit\n---\nWritten on the Hub\n"}]}
     source = {path.name: path.read_bytes() for path in (tmp_path / "transformers").iterdir()}
-    hub.commits["me/transformers-source"] = [source | {"pytorch_model.bin": b"older weights"}]
+    leftovers = {
+        "pytorch_model.bin": b"older weights",
+        "adapter_model.safetensors": b"",
+        "processor_config.json": b"{}",
+    }
+    hub.commits["me/transformers-source"] = [source | leftovers | {"notes.txt": b"mine"}]
     checkpoint_and_photos(tmp_path, 15)
 
     outputs = json.loads(python("-c", JOURNEY, env=hub.environment, cwd=tmp_path).splitlines()[-1])
-    assert outputs["timm"] == expected["timm"]
-    assert outputs["transformers"][0] == pytest.approx(expected["transformers"][0], abs=1e-5)
-    assert (hub.private["me/timm"], hub.private["me/transformers"]) == (True, False)
+    assert outputs == expected
+    assert hub.private["me/timm"]
     assert (len(hub.commits["me/timm"]), len(hub.commits["me/transformers"])) == (3, 2)
     unsent = {path.name for path in (tmp_path / "timm").iterdir()} ^ set(hub.commits["me/timm"][1])
     assert unsent == {"secret.txt", "image_digests.safetensors"}
@@ -94,7 +101,7 @@ def test_there_and_back(hub, tmp_path):
         assert text in card
     assert b"model-index" not in hub.commits["me/timm"][2]["README.md"]
     before, after = hub.commits["me/transformers-source"]
-    assert before.keys() - after.keys() == {"pytorch_model.bin"}
+    assert before.keys() - after.keys() == {*leftovers, "unfolded_head.safetensors"}
     assert b"base_model" not in after["README.md"]
     assert b"base_model: me/transformers-source\n" in hub.commits["me/derived"][1]["README.md"]
 

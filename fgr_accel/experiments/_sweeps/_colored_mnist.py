@@ -17,6 +17,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from fgr_accel._core.files import atomic
+from fgr_accel._core.text import markdown_table
 from fgr_accel.calibrators import select_model
 from fgr_accel.data._benchmarks.domainbed import colour
 from fgr_accel.data._catalogue import locate
@@ -25,7 +26,6 @@ from fgr_accel.data._tables import read_labelled
 from fgr_accel.experiments._results import spread
 from fgr_accel.losses import CLOvE, IRMv1
 from fgr_accel.predictions import Predictions
-from fgr_accel.report._markdown import markdown_table
 
 _TITLES = {"plain": "Plain", "irmv1": "IRMv1", "clove": "CLOvE"}
 Rates = tuple[float, float]

@@ -12,6 +12,7 @@ import torch
 from matplotlib.figure import Figure
 
 from fgr_accel import metrics
+from fgr_accel._core.text import markdown_table
 from fgr_accel.calibrators import CORD, create_calibrator
 from fgr_accel.calibrators._registry import calibrator_info
 from fgr_accel.calibrators._validation import apply_to, fit_on, full_scores
@@ -19,7 +20,6 @@ from fgr_accel.experiments._post_hoc_methods import post_hoc_title
 from fgr_accel.experiments._results import scale_of
 from fgr_accel.experiments._sweeps._gather import difference
 from fgr_accel.predictions import Predictions
-from fgr_accel.report._markdown import markdown_table
 
 _MEASURES: dict[str, Any] = {
     "accuracy": metrics.accuracy,

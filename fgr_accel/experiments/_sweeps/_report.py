@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fgr_accel._core.files import atomic, write_text
+from fgr_accel._core.text import markdown_table
 from fgr_accel.calibrators import list_calibrators
 from fgr_accel.calibrators._registry import inside_cord
 from fgr_accel.experiments._methods import method_info
@@ -26,7 +27,6 @@ from fgr_accel.experiments._sweeps._gather import (
 )
 from fgr_accel.experiments._sweeps._plan import STUDIES
 from fgr_accel.experiments._sweeps._plot import sweep_figure
-from fgr_accel.report._markdown import markdown_table
 
 _SHIFTED = {
     "Accuracy": "accuracy",
