@@ -1,161 +1,236 @@
-"""The second stage of the benchmark of `check` and `adapt`: one row of results for each model, set and draw.
+"""The second stage of the benchmark of `check`: how each method does on mixtures of ordinary and changed images.
 
-    python benchmarks/traffic/score.py OUT.json FEATURES.npz ...
+    python benchmarks/traffic/score.py results/traffic.json CACHE SCENE ... [--methods NAME ...]
 
-The model is a file's linear head, and its images are their features, so the library's public functions run as they are.
-A draw takes 300 source images for the reference, adapts on up to 500 images of a set, and scores on the others. For
-skewed classes, two random ones keep all their images and the others a fifth. Draw 0 is in the file's own order, for
-which it may hold the calibrators that need images. Models that OUT.json has are kept, and not computed again.
+It reads the files of record.py, and adds to the results or replaces them. The peers need pytorch-ood. The method
+"means" is `check` as it was at commit 0b81014: run it alone, with that commit's package first on PYTHONPATH.
+
+Each draw splits the source into 300 images for the reference and a temperature, 300 for the threshold, and a rest that
+500 images of traffic are drawn from. All methods get the same draws.
 """
 
+import argparse
+import collections
 import json
-import sys
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
+from safetensors.torch import load_file
+from scipy.stats import mannwhitneyu
+from torch import Tensor
 
-from fgr_accel._core.files import write_text
+from fgr_accel import Calibrated
 from fgr_accel.calibrators import TemperatureScaling
-from fgr_accel.decisions import AcceptThreshold, PredictionSets
-from fgr_accel.deployment import Reference, adapt, check
-from fgr_accel.hub import Calibrated
-from fgr_accel.metrics import ece
-from fgr_accel.reference._temperature import scale_for_accuracy
+from fgr_accel.decisions import AcceptThreshold
+from fgr_accel.deployment import Reference, check
 
-REFERENCE, ADAPTING, LABELS, DRAWS, RESPLITS = 300, 500, 50, 3, 200
-
-
-def atc(source_logits, source_labels, logits):
-    """Garg et al., arXiv 2201.04234: the share of confidences above the source's error quantile."""
-    errors = int((source_logits.argmax(1) != source_labels).sum())
-    threshold = source_logits.double().softmax(1).amax(1).kthvalue(max(errors, 1)).values
-    return float((logits.double().softmax(1).amax(1) > threshold).float().mean())
+FITTED, TRAFFIC, PERCENTAGES = 300, 500, (10, 20, 50)
+DRAWS, DRAWS_WITH_SHIFTS, UNCHANGED_FOR_EACH = 40, 20, 5
+LEVEL, UNFAMILIAR = 0.02, 0.05  # of the peers' tests, and of their gates
 
 
-def cot(source_labels, logits):
-    """Lu et al., arXiv 2305.15640: the mean probability under the best assignment with the source's class shares."""
-    classes = source_labels.sort().values[torch.arange(len(logits)) * len(source_labels) // len(logits)]
-    gains = logits.softmax(1)[:, classes].numpy()
-    return float(gains[linear_sum_assignment(gains, maximize=True)].mean())
+class Rows(NamedTuple):
+    features: Tensor
+    style: Tensor
+    labels: Tensor
+
+    def take(self, index) -> "Rows":
+        return Rows(*(part[index] for part in self))
 
 
-def skewed(rows, labels, random):
-    common = random.choice(int(labels.max()) + 1, 2, replace=False)
-    return rows[np.isin(labels[rows], common) | (random.random(len(rows)) < 0.2)]
+class Method:
+    """Fitted on one draw. `gate` is None for a method that has no answer of "unfamiliar"."""
+
+    gate = None
+
+    def __init__(self, head, reference: Rows, labelled: Rows, precision: float) -> None:
+        self.model = Calibrated(head, TemperatureScaling().fit(head(reference.features), reference.labels))
+        self.fit(reference, labelled)
+        options = {} if self.gate is None else {"familiar": self.gate(labelled)}
+        self.model.accept = AcceptThreshold(precision).fit(self.model(labelled.features), labelled.labels, **options)
+
+    def answers(self, rows: Rows) -> dict:
+        log_probs = self.model(rows.features)
+        accepted = self.model.accept(log_probs, *([] if self.gate is None else [self.gate(rows)]))
+        wrong = accepted & (log_probs.argmax(1) != rows.labels)
+        return {"accepted": float(accepted.float().mean()), "wrong": float(wrong.float().mean())}
 
 
-def split(rows):
-    """The rows to adapt on, and those to score on."""
-    count = min(ADAPTING, max(len(rows) // 2, LABELS))
-    return rows[:count], rows[count:]
+class Check(Method):
+    """The library's own steps, on what it recorded."""
+
+    def sample(self, rows):
+        from fgr_accel.reference._sample import Sample
+
+        return Sample(rows.features, rows.style, self.model(rows.features), rows.labels, torch.arange(len(rows.labels)))
+
+    def fit(self, reference, labelled):
+        from fgr_accel.reference._reference import reference_of
+
+        self.reference = reference_of(self.model.model, self.sample(reference))
+
+    def score(self, rows):
+        return self.reference.familiarity.strangeness(rows._asdict())
+
+    def gate(self, rows):
+        return self.reference.familiarity(rows._asdict())
+
+    def test(self, rows):
+        from fgr_accel.deployment._check import Traffic, judge
+
+        sample = self.sample(rows)
+        verdict = judge(self.model, self.reference, Traffic(sample, self.score(rows), sample.rows, None, []))
+        found = {"alarm": verdict.status != 0, "images": verdict.kind == "images", "share": verdict.changed_share}
+        return found | {f"looks_like_{kind}": verdict.looks_like == kind for kind in ("style", "content")}
 
 
-class Model:
-    def __init__(self, path):
-        self.arrays = {name: torch.tensor(values) for name, values in np.load(path).items()}
-        self.head = torch.nn.Linear(*self.arrays["weight"].shape[::-1]).requires_grad_(False)
-        self.head.load_state_dict({name: self.arrays[name] for name in ("weight", "bias")})
-        self.sets = [name.partition(":")[2] for name in self.arrays if name.startswith("features:")]
+class Means(Method):
+    def fit(self, reference, labelled):
+        self.reference = Reference().fit(self.model, [(reference.features, reference.labels)])
 
-    def pair(self, name, rows=slice(None)):
-        return self.arrays[f"features:{name}"][rows], self.arrays[f"labels:{name}"][rows]
+    def score(self, rows):
+        from fgr_accel._traffic._change import find_change
 
-    def order(self, name, draw):
-        count = len(self.pair(name)[1])
-        return np.random.default_rng([draw, count]).permutation(count) if draw else np.arange(count)
+        return find_change(self.reference.statistics, rows.features).unusualness
 
-    def prepared(self, rows):
-        features, labels = self.pair("source", rows)
-        calibrated = Calibrated(self.head, TemperatureScaling().fit(self.head(features), labels))
-        return calibrated, Reference().fit(calibrated, [(features, labels)])
+    def test(self, rows):
+        verdict = check(self.model, self.reference, [rows.features])
+        return {"alarm": verdict.changed, "images": verdict.kind == "images"}
 
 
-def false_alarms(model):
-    """How often `check` finds a change in source images, and how often changed images in skewed ones."""
-    even, skew = [], []
-    for draw in range(1, RESPLITS + 1):
-        order = model.order("source", draw)
-        reference, rest = Reference().fit(model.head, [model.pair("source", order[:REFERENCE])]), order[REFERENCE:]
-        even.append(check(model.head, reference, [model.pair("source", rest[:ADAPTING])]).changed)
-        rest = skewed(rest, model.pair("source")[1], np.random.default_rng(draw))[:ADAPTING]
-        skew.append(check(model.head, reference, [model.pair("source", rest)]).kind)
+class Detector(Method):
+    """A score of pytorch-ood. Its gate and its rank test compare with the threshold's images, which it did not fit."""
+
+    def fit(self, reference, labelled):
+        self.usual = self.score(labelled)
+
+    def gate(self, rows):
+        return self.score(rows) <= self.usual.quantile(1 - UNFAMILIAR)
+
+    def test(self, rows):
+        alarm = mannwhitneyu(self.score(rows), self.usual, alternative="greater").pvalue <= LEVEL
+        return {"alarm": alarm, "images": alarm}
+
+
+class MaxSoftmax(Detector):
+    def score(self, rows):
+        from pytorch_ood.detector import MaxSoftmax
+
+        return MaxSoftmax(None).predict_logits(self.model.model(rows.features).double())
+
+
+class Energy(Detector):
+    def score(self, rows):
+        from pytorch_ood.detector import EnergyBased
+
+        return EnergyBased(None).predict_logits(self.model.model(rows.features))
+
+
+class Mahalanobis(Detector):
+    def fit(self, reference, labelled):
+        from pytorch_ood.detector import Mahalanobis
+
+        # In float32 it cannot invert the covariance of fewer images than features.
+        torch.set_default_dtype(torch.float64)
+        classes = reference.labels.unique(return_inverse=True)[1]
+        self.detector = Mahalanobis(None).fit_features(reference.features.double(), classes)
+        torch.set_default_dtype(torch.float32)
+        self.root = torch.linalg.cholesky((self.detector.precision + self.detector.precision.T) / 2)
+        super().fit(reference, labelled)
+        own = self.detector.predict_features(labelled.features[:8].double())
+        torch.testing.assert_close(self.usual[:8], own, rtol=1e-3, atol=0)
+
+    def score(self, rows):
+        """As `predict_features`, which multiplies by the precision matrix once for each class."""
+        return torch.cdist(rows.features.double() @ self.root, self.detector.mu @ self.root).amin(1).square() / 2
+
+
+class MMD(Method):
+    """A permutation test of the features, with a Gaussian kernel whose width is their median distance."""
+
+    score = None
+
+    def fit(self, reference, labelled):
+        self.features = reference.features
+
+    def test(self, rows):
+        distances = torch.cdist(both := torch.cat([self.features, rows.features]), both).square()
+        kernel = (-distances / distances[::4, ::4].median()).exp().fill_diagonal_(0)
+        weights = torch.where(torch.arange(len(both)) < FITTED, 1 / FITTED, -1 / len(rows.features))
+        orders = torch.rand(199, len(both), generator=torch.Generator().manual_seed(0)).argsort()
+        weights = torch.cat([weights[None], weights[orders]])
+        statistics = (weights @ kernel * weights).sum(1)
+        alarm = (statistics >= statistics[0]).double().mean() <= LEVEL
+        return {"alarm": alarm, "images": alarm}
+
+
+METHODS = {"check": Check, "softmax": MaxSoftmax, "energy": Energy, "mahalanobis": Mahalanobis, "mmd": MMD}
+
+
+def traffics(rest: Rows, shifts: dict[str, Rows], random: np.random.Generator):
+    """Names and traffic: unchanged, with two classes five times as common as the others, and partly changed."""
+    for _ in range(UNCHANGED_FOR_EACH):
+        shuffled = rest.take(random.permutation(len(rest.labels)))
+        yield "unchanged", shuffled.take(slice(TRAFFIC))
+        common = np.isin(shuffled.labels, random.choice(rest.labels.unique(), 2, replace=False))
+        yield "skewed", shuffled.take(np.flatnonzero(common | (random.random(len(common)) < 0.2))[:TRAFFIC])
+    for name, rows in shifts.items():
+        for percentage in PERCENTAGES if name.startswith("domain") else PERCENTAGES[:2]:
+            if (count := TRAFFIC * percentage // 100) <= len(rows.labels):
+                changed = rows.take(random.permutation(len(rows.labels))[:count])
+                ordinary = rest.take(random.permutation(len(rest.labels))[: TRAFFIC - count])
+                mixed = Rows(*map(torch.cat, zip(changed, ordinary, strict=True)))
+                yield f"{name}@{percentage}", mixed.take(random.permutation(TRAFFIC))
+
+
+def score_scene(path: Path, kind: type[Method]) -> dict:
+    """The mean of each metric over the draws, for each whole set and each traffic."""
+    stored = load_file(path)
+    head = torch.nn.Linear(*stored["weight"].shape[::-1]).requires_grad_(False)
+    head.load_state_dict({name: stored[name] for name in ("weight", "bias")})
+    names = [key.removesuffix(":labels") for key in stored if key.endswith(":labels")]
+    sets = {name: Rows(*(stored[f"{name}:{key}"] for key in Rows._fields)) for name in names}
+    accuracy = {name: float((head(x).argmax(1) == y).float().mean()) for name, (x, _, y) in sets.items()}
+    source, precision = sets.pop("source"), 0.95 if accuracy["source"] > 0.9 else 0.9
+
+    found = collections.defaultdict(list)
+    for draw in range(DRAWS):
+        random = np.random.default_rng(draw)
+        reference, labelled, rest = map(source.take, np.split(random.permutation(len(source[0])), [FITTED, 2 * FITTED]))
+        method, shifts = kind(head, reference, labelled, precision), sets if draw < DRAWS_WITH_SHIFTS else {}
+        usual = method.score and method.score(rest)
+        for name, rows in ({"source": rest} | shifts).items():
+            row = method.answers(rows) | {"accuracy": accuracy[name]}
+            if method.score and name != "source":
+                row["auroc"] = mannwhitneyu(method.score(rows), usual).statistic / len(usual) / len(rows.labels)
+            found[name].append(row)
+        for name, rows in traffics(rest, shifts, random):
+            row, answers = method.test(rows), method.answers(rows)
+            row["broken"] = answers["wrong"] > (1 - precision + 0.03) * answers["accepted"]
+            row["broken_unseen"] = row["broken"] and not row["alarm"]
+            if "share" in row and "@" in name:
+                row["share_error"] = abs(row["share"] - int(name.partition("@")[2]) / 100)
+            found[name].append(row)
     return {
-        "even": np.mean(even),
-        "skewed_images": skew.count("images") / RESPLITS,
-        "skewed_noticed": 1 - skew.count("unchanged") / RESPLITS,
+        name: {key: round(float(np.mean([float(row[key]) for row in rows])), 4) for key in rows[0]}
+        for name, rows in found.items()
     }
-
-
-def one_draw(model, name, draw, skew):
-    source_rows, other_source_rows = np.split(model.order("source", draw), [REFERENCE])
-    calibrated, reference = model.prepared(source_rows)
-    rows = other_source_rows if name == "source" else model.order(name, draw)
-    if skew:
-        rows = skewed(rows, model.pair(name)[1], np.random.default_rng([draw, *name.encode()]))
-    adapting, scoring = split(rows)
-    (x, y), (test_x, test_y) = model.pair(name, adapting), model.pair(name, scoring)
-    source_x, source_y = model.pair("source", source_rows)
-
-    verdict, few = check(calibrated, reference, [x]), [(x[:LABELS], y[:LABELS])]
-    estimates = {"check": verdict.accuracy, "confidence": verdict.confidence}
-    estimates |= {"atc": atc(calibrated(source_x), source_y, calibrated(x)), "cot": cot(source_y, calibrated(x))}
-    logits = calibrated(test_x)
-    outputs = {
-        "temperature": logits,
-        "oracle": TemperatureScaling().fit(logits, test_y)(logits),
-        **{method: logits * scale_for_accuracy(calibrated(x), estimates[method]) for method in ("atc", "cot")},
-        "adapt": adapt(calibrated, reference, [x])(test_x),
-        "adapt_labels": adapt(calibrated, reference, [x], labelled=few)(test_x),
-        "refit": adapt(calibrated, reference, [x], keep_predictions=False)(test_x),
-        "refit_labels": adapt(calibrated, reference, [x], keep_predictions=False, labelled=few)(test_x),
-    }
-    if not draw and f"shift_aware:{name}" in model.arrays:
-        outputs["shift_aware"] = model.arrays[f"shift_aware:{name}"][scoring]
-        if not skew and name != "source":
-            outputs["pseudocal"] = model.head(test_x) / float(model.arrays[f"pseudocal:{name}"])
-
-    row = {"kind": verdict.kind, "true": float((calibrated(x).argmax(1) == y).float().mean())}
-    row["source"] = float((calibrated(model.pair("source")[0]).argmax(1) == model.pair("source")[1]).float().mean())
-    row |= {f"estimate:{method}": value for method, value in estimates.items()}
-    for method, output in outputs.items():
-        row[f"accuracy:{method}"] = float((output.argmax(1) == test_y).float().mean())
-        row[f"ece:{method}"] = ece(output, test_y, from_logits=True)
-    old_x, old_y = model.pair("source", other_source_rows)
-    if name != "source" and not skew:
-        row |= decisions("old", calibrated(old_x), old_y, logits, test_y) | decisions(
-            "new", calibrated(x), y, logits, test_y
-        )
-    return row
-
-
-def decisions(rows, logits, labels, test_logits, test_labels):
-    """Rules for a precision and a coverage of 90%, fitted on old or new rows and applied to the shifted ones."""
-    accepted = AcceptThreshold(0.9).fit(logits, labels)(test_logits)
-    right = (test_logits.argmax(1) == test_labels)[accepted]
-    covered = PredictionSets(0.9).fit(logits, labels)(test_logits).gather(1, test_labels[:, None])
-    values = {
-        "accepted": accepted.sum() / len(accepted),
-        "right": right.sum() / len(accepted),
-        "covered": covered.sum() / len(covered),
-    }
-    return {f"{key}:{rows}": float(value) for key, value in values.items()}
-
-
-def rounded(row):
-    return {key: round(float(value), 4) if isinstance(value, float) else value for key, value in row.items()}
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", UserWarning)
-    out, *files = map(Path, sys.argv[1:])
-    results = json.loads(out.read_text(encoding="utf-8")) if out.exists() else {}
-    for file in files:
-        if file.stem not in results:
-            model = Model(file)
-            cases = [(name, draw, skew) for name in model.sets for draw in range(DRAWS) for skew in (False, True)]
-            rows = [dict(zip(("set", "draw", "skewed"), case, strict=True)) | one_draw(model, *case) for case in cases]
-            results[file.stem] = {"false_alarms": rounded(false_alarms(model)), "rows": list(map(rounded, rows))}
-            write_text(out, json.dumps(results) + "\n")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("cache", type=Path)
+    parser.add_argument("scenes", nargs="+")
+    parser.add_argument("--methods", nargs="+", choices=[*METHODS, "means"], default=list(METHODS))
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", UserWarning)  # a threshold that is out of reach accepts nothing, and counts so
+    for scene in arguments.scenes:
+        for name in arguments.methods:
+            scores = score_scene(arguments.cache / f"{scene}-recorded.safetensors", METHODS.get(name, Means))
+            results = json.loads(arguments.out.read_text(encoding="utf-8")) if arguments.out.exists() else {}
+            results.setdefault(scene, {})[name] = scores
+            arguments.out.write_text(json.dumps(results) + "\n", encoding="utf-8")

@@ -1,0 +1,52 @@
+"""A folder of images that are sorted by the model's guesses, for a person to correct."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from fgr_accel._core.classes import fold_case
+from fgr_accel._core.files import StrPath, atomic
+from fgr_accel.data._image_files import image_files
+
+_NOTE = "UNCHECKED.txt"
+_INSTRUCTIONS = """\
+The model sorted these images, so the folders are its guesses and not yet labels. Look at every image, and move each
+mistake into the folder of its true class. An image of no class goes into _none. If there is no mistake, delete this file.
+
+The guesses were:
+"""
+_MOST_EMPTY_FOLDERS = 100
+
+
+def write_to_label(files: Sequence[Path], guesses: Sequence[int], classes: Sequence[str], folder: StrPath) -> None:
+    """Copy the files into a new folder, each into the folder of its guessed class, with a note of where they went."""
+    names = list(classes)
+    if len(set(map(fold_case, names))) < len(names) or not all(map(_can_name_a_folder, names)):
+        names = [str(index) for index in range(len(names))]
+    # A number goes before each name, since files of several folders may share one.
+    places = [f"{names[guess]}/{row + 1:02}-{files[row].name}" for row, guess in enumerate(guesses)]
+    with atomic(folder) as scratch:
+        for name in {"_none", *(names if len(names) <= _MOST_EMPTY_FOLDERS else (names[guess] for guess in guesses))}:
+            (scratch / name).mkdir(parents=True)
+        for file, place in zip(files, places, strict=True):
+            shutil.copyfile(file, scratch / place)
+        legend = [] if names == list(classes) else ["", *(f"{index} is {name}" for index, name in enumerate(classes))]
+        (scratch / _NOTE).write_text(_INSTRUCTIONS + "\n".join([*places, *legend, ""]), "utf-8", "surrogateescape")
+
+
+def refuse_unchecked(folder: StrPath) -> None:
+    """Raise a ValueError if `write_to_label` made this folder, and nobody has moved an image or deleted its note."""
+    note = Path(folder).expanduser() / _NOTE
+    if not note.is_file():
+        return
+    guessed = note.read_text("utf-8", "surrogateescape")
+    if all(f"\n{file.relative_to(note.parent).as_posix()}\n" in guessed for file in image_files(note.parent)):
+        raise ValueError(
+            f"Every image in {folder} is still in the folder that the model guessed, so the model would seem always "
+            f"right. Move its mistakes into their true folders. If you looked at all and found none, delete {note}."
+        )
+
+
+def _can_name_a_folder(name: str) -> bool:
+    return bool(re.fullmatch(r'\w[^/\\:*?"<>|\x00-\x1f]*', name)) and name[-1] not in ". " and len(name.encode()) < 200

@@ -1,0 +1,243 @@
+"""What `check` found, as a value and in plain sentences."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from fgr_accel.deployment._change import ChangeKind
+from fgr_accel.metrics import Interval
+from fgr_accel.reference._familiarity import UNFAMILIAR
+from fgr_accel.report._markdown import markdown_table
+
+RuleFinding = Literal["refuted", "changed", "other_images", "untested", "no_sign"]
+
+GOOD_COUNT = 300  # of images, in the traffic and in the reference, from which estimates are steady
+HEADLINES = {
+    "unchanged": "No change was found.",
+    "class_shares": "The classes' prevalence has moved, but no change of the images was found.",
+    "images": "The images have changed.",
+}
+_LOOKS = {
+    "style": "They look more like a new style, such as another camera or damage, than like unknown content.",
+    "content": "They look more like unknown content than like a new style.",
+}
+_RULES = {"accept": "accept threshold", "sets": "rule for sets"}
+_FINDINGS = {
+    "refuted": "The labels refute the stored {}: it is right less often than it promises. Fit it again.",
+    "changed": "The stored {} has no guarantee on this traffic.",
+    "other_images": "The stored {} was fitted on images unlike this traffic, and has no guarantee on it. Fit it again.",
+    "untested": "Nothing is known about the stored {}: it or the reference is too old to be tested. Fit them again.",
+    "no_sign": "Nothing was found against the stored {}.",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What `check` found. Print it for the same in plain sentences.
+
+    Attributes:
+        kind: "images" if they have changed or some files are unreadable, "class_shares" if only the prevalence has
+            moved, and "unchanged" if neither was found.
+        changed_share: The estimated fraction of the traffic that is unlike the reference, or unreadable. It misses
+            changed images that look ordinary to the model. None for a reference of version 1.
+        changed_share_interval: The same with its 95% interval, whose top is what could have been missed.
+        looks_like: "style" or "content", as a hint at what has changed. None where that cannot be told.
+        unfamiliar: The files of the images that are not familiar, the strangest first; for batches, their places in the
+            loader. One ordinary image in twenty is among them. Empty for a reference of version 1.
+        unreadable: A message for each file that could not be read.
+        unjudged: The fraction of images that seem to be of classes that the reference lacks, and were not tested.
+        accuracy: An estimate from no labels. After a large change of the images it tends to be too high.
+        confidence: The mean confidence that the model serves.
+        images: The number of images that were looked at.
+        distance: How far the mean features have moved, beyond what prevalence explains. Sampling alone gives about 1.
+        distance_limit: The distance past which that test finds changed images. Other tests may find them before.
+        class_shares: The estimated prevalence of each class. It means little if the images have changed.
+        reference_shares: The prevalence in the reference.
+        reference_accuracy: The accuracy on the reference's images, with the calibrator.
+        reference_images: Their number.
+        reference_is_estimated: Whether the model was adapted, so that `reference_accuracy` is an estimate too.
+        classes: The class names.
+        rules: For the model's "accept" and "sets", if it has them: "refuted" by the labels; "changed" traffic;
+            "other_images" if the rule was fitted on images unlike the traffic; "untested" if it or the reference has
+            version 1; or "no_sign" of any of that.
+        measured_accuracy: The accuracy on the labelled images, with its exact 95% interval. None without labels.
+        labelled_images: Their number.
+        min_accuracy: The lowest accuracy that was asked for, or None.
+        to_label: The places in the loader of 50 random images.
+        guesses: The class that the model gives each of those.
+        unusual: The places of the 24 strangest images, the strangest first.
+        ordinary: The places of some random images from the more ordinary half.
+        files: The file at each place. None for batches.
+        parts: The verdict on each folder, if there were several. All else is about the folders together.
+    """
+
+    kind: ChangeKind
+    changed_share: float | None
+    changed_share_interval: Interval | None
+    looks_like: Literal["style", "content"] | None
+    unfamiliar: list[Any] = field(repr=False)
+    unreadable: list[str]
+    unjudged: float
+    accuracy: float
+    confidence: float
+    images: int
+    distance: float
+    distance_limit: float
+    class_shares: list[float]
+    reference_shares: list[float]
+    reference_accuracy: float
+    reference_images: int
+    reference_is_estimated: bool
+    classes: list[str]
+    rules: dict[str, RuleFinding]
+    measured_accuracy: Interval | None
+    labelled_images: int
+    min_accuracy: float | None
+    to_label: list[int]
+    guesses: list[int]
+    unusual: list[int]
+    ordinary: list[int]
+    files: list[Path] | None = field(repr=False)
+    parts: dict[str, "Verdict"] = field(default_factory=dict, repr=False)
+
+    @property
+    def changed(self) -> bool:
+        """Whether the images or the prevalence were found to differ from the reference's."""
+        return self.kind != "unchanged"
+
+    @property
+    def threshold_holds(self) -> bool | None:
+        """Whether nothing was found against the model's `accept` rule, which is no proof. None if it has none."""
+        return self.rules["accept"] == "no_sign" if "accept" in self.rules else None
+
+    @property
+    def sets_hold(self) -> bool | None:
+        """The same for its `sets`."""
+        return self.rules["sets"] == "no_sign" if "sets" in self.rules else None
+
+    @property
+    def is_too_inaccurate(self) -> bool:
+        """Whether the measured accuracy, or without labels the estimate, is below `min_accuracy`."""
+        accuracy = self.accuracy if self.measured_accuracy is None else self.measured_accuracy.value
+        return self.min_accuracy is not None and accuracy < self.min_accuracy
+
+    @property
+    def status(self) -> int:
+        """The command's exit status: the first that applies, to the whole or to any of its parts.
+
+        6 if the accuracy is too low, 5 if labels refute a rule, 4 if the images have changed, 3 if the prevalence has
+        moved, 5 if a rule was fitted on other images, and otherwise 0.
+        """
+        verdicts = [self, *self.parts.values()]
+        found = {finding for one in verdicts for finding in (one.kind, *one.rules.values())}
+        if any(one.is_too_inaccurate for one in verdicts):
+            return 6
+        statuses = {"refuted": 5, "images": 4, "class_shares": 3, "other_images": 5}
+        return next((status for finding, status in statuses.items() if finding in found), 0)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The attributes as plain values for JSON, with files in place of places where they are known."""
+        names = ["changed", "status", "threshold_holds", "sets_hold", *(entry.name for entry in fields(self))]
+        content = {name: getattr(self, name) for name in names if name != "files"}
+        content |= {name: value._asdict() for name, value in content.items() if isinstance(value, Interval)}
+        if self.files is not None:
+            content["unfamiliar"] = list(map(str, self.unfamiliar))
+            for name in ("to_label", "unusual", "ordinary"):
+                content[name] = [str(self.files[place]) for place in content[name]]
+        return content | {"parts": {name: part.to_dict() for name, part in self.parts.items()}}
+
+    def __str__(self) -> str:
+        table = ["", markdown_table(*table_of_parts(self), 2)] if self.parts else []
+        return "\n".join([*sentences(self), *table])
+
+
+def sentences(verdict: Verdict) -> list[str]:
+    """The verdict in words. The first is its headline."""
+    lines = [HEADLINES[verdict.kind], *_about_change(verdict), *_about_accuracy(verdict)]
+    if verdict.status and not verdict.changed:
+        lines[0] = "No change was found in the traffic as a whole, but it needs attention."
+    if verdict.is_too_inaccurate:
+        lines.append(f"That is below the lowest accuracy that you asked for, {verdict.min_accuracy:.1%}.")
+    if verdict.images < GOOD_COUNT:
+        lines.append(f"With only {verdict.images} images, the estimates are rough. {GOOD_COUNT} would do better.")
+    if verdict.reference_images < GOOD_COUNT and not verdict.reference_is_estimated:
+        lines.append(
+            f"The reference has only {verdict.reference_images} images, so the estimates are rough. Calibrate on "
+            f"{GOOD_COUNT} or more, or give them as --reference-data."
+        )
+    return lines + [_FINDINGS[finding].format(_RULES[rule]) for rule, finding in verdict.rules.items()]
+
+
+def table_of_parts(verdict: Verdict) -> tuple[list[str], list[list[str]]]:
+    """The header and the rows of a table with a row for each folder."""
+    rows = []
+    for name, part in verdict.parts.items():
+        found = [{"unchanged": "no change", "class_shares": "moved prevalence", "images": "changed images"}[part.kind]]
+        found += ["unlike a rule's images"] * ("other_images" in part.rules.values())
+        found += ["low accuracy"] * part.is_too_inaccurate
+        share = part.changed_share_interval
+        changed = "" if share is None else f"{share.value:.0%} ({share.low:.0%} to {share.high:.0%})"
+        counts = f"{part.images:,}", f"{len(part.unreadable):,}"
+        rows.append([name, ", ".join(found), *counts, changed, f"{part.accuracy:.0%}"])
+    return ["Folder", "Found", "Images", "Unreadable", "Changed", "Estimated accuracy"], rows
+
+
+def _about_change(verdict: Verdict) -> list[str]:
+    lines, share = [], verdict.changed_share_interval
+    if verdict.unreadable:
+        lines.append(f"{len(verdict.unreadable):,} of the files cannot be read, which counts as a change.")
+    if verdict.kind == "class_shares":
+        moves = [f"{name} from {old:.0%} to {new:.0%}" for name, old, new in largest_moves(verdict)[:3]]
+        lines.append(f"The largest moves: {'; '.join(moves)}.")
+    if share is None:
+        return [
+            *lines,
+            "The reference is of an old kind, which cannot see a change of part of the traffic. Renew it with "
+            "`fgr-accel calibrate --data`, or give --reference-data.",
+        ]
+    if verdict.kind != "images":
+        lines.append(
+            f"A change of up to {share.high:.0%} of the images could have been missed, and so could any change that "
+            "leaves them looking ordinary to the model."
+        )
+    elif share.value < 0.02 and not verdict.unreadable:
+        lines.append("The traffic as a whole has moved, though few single images stand out.")
+    else:
+        lines.append(
+            f"About {share.value:.0%} of the traffic is unlike the reference (95% interval: {share.low:.0%} to "
+            f"{share.high:.0%}). More may have changed and still look ordinary to the model."
+        )
+    if verdict.kind == "images":
+        lines += [_LOOKS[verdict.looks_like]] if verdict.looks_like else []
+        lines.append(
+            f"{len(verdict.unfamiliar):,} of the {verdict.images:,} images are unfamiliar, where about "
+            f"{round(UNFAMILIAR * verdict.images):,} would be usual."
+        )
+    if verdict.unjudged >= 0.01:
+        lines.append(
+            f"{verdict.unjudged:.0%} of the images seem to be of classes that the reference lacks, and were not tested."
+        )
+    return lines
+
+
+def _about_accuracy(verdict: Verdict) -> list[str]:
+    """What was measured comes first, and overrules the estimate."""
+    before = f"{'an estimated ' if verdict.reference_is_estimated else ''}{verdict.reference_accuracy:.0%}"
+    against = f"against {before} on the reference images. The model's mean confidence is {verdict.confidence:.0%}."
+    if (measured := verdict.measured_accuracy) is None:
+        caveat = "That is an estimate from no labels."
+        if verdict.kind == "images":
+            caveat += " After such a change it tends to be too high."
+        return [f"Expect an accuracy near {verdict.accuracy:.0%}, {against}", caveat]
+    refuted = "" if measured.low <= verdict.accuracy <= measured.high else " The labels refute it."
+    return [
+        f"On the {verdict.labelled_images:,} labelled images the accuracy is {measured.value:.0%}, {against}",
+        f"If they were drawn at random, the accuracy lies between {measured.low:.0%} and {measured.high:.0%}, with 95% "
+        f"confidence. The estimate without labels is {verdict.accuracy:.0%}.{refuted}",
+    ]
+
+
+def largest_moves(verdict: Verdict) -> list[tuple[str, float, float]]:
+    """Each class with its old and its new prevalence, the largest move first."""
+    moves = zip(verdict.classes, verdict.reference_shares, verdict.class_shares, strict=True)
+    return sorted(moves, key=lambda move: -abs(move[2] - move[1]))
