@@ -19,8 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv: The arguments after `fgr-accel`. Default: those of the process.
 
     Returns:
-        The exit status. Bad input gives one line on standard error and the status 1. `check` gives 3 if the
-        class shares have moved, and 4 if the images have changed.
+        The exit status. Bad input gives one line on standard error and the status 1. `check` gives
+        `Verdict.status`.
     """
     parser = argparse.ArgumentParser(prog="fgr-accel", description="Confidence that holds up when inputs shift.")
     parser.add_argument("--version", action="version", version=__version__)

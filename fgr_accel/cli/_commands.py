@@ -146,13 +146,17 @@ def _check(commands: Any) -> None:
     parser = commands.add_parser(
         "check",
         help="say whether unlabelled traffic has changed, and what accuracy to expect",
-        epilog="The exit status is 0 if the traffic is unchanged, 3 if only the class shares have moved, 4 if the "
-        "images have changed, and 1 or 2 after an error.",
+        epilog="Several folders, such as one a week, also get a verdict each. The exit status is 0 if nothing was "
+        "found, 3 if only the classes' prevalence has moved, 4 if the images have changed or some are unreadable, 5 if "
+        "a stored rule is refuted or was fitted on other images, 6 if the accuracy is too low, and 1 or 2 on an error.",
     )
     add_traffic_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object, with fractions")
-    parser.add_argument("--html", metavar="FILE.html", help="also write a page that shows the most unusual images")
-    parser.add_argument("--to-label", metavar="FOLDER", help="copy 50 random images into this new folder")
+    parser.add_argument("--html", metavar="FILE.html", help="also write a page that shows the strangest images")
+    parser.add_argument("--min-accuracy", type=float, help="such as 0.85: the measured accuracy, or else the estimate")
+    parser.add_argument(
+        "--to-label", metavar="FOLDER", help="copy 50 random images into this new folder, sorted by predicted class"
+    )
 
 
 def _adapt(commands: Any) -> None:

@@ -1,6 +1,7 @@
 """Turns the flags that commands share into a model, images or predictions, and says where a checkpoint went."""
 
 from argparse import Namespace
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -57,8 +58,11 @@ def open_data(source: Any, model: Any, arguments: Namespace, *, is_main_data: bo
     return replace(open_images(source, model, **flags | options), processes=arguments.processes)
 
 
-def open_traffic(arguments: Namespace) -> tuple[Calibrated, Any, Any, Any]:
-    """The model, its reference, the traffic and any labelled images, for `check` and `adapt`."""
+def open_traffic(arguments: Namespace, parts: Mapping[str, Any] | None = None) -> tuple[Calibrated, Any, Any, Any]:
+    """The model, its reference, the traffic and any labelled images, for `check` and `adapt`.
+
+    With `parts`, the traffic is a loader for each of those sources, by the same names.
+    """
     model = as_calibrated(open_model(arguments.checkpoint, arguments))
     Head(model.model)  # it refuses a model without a linear last layer
     options: dict[str, Any] = {"is_main_data": False, "keep_calibrated": True, "max_images": MOST_IMAGES}
@@ -71,9 +75,12 @@ def open_traffic(arguments: Namespace) -> tuple[Calibrated, Any, Any, Any]:
             "images of the kind that it was made for, or store one with `fgr-accel calibrate --data`."
         )
     if arguments.labelled is not None:
-        labelled = open_data(arguments.labelled, model, arguments, **options)
-    traffic = open_data(arguments.traffic, model, arguments, labelled=False, keep_calibrated=True)
-    return model, reference, traffic, labelled
+        labelled = open_data(arguments.labelled, model, arguments, no_class=True, **options)
+    loaders = {
+        name: open_data(source, model, arguments, labelled=False, keep_calibrated=True)
+        for name, source in (parts or {"": arguments.traffic}).items()
+    }
+    return model, reference, loaders if parts else loaders[""], labelled
 
 
 def open_predictions(path: str, arguments: Namespace, *, quiet: bool = False, **options: Any) -> Predictions:

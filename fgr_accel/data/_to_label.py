@@ -12,7 +12,8 @@ from fgr_accel.data._image_files import image_files
 _NOTE = "UNCHECKED.txt"
 _INSTRUCTIONS = """\
 The model sorted these images, so the folders are its guesses and not yet labels. Look at every image, and move each
-mistake into the folder of its true class. An image of no class goes into _none. If there is no mistake, delete this file.
+mistake into the folder of its true class. An image of no class goes into _none.
+If there is no mistake, delete this file.
 
 The guesses were:
 """

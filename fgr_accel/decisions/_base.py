@@ -87,7 +87,15 @@ class Decision(ABC):
         return self._decide(matrix, familiar)
 
     def counted(self, logits: Tensor, familiar: Tensor | None) -> Tensor:
-        """The images [2, K] of each predicted class that the rule settles on one class, and those that it does not."""
+        """Count the images of each predicted class.
+
+        Args:
+            logits: Logits or log-probabilities [N, K].
+            familiar: The mask [N] that the rule is called with, or None.
+
+        Returns:
+            Counts [2, K]: of the images that are accepted or get a set of one class, and of the others.
+        """
         decided = self(logits, familiar)
         is_settled = decided if decided.ndim == 1 else decided.sum(1) == 1
         parts = (logits.argmax(1)[rows] for rows in (is_settled, ~is_settled))

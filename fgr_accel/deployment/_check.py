@@ -1,106 +1,56 @@
-"""Has the traffic changed, and how accurate is the model on it?"""
+"""Has the traffic changed, which images are unfamiliar, and how accurate is the model on it?"""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from fgr_accel.deployment._change import ChangeKind, find_change, strangeness
+from fgr_accel.decisions._base import Decision
+from fgr_accel.deployment._change import counts_differ, find_change
 from fgr_accel.deployment._estimate import class_probabilities
-from fgr_accel.deployment._inputs import GOOD_COUNT, labelled_sample, traffic_sample
+from fgr_accel.deployment._inputs import FEWEST_IMAGES, Traffic, labelled_sample, open_labelled, read_traffic
+from fgr_accel.deployment._verdict import RuleFinding, Verdict
 from fgr_accel.metrics import Interval
 from fgr_accel.reference._reference import Reference
 from fgr_accel.reference._sample import Sample
+from fgr_accel.workflow._images import Source
+from fgr_accel.workflow._models import Model, as_calibrated
 
-_TO_LABEL, _MOST_UNUSUAL = 50, 24
-_HEADLINES = {
-    "unchanged": "The traffic is unchanged.",
-    "class_shares": "The class shares have moved, but the images look as before.",
-    "images": "The images have changed.",
-}
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """What `check` found. Print it for the same in plain sentences.
-
-    Attributes:
-        kind: "unchanged", "class_shares" if only those have moved, or "images" if they have changed.
-        accuracy: An estimate from no labels. After a large change of the images it tends to be too high.
-        confidence: The mean confidence that the model serves.
-        images: The number of images in the loader.
-        distance: How far the mean features have moved, beyond what class shares explain. Sampling alone gives about 1.
-        distance_limit: The distance past which the images count as changed.
-        class_shares: The estimated share of each class. They mean little if the images have changed.
-        reference_shares: The shares in the reference.
-        reference_accuracy: The accuracy on the reference's images.
-        reference_images: Their number.
-        reference_is_estimated: Whether the model was adapted, so that `reference_accuracy` is an estimate too.
-        classes: The class names.
-        threshold_holds: Whether the model's `accept` rule keeps its guarantee. None if it has none.
-        sets_hold: The same for its `sets`.
-        to_label: The places in the loader of 50 random images.
-        unusual: The places of the most unusual images, the most unusual first.
-        measured_accuracy: The accuracy on the labelled images, with its exact 95% interval. None without labels.
-        labelled_images: Their number.
-    """
-
-    kind: ChangeKind
-    accuracy: float
-    confidence: float
-    images: int
-    distance: float
-    distance_limit: float
-    class_shares: list[float]
-    reference_shares: list[float]
-    reference_accuracy: float
-    reference_images: int
-    reference_is_estimated: bool
-    classes: list[str]
-    threshold_holds: bool | None
-    sets_hold: bool | None
-    to_label: list[int]
-    unusual: list[int]
-    measured_accuracy: Interval | None
-    labelled_images: int
-
-    @property
-    def changed(self) -> bool:
-        """Whether the images or the class shares differ from the reference's."""
-        return self.kind != "unchanged"
-
-    def __str__(self) -> str:
-        return "\n".join(_sentences(self))
+_TO_LABEL, _MOST_UNUSUAL, _ORDINARY = 50, 24, 8
+_RULE_LEVEL, _REFUTING_LEVEL = 0.001, 0.025
 
 
 def check(
-    model: nn.Module, reference: Reference, loader: Iterable[Any], *, labelled: Iterable[Any] | None = None
+    model: Model,
+    reference: Reference,
+    loader: Source | Mapping[str, Source],
+    *,
+    labelled: Source | None = None,
+    min_accuracy: float | None = None,
 ) -> Verdict:
-    """Compare unlabelled traffic with the reference. The model runs once over it, and memory does not grow with it.
+    """Compare unlabelled traffic with the reference. The model runs once over it, and few features are held at a time.
 
-    How it works:
-
-    1. Other class shares move the mean features towards some class means. What remains of the move without those
-    directions is compared with what sampling would leave, by a χ² test at the 0.5% level.
-    2. If the images have not changed, a permutation test at the same level compares the counts of the predicted
-    classes. The new shares are then estimated by EM.
-    3. A second opinion on changed images centres their features on their own mean. It averages the logits of the last
-    layer with those of the nearest class mean, and smooths each image's probabilities with its neighbours'. The
-    estimated accuracy is the mean probability that this opinion gives to the model's predictions.
-
-    With under three reference images of some class, the second opinion does without the class means, and moved shares
-    may be reported as changed images. With thousands of images, a change too small to matter is reported too.
+    Each image is scored by its style, its features and its logits. The images count as changed if too many of those
+    scores are high, or if the mean style or the mean features have moved, by more than sampling and another prevalence
+    of the classes explain. If they have not, the counts of the predicted classes are compared, and EM estimates the new
+    prevalence. All these tests together raise a false alarm at most about one time in fifty. With thousands of images,
+    they also report a change that is too small to matter.
 
     Args:
-        model: A classifier whose last layer is linear, or a `Calibrated` of one.
+        model: A classifier whose last layer is linear: a module, a `Calibrated`, a `Checkpoint`, a folder or a Hub id.
         reference: That model's `Reference`.
-        loader: Batches of at least 50 images, as for `collect`, and best 300 or more. Labels are not read. The verdict
-            rests on a random sample of at most 4,000.
-        labelled: Batches of random images of the same traffic with their labels, to measure the accuracy on.
+        loader: At least 50 images, and best 300 or more, in any form that `open_images` takes. Labels are not read.
+            Every image is scored, and the tests rest on a random sample of at most 4,000. A list of folders, or a dict
+            of any sources by name, also gives a verdict on each, with that rate of false alarms for all together.
+        labelled: Random images of the same traffic with their labels, to measure the accuracy and test the model's
+            rules on. An image of no class has the label −1, or lies in the folder `_none`.
+        min_accuracy: The lowest acceptable accuracy, which `Verdict.status` then tests.
 
     Returns:
-        The `Verdict`, with `changed`, `kind` and the estimated `accuracy`.
+        The `Verdict`, with `changed`, `kind`, `changed_share`, `unfamiliar` and the estimated `accuracy`.
 
     Examples:
         >>> from fgr_accel.deployment import Reference
@@ -109,81 +59,127 @@ def check(
         >>> model = torch.nn.Linear(8, 1)
         >>> _ = model.load_state_dict({"weight": torch.eye(1, 8), "bias": torch.zeros(1)})
         >>> reference = Reference().fit(model, [(images[:300], labels[:300])])
-        >>> check(model, reference, [images[300:] + 1]).kind
-        'images'
+        >>> images[300:360] += 5
+        >>> verdict = check(model, reference, [images[300:]])
+        >>> verdict.kind, round(verdict.changed_share, 1), verdict.unfamiliar[0] < 60
+        ('images', 0.2, True)
     """
-    sample, total = traffic_sample(model, reference, loader)
-    summary = reference.statistics
-    change = find_change(reference, sample)
-    known = labelled_sample(model, labelled, reference, sample)
+    if min_accuracy is not None and not 0 <= min_accuracy <= 1:
+        raise ValueError(f"--min-accuracy must lie between 0 and 1, such as 0.85; got {min_accuracy!r}.")
+    model = model if isinstance(model, nn.Module) else as_calibrated(model)
+    few = None if labelled is None else open_labelled(model, reference, labelled)
+    sources, whole = named_parts(loader), None
+    parts: dict[str, Verdict | None] = dict.fromkeys(sources if len(sources) > 1 else ())
+    looks = len(parts) + 1
+    for name, source in sources.items():
+        traffic = read_traffic(model, reference, source)
+        whole = traffic if whole is None else whole.followed_by(traffic)
+        if parts and len(traffic.places) >= FEWEST_IMAGES:
+            parts[name] = judge(model, reference, traffic, looks=looks, least=min_accuracy if few is None else None)
+    assert whole is not None
+    known = labelled_sample(model, few, reference, whole.require_enough().sample, no_class=True)
+    return replace(judge(model, reference, whole, known=known, looks=looks, least=min_accuracy), parts=parts)
+
+
+def named_parts(source: Any) -> Mapping[str, Any]:
+    """Several folders by their names, or any other source as one part without a name."""
+    if isinstance(source, Mapping) and source:
+        return source
+    is_list = isinstance(source, list | tuple) and len(source) > 1
+    if is_list and all(isinstance(each, str | os.PathLike) and Path(each).expanduser().is_dir() for each in source):
+        return {os.fspath(folder): folder for folder in source}
+    return {"": source}
+
+
+def judge(
+    model: nn.Module,
+    reference: Reference,
+    traffic: Traffic,
+    *,
+    known: Sample | None = None,
+    looks: int = 1,
+    least: float | None = None,
+) -> Verdict:
+    """The verdict on one of `looks` traffics, with the labelled images `known` and the `least` accuracy."""
+    sample, summary, familiarity = traffic.sample, reference.statistics, reference.familiarity
+    change = find_change(reference, sample, looks)
+    kind, share = "images" if traffic.unreadable else change.kind, change.changed
+    if share is not None:
+        broken = len(traffic.unreadable) / (len(traffic.unreadable) + len(traffic.places))
+        share = Interval(*(broken + (1 - broken) * value for value in share))
+    order = traffic.strangeness.argsort(descending=True, stable=True)
+    unfamiliar = order[: int((traffic.strangeness > familiarity.limit.cpu()).sum()) if familiarity else 0].tolist()
+    places, to_label = traffic.places, sample[sample.rows[:_TO_LABEL].argsort()]
+    ordinary = sample.rows[traffic.strangeness[sample.rows] <= traffic.strangeness.median()][:_ORDINARY]
+    rules = {name: rule for name in ("accept", "sets") if isinstance(rule := getattr(model, name, None), Decision)}
+    gate = getattr(model, "reference", None) or reference  # a joint rule is served with the model's own
     probs = class_probabilities(summary, sample.features, change)
-    accept, sets = getattr(model, "accept", None), getattr(model, "sets", None)
-    unchanged = change.kind == "unchanged"
     return Verdict(
-        kind=change.kind,
+        kind=kind,
+        changed_share=None if share is None else share.value,
+        changed_share_interval=share,
+        looks_like=change.looks_like,
+        unfamiliar=[traffic.files[row] for row in unfamiliar] if traffic.files else places[unfamiliar].tolist(),
+        unreadable=traffic.unreadable,
+        unjudged=change.unjudged,
         accuracy=float(probs.gather(1, sample.predictions[:, None]).mean()),
         confidence=float(sample.confidences.mean()),
-        images=total,
+        images=len(places),
         distance=change.distance,
         distance_limit=change.limit,
         class_shares=change.shares.tolist(),
-        reference_shares=summary.class_shares.tolist(),
-        reference_accuracy=reference.accuracy,
+        reference_shares=(summary.class_counts / summary.images).tolist(),
+        reference_accuracy=float(summary.served_accuracy),
         reference_images=reference.images,
         reference_is_estimated=reference.estimated,
-        classes=getattr(model, "labels", None) or [str(index) for index in range(probs.shape[1])],
-        threshold_holds=None if accept is None else unchanged,
-        sets_hold=None if sets is None else unchanged or (change.kind != "images" and sets.settings["per_class"]),
-        to_label=sorted(sample.rows[:_TO_LABEL].tolist()),
-        unusual=sample.rows[strangeness(reference, sample).topk(_MOST_UNUSUAL).indices].tolist(),
-        measured_accuracy=None if known is None else _clopper_pearson(known),
+        classes=getattr(model, "labels", None) or [str(index) for index in range(len(change.shares))],
+        rules={
+            name: _finding(rule, gate, sample, known, kind, bool(familiarity), looks) for name, rule in rules.items()
+        },
+        measured_accuracy=None if known is None else _clopper_pearson(known.predictions == known.labels),
         labelled_images=0 if known is None else len(known),
+        min_accuracy=least,
+        to_label=places[to_label.rows].tolist(),
+        guesses=to_label.predictions.tolist(),
+        unusual=places[order[:_MOST_UNUSUAL]].tolist(),
+        ordinary=places[ordinary].tolist(),
+        files=traffic.files,
     )
 
 
-def _clopper_pearson(sample: Sample) -> Interval:
+def _finding(
+    rule: Decision, gate: Reference, traffic: Sample, known: Sample | None, kind: str, is_tested: bool, looks: int
+) -> RuleFinding:
+    """`is_tested` says whether a change of part of the traffic was looked for."""
+    from scipy.stats import binom, fisher_exact
+
+    def familiar(sample: Sample) -> Tensor | None:
+        return gate.familiarity(sample.recorded) if gate.familiarity else None
+
+    is_accept, is_per_class = rule.kind == "accept", rule.settings.get("per_class")
+    if known is not None:
+        decided = rule(known.log_probs, familiar(known))
+        if is_accept:
+            right = (known.predictions == known.labels)[decided]
+        else:
+            right = decided[known.labels >= 0].gather(1, known.with_labels().labels[:, None])
+        promise = rule.settings["precision" if is_accept else "coverage"]
+        if binom.cdf(int(right.sum()), len(right), promise) < _REFUTING_LEVEL:
+            return "refuted"
+    if kind == "images" or (kind == "class_shares" and not is_per_class):
+        return "changed"
+    if rule.profile is None or not is_tested:
+        return "untested"
+    # A threshold's precision depends on the accepted images alone. Traffic on which a rule is surer does no harm.
+    before, now = rule.profile, rule.counted(traffic.log_probs, familiar(traffic))
+    if counts_differ(*(counts[0] if is_accept else counts.sum(0) for counts in (before, now)), _RULE_LEVEL / looks):
+        return "no_sign" if is_per_class else "other_images"
+    is_less_sure = fisher_exact([before.sum(1).tolist(), now.sum(1).tolist()], "greater").pvalue < _RULE_LEVEL / looks
+    return "other_images" if is_less_sure else "no_sign"
+
+
+def _clopper_pearson(right: Tensor) -> Interval:
     from scipy.stats import binomtest
 
-    right = int((sample.predictions == sample.labels).sum())
-    return Interval(right / len(sample), *map(float, binomtest(right, len(sample)).proportion_ci()))
-
-
-def _sentences(verdict: Verdict) -> Sequence[str]:
-    lines = [_HEADLINES[verdict.kind]]
-    if verdict.kind == "class_shares":
-        lines.append(_largest_moves(verdict))
-    lines += _about_accuracy(verdict)
-    if verdict.images < GOOD_COUNT:
-        lines.append(f"With only {verdict.images} images, a small change can be missed. {GOOD_COUNT} would do better.")
-    if verdict.reference_images < GOOD_COUNT and not verdict.reference_is_estimated:
-        lines.append(
-            f"The reference has only {verdict.reference_images} images, so the estimate is rough, and changed images "
-            f"can pass for moved class shares. Calibrate on {GOOD_COUNT} or more, or give them as --reference-data."
-        )
-    for name, holds in (("accept threshold", verdict.threshold_holds), ("rule for sets", verdict.sets_hold)):
-        if holds is not None:
-            lines.append(f"The stored {name} {'still applies' if holds else 'no longer has its guarantee'}.")
-    return lines
-
-
-def _about_accuracy(verdict: Verdict) -> list[str]:
-    """What was measured comes first, and overrules the estimate."""
-    before = f"{'an estimated ' if verdict.reference_is_estimated else ''}{verdict.reference_accuracy:.0%}"
-    against = f"against {before} on the reference images. The model's mean confidence is {verdict.confidence:.0%}."
-    if (measured := verdict.measured_accuracy) is None:
-        caveat = "That is an estimate from no labels."
-        if verdict.kind == "images":
-            caveat += " After such a change it tends to be too high, for a weak model by as much as 30 points."
-        return [f"Expect an accuracy near {verdict.accuracy:.0%}, {against}", caveat]
-    refuted = "" if measured.low <= verdict.accuracy <= measured.high else " The labels refute it."
-    return [
-        f"On the {verdict.labelled_images:,} labelled images the accuracy is {measured.value:.0%}, {against}",
-        f"If they were drawn at random, the accuracy lies between {measured.low:.0%} and {measured.high:.0%}, with 95% "
-        f"confidence. The estimate without labels is {verdict.accuracy:.0%}.{refuted}",
-    ]
-
-
-def _largest_moves(verdict: Verdict) -> str:
-    moves = zip(verdict.classes, verdict.reference_shares, verdict.class_shares, strict=True)
-    largest = sorted(moves, key=lambda move: -abs(move[2] - move[1]))[:3]
-    return f"The largest moves: {'; '.join(f'{name} from {old:.0%} to {new:.0%}' for name, old, new in largest)}."
+    count = int(right.sum())
+    return Interval(count / len(right), *map(float, binomtest(count, len(right)).proportion_ci()))

@@ -1,41 +1,62 @@
-"""A verdict as one self-contained HTML page, with the most unusual images."""
+"""A verdict as one self-contained HTML page, with the strangest images beside ordinary ones."""
 
-import base64
 import io
 from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import Image
+import numpy as np
 
 from fgr_accel._core.files import StrPath, write_text
-from fgr_accel.data._rgb import to_rgb
-from fgr_accel.deployment._check import Verdict
+from fgr_accel.deployment._verdict import Verdict, largest_moves, sentences, table_of_parts
+from fgr_accel.report._pictures import data_url, thumbnail
 
-_THUMBNAIL, _MOST_CLASSES = 160, 12
+_MOST_CLASSES, _MOST_FILES = 12, 1000
 
 
-def write_verdict_page(verdict: Verdict, files: Sequence[Path], advice: Sequence[str], path: StrPath) -> None:
-    """`files` are the loader's images in order. The page loads nothing and runs no script."""
+def write_verdict_page(verdict: Verdict, path: StrPath, advice: Sequence[str] = ()) -> None:
+    """The page loads nothing and runs no script. It has pictures if the traffic came as files."""
     import jinja2
 
-    shares = zip(verdict.classes, verdict.reference_shares, verdict.class_shares, strict=True)
+    def pictures(places: list[int]) -> list[tuple[Path, str | None]]:
+        return [(verdict.files[place], thumbnail(verdict.files[place])) for place in places] if verdict.files else []
+
     template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(
         Path(__file__).with_name("verdict.html.jinja").read_text(encoding="utf-8")
     )
     page = template.render(
         verdict=verdict,
-        sentences=str(verdict).splitlines(),
+        sentences=sentences(verdict),
         advice=advice,
-        shares=sorted(shares, key=lambda row: -abs(row[2] - row[1]))[:_MOST_CLASSES],
-        unusual=[(files[row].name, _thumbnail(files[row])) for row in verdict.unusual],
-        to_label=[str(files[row]) for row in verdict.to_label],
+        table=table_of_parts(verdict),
+        plot=_plot_of_parts(verdict) if any(verdict.parts.values()) else None,
+        shares=largest_moves(verdict)[:_MOST_CLASSES],
+        unusual=pictures(verdict.unusual),
+        ordinary=pictures(verdict.ordinary),
+        lists={"unfamiliar images, the strangest first": verdict.unfamiliar, "unreadable files": verdict.unreadable},
+        most=_MOST_FILES,
     )
     write_text(path, page.encode("utf-8", "backslashreplace").decode("utf-8"))
 
 
-def _thumbnail(file: Path) -> str:
-    with Image.open(file) as image:
-        small = to_rgb(image).copy()
-    small.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    small.save(buffer := io.BytesIO(), "JPEG", quality=85)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+def _plot_of_parts(verdict: Verdict) -> str:
+    """The estimated accuracy and the changed fraction of each folder, as a data URL."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    tested = {name: part for name, part in verdict.parts.items() if part is not None}
+    figure, parts, x = Figure((8.5, 3.6), layout="constrained"), tested.values(), range(len(tested))
+    ax = figure.subplots()
+    ax.axhline(verdict.reference_accuracy, color="0.6", linestyle="--", linewidth=1, label="Accuracy on the reference")
+    ax.plot(x, [part.accuracy for part in parts], "o-", label="Estimated accuracy")
+    if verdict.changed_share is not None:
+        value, low, high = np.array([part.changed_share_interval for part in parts]).T
+        ax.errorbar(x, value, [value - low, high - value], fmt="s-", capsize=3, label="Changed, with 95% interval")
+    names = [Path(name).name.encode("utf-8", "replace").decode()[:24] for name in tested]
+    step = len(names) // 30 + 1
+    ax.set_xticks(x[::step], names[::step], rotation=30, ha="right", parse_math=False)
+    ax.set_ylim(-0.03, 1.03)
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(file := io.BytesIO(), format="png", dpi=150)
+    return data_url(file.getvalue(), "image/png")

@@ -4,15 +4,15 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from fgr_accel._core.text import markdown_table
 from fgr_accel.deployment._change import ChangeKind
+from fgr_accel.deployment._inputs import GOOD_COUNT
 from fgr_accel.metrics import Interval
 from fgr_accel.reference._familiarity import UNFAMILIAR
-from fgr_accel.report._markdown import markdown_table
 
 RuleFinding = Literal["refuted", "changed", "other_images", "untested", "no_sign"]
 
-GOOD_COUNT = 300  # of images, in the traffic and in the reference, from which estimates are steady
-HEADLINES = {
+_HEADLINES = {
     "unchanged": "No change was found.",
     "class_shares": "The classes' prevalence has moved, but no change of the images was found.",
     "images": "The images have changed.",
@@ -68,7 +68,8 @@ class Verdict:
         unusual: The places of the 24 strangest images, the strangest first.
         ordinary: The places of some random images from the more ordinary half.
         files: The file at each place. None for batches.
-        parts: The verdict on each folder, if there were several. All else is about the folders together.
+        parts: The verdict on each folder, if there were several; None for one of under 50 images. All else is about
+            the folders together.
     """
 
     kind: ChangeKind
@@ -98,7 +99,7 @@ class Verdict:
     unusual: list[int]
     ordinary: list[int]
     files: list[Path] | None = field(repr=False)
-    parts: dict[str, "Verdict"] = field(default_factory=dict, repr=False)
+    parts: dict[str, "Verdict | None"] = field(default_factory=dict, repr=False)
 
     @property
     def changed(self) -> bool:
@@ -128,7 +129,7 @@ class Verdict:
         6 if the accuracy is too low, 5 if labels refute a rule, 4 if the images have changed, 3 if the prevalence has
         moved, 5 if a rule was fitted on other images, and otherwise 0.
         """
-        verdicts = [self, *self.parts.values()]
+        verdicts = [self, *filter(None, self.parts.values())]
         found = {finding for one in verdicts for finding in (one.kind, *one.rules.values())}
         if any(one.is_too_inaccurate for one in verdicts):
             return 6
@@ -144,7 +145,7 @@ class Verdict:
             content["unfamiliar"] = list(map(str, self.unfamiliar))
             for name in ("to_label", "unusual", "ordinary"):
                 content[name] = [str(self.files[place]) for place in content[name]]
-        return content | {"parts": {name: part.to_dict() for name, part in self.parts.items()}}
+        return content | {"parts": {name: part and part.to_dict() for name, part in self.parts.items()}}
 
     def __str__(self) -> str:
         table = ["", markdown_table(*table_of_parts(self), 2)] if self.parts else []
@@ -153,7 +154,7 @@ class Verdict:
 
 def sentences(verdict: Verdict) -> list[str]:
     """The verdict in words. The first is its headline."""
-    lines = [HEADLINES[verdict.kind], *_about_change(verdict), *_about_accuracy(verdict)]
+    lines = [_HEADLINES[verdict.kind], *_about_change(verdict), *_about_accuracy(verdict)]
     if verdict.status and not verdict.changed:
         lines[0] = "No change was found in the traffic as a whole, but it needs attention."
     if verdict.is_too_inaccurate:
@@ -172,6 +173,9 @@ def table_of_parts(verdict: Verdict) -> tuple[list[str], list[list[str]]]:
     """The header and the rows of a table with a row for each folder."""
     rows = []
     for name, part in verdict.parts.items():
+        if part is None:
+            rows.append([name, "too few images to test", "", "", "", ""])
+            continue
         found = [{"unchanged": "no change", "class_shares": "moved prevalence", "images": "changed images"}[part.kind]]
         found += ["unlike a rule's images"] * ("other_images" in part.rules.values())
         found += ["low accuracy"] * part.is_too_inaccurate

@@ -18,6 +18,7 @@ from fgr_accel.data._images import Images
 from fgr_accel.data._labelled import open_data
 from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.data._rgb import to_channels
+from fgr_accel.data._to_label import refuse_unchecked
 from fgr_accel.hub import Checkpoint
 from fgr_accel.hub._assumptions import check_assumptions
 from fgr_accel.hub._layout import PROCESSOR
@@ -105,6 +106,8 @@ def open_images(
     elif len(paths) > 1:
         raise ValueError("Labelled images come from one folder or table. Put their class folders under one folder.")
     else:
+        if labelled:
+            refuse_unchecked(paths[0])
         images, match, name, taken = open_data(
             paths[0],
             known=checkpoint.labels,
