@@ -10,7 +10,8 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import nn
 
-from fgr_accel._core.files import StrPath, check_stamp, read_json_object, read_tensors, stamp
+from fgr_accel._core.files import StrPath, check_stamp, could_be_hub_id, read_json_object, read_tensors, stamp
+from fgr_accel._core.models import find_head
 from fgr_accel._core.tasks import MULTILABEL_PROBLEM, mark_multilabel
 from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.hub._checkpoint import Checkpoint
@@ -26,7 +27,10 @@ from fgr_accel.hub._model_libraries import (
 )
 from fgr_accel.hub._record import RECORDS, Record
 from fgr_accel.hub._remote import locate
-from fgr_accel.hub._weights_file import load_weights, load_weights_file
+from fgr_accel.hub._weights_file import NO_HEAD, load_weights, load_weights_file
+
+# What timm, the recipe and a browser put before a Hub id or a folder.
+_PREFIXES = re.compile(r"(hf[-_]hub|transformers|local-dir):|hf://|https://(huggingface|hf)\.co/")
 
 
 def load_checkpoint(
@@ -35,6 +39,9 @@ def load_checkpoint(
     model: str | nn.Module | None = None,
     model_args: Mapping[str, Any] | None = None,
     image_size: int | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    crop_pct: float | None = None,
     labels: Sequence[str] | None = None,
     ema: bool | None = None,
     revision: str | None = None,
@@ -46,17 +53,9 @@ def load_checkpoint(
 
     Only safetensors are read from a folder. A file of timm's train.py is read with `weights_only`, and its stored
     arguments give the architecture and the preprocessing. Bare weights, alone or under a key such as `state_dict`, get
-    their architecture's default preprocessing. A PEFT adapter is merged into its base, which needs `peft`.
-
-    The commands and recipes match a data set's classes to the outputs like this, and print the match:
-
-    - Names are matched by name, whatever their letter case and separators. ImageNet's WordNet ids count too, and an
-      unknown name is refused. If a table lists its classes in the model's order and spells at most a tenth
-      differently, those go by position, with a warning.
-    - Numbers are output numbers: from 0 if there is a 0, and from 1 if the largest is the number of outputs. Other
-      numbered folders are refused until you add an empty folder `0`; a table's other labels count from 0.
-    - For a model without names, folders go by position, sorted as its library sorts them: timm puts class2 before
-      class10. It warns where the libraries differ.
+    their architecture's default for any preprocessing that you do not give; `calibrate` tests that on its images. A
+    PEFT adapter is merged into its base, which needs `peft`. The manual's page on data lists what is rebuilt, and how
+    classes are matched.
 
     Args:
         source: A timm, transformers or PEFT adapter folder, a calibrated checkpoint, a run's folder, a Hub id, a file
@@ -65,8 +64,12 @@ def load_checkpoint(
             built again, such as a torchvision model, to load the weights into.
         model_args: More arguments for `timm.create_model`.
         image_size: The side of a square input, in place of the checkpoint's.
-        labels: The class names in the order of the outputs, in place of the checkpoint's.
-        ema: Take a file's averaged weights, if it has them.
+        mean: What is subtracted from pixels in [0, 1], in place of the checkpoint's: one value, or one a channel.
+        std: The same for what they are then divided by.
+        crop_pct: The part of the resized image's side that is kept, in place of the checkpoint's.
+        labels: The class names in the order of the outputs, in place of the checkpoint's. For a file of train.py that
+            kept its architecture's default head, the names of the trained outputs are enough; the others are removed.
+        ema: Whether to take a file's averaged weights, if it has them. Default: if they have caught up in training.
         revision: A branch, tag or commit of the Hub repository.
         token: A Hub token. Default: that of `hf auth login`.
 
@@ -81,23 +84,26 @@ def load_checkpoint(
         >>> checkpoint.labels, checkpoint.preprocessing.input_size, checkpoint.calibrator
         (['cat', 'dog'], (3, 160, 160), None)
     """
-    path = Path(source).expanduser()
+    if isinstance(source, str) and (prefix := _PREFIXES.match(source)) and not Path(source).exists():
+        source = source[prefix.end() :].rstrip("/")
+    if isinstance(source, str) and could_be_hub_id(source) and "@" in source and not Path(source).exists():
+        source, revision = source.partition("@")[0], revision or source.partition("@")[2]
+    path, labels = Path(source).expanduser(), None if labels is None else checked_labels(labels, None)
     if path.name == WEIGHTS and path.with_name(CONFIG).is_file():
         source = path = path.parent
     if path.is_file():
-        checkpoint = load_weights_file(
-            path,
-            model,
-            model_args=model_args or {},
-            image_size=image_size,
-            ema=ema,
-            classes=None if labels is None else len(labels),
-        )
+        options: dict[str, Any] = {"model_args": model_args or {}, "image_size": image_size}
+        checkpoint = load_weights_file(path, model, ema=ema, labels=labels, **options)
     else:
         folder = locate(source, revision, token)
         record = Record.read(folder)
         module = model if isinstance(model, nn.Module) else None
-        checkpoint = load_folder(folder, module, model_args=model_args, image_size=image_size, token=token)
+        try:
+            checkpoint = load_folder(folder, module, model_args=model_args, image_size=image_size, token=token)
+        except (FileNotFoundError, ValueError) as error:
+            if not path.exists():  # the user knows it by its id, and not by its place in the cache
+                error.args = (str(error).replace(str(folder), str(source)),)
+            raise
         unfold(checkpoint.model, folder, record.results)
         checkpoint.training_data = _training_data(record)
         if not path.exists():
@@ -105,10 +111,22 @@ def load_checkpoint(
         RECORDS[checkpoint.model] = record
     if labels is not None:
         checkpoint.labels = checked_labels(labels, checkpoint.num_classes)
-    if checkpoint.preprocessing is not None:
-        checkpoint.preprocessing = checkpoint.preprocessing.changed(image_size=image_size)
+    settings: dict[str, Any] = {"image_size": image_size, "mean": mean, "std": std, "crop_pct": crop_pct}
+    checkpoint.preprocessing = _with_settings(checkpoint.preprocessing, settings)
     RECORDS[checkpoint.model] = checkpoint._record
     return checkpoint
+
+
+def _with_settings(own: Preprocessing | None, settings: Mapping[str, Any]) -> Preprocessing | None:
+    """The checkpoint's preprocessing with the caller's settings. A module that has none gets one from a size."""
+    if own is None:
+        if settings["image_size"] is None:
+            return None
+        own = Preprocessing({"input_size": (3, settings["image_size"], settings["image_size"])})
+        own.assumed = ["mean", "std", "crop_pct"]
+    changed = own.changed(**settings)
+    changed.assumed = [key for key in own.assumed if settings[key] is None]
+    return changed
 
 
 def load_folder(
@@ -124,7 +142,10 @@ def load_folder(
     if not has_weights and (folder / ADAPTER_CONFIG).is_file():
         return _load_adapter(folder, token)
     if not has_weights or not (folder / CONFIG).is_file():
-        raise FileNotFoundError(f"{folder} is no timm or transformers checkpoint: it needs {CONFIG} and {WEIGHTS}.")
+        raise FileNotFoundError(
+            f"{folder} is no timm or transformers checkpoint: it needs {CONFIG} and {WEIGHTS}. If its weights are "
+            "pickled, load them with their own library and save them as safetensors."
+        )
     config = read_json_object(folder / CONFIG)
     if config.get("format") == stamp("module")["format"]:
         return _load_module(folder, config, module)
@@ -141,9 +162,12 @@ def load_folder(
         options = {"pretrained": True, **(model_args or {})}
         arguments = timm.models.resolve_model_input_args(f"local-dir:{folder}", {"img_size": image_size}, **options)
         model = timm.create_model(**arguments).eval()
-        if config.get("problem_type") == MULTILABEL_PROBLEM:
-            mark_multilabel(model)
-        return Checkpoint(model, preprocessing_of(model), class_names(model), folder, folder_order="natural")
+        preprocessing = preprocessing_of(model, {key: config[key] for key in ["crop_border_pixels"] if key in config})
+    if not find_head(model):
+        raise ValueError(f"{folder} {NO_HEAD}")
+    if config.get("problem_type") == MULTILABEL_PROBLEM:
+        mark_multilabel(model)
+    return Checkpoint(model, preprocessing, class_names(model), folder)
 
 
 @contextlib.contextmanager
@@ -166,12 +190,15 @@ def _load_transformers(folder: Path, supplied: Sequence[str] = (), **options: An
         builder = transformers.AutoModelForSequenceClassification
     else:
         raise ValueError(f"{folder} holds a {config.model_type} model that classifies neither images nor text.")
+    if config.problem_type == "regression":
+        raise ValueError(f"{folder} was trained for regression, so its outputs are no logits of classes.")
     with _building(folder):
         model, found = builder.from_pretrained(
             folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
         )
-        if missing := sorted(set(found["missing_keys"]) - set(supplied)):
-            raise ValueError(f"it lacks the weights {missing[:3]}")
+    if missing := sorted(set(found["missing_keys"]) - set(supplied)):
+        lacks_head = any("classifier" in name for name in missing) and builder.__name__.endswith("ImageClassification")
+        raise ValueError(f"{folder} {NO_HEAD}" if lacks_head else f"{folder} lacks the weights {missing[:3]}.")
     # Weights mapped from the file are aligned as its header happens to leave them, which moves the last digit.
     return copy.deepcopy(model).eval()
 
@@ -183,18 +210,21 @@ def _load_adapter(folder: Path, token: str | None) -> Checkpoint:
     except ImportError:
         raise ValueError(f"{folder} holds a PEFT adapter. Run `pip install peft` to load it.") from None
 
-    base = read_json_object(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
-    if not base or not (folder / ADAPTER_WEIGHTS).is_file():
+    settings = read_json_object(folder / ADAPTER_CONFIG)
+    if not (base := settings.get("base_model_name_or_path")) or not (folder / ADAPTER_WEIGHTS).is_file():
         raise ValueError(
             f"An adapter needs {ADAPTER_WEIGHTS}, and base_model_name_or_path in {folder / ADAPTER_CONFIG}."
         )
-    base_folder = locate(base, None, token)
+    base_folder = locate(base, None if Path(base).is_dir() else settings.get("revision"), token)
     weights, _ = read_tensors(folder / ADAPTER_WEIGHTS)
     whole = {name.removeprefix("base_model.model."): tensor for name, tensor in weights.items()}
-    heads = [tensor for name, tensor in whole.items() if re.fullmatch(r"classifier(\.\w+)?\.weight", name)]
+    heads = [tensor for name, tensor in whole.items() if re.fullmatch(r"(classifier|score)(\.\w+)?\.weight", name)]
     heads = [tensor for tensor in heads if tensor.ndim == 2]
     options: dict[str, Any] = {}
-    if len(heads) == 1 and len(heads[0]) != len(read_json_object(base_folder / CONFIG).get("id2label", "01")):
+    if (folder / CONFIG).is_file() and (own := read_json_object(folder / CONFIG).get("id2label")):
+        names = {int(index): name for index, name in own.items()}
+        options = {"id2label": names, "label2id": None, "ignore_mismatched_sizes": bool(heads)}
+    elif len(heads) == 1 and len(heads[0]) != len(read_json_object(base_folder / CONFIG).get("id2label", "01")):
         names = {index: f"LABEL_{index}" for index in range(len(heads[0]))}  # the base's names are for another head
         options = {"id2label": names, "label2id": None, "ignore_mismatched_sizes": True}
     model = _load_transformers(base_folder, list(whole), **options)
@@ -204,7 +234,8 @@ def _load_adapter(folder: Path, token: str | None) -> Checkpoint:
         if unused := result.unexpected_keys:
             raise ValueError(f"its base has no place for {unused[:3]}")
         model = adapted.merge_and_unload().requires_grad_(True).eval()
-    return Checkpoint(model, preprocessing_of(model, stored_processor(folder)), class_names(model), folder)
+    preprocessing = preprocessing_of(model, stored_processor(folder))
+    return Checkpoint(model, preprocessing, class_names(model), folder, tokenizer=tokenizer_of(model))
 
 
 def _load_module(folder: Path, config: Mapping[str, Any], module: nn.Module | None) -> Checkpoint:

@@ -26,7 +26,7 @@ from fgr_accel.hub._record import Record
 
 # Keys of a config that describe the model. Where a save leaves one out, an earlier value would be wrong.
 _WRITTEN_KEYS = ("global_pool", "label_names", "model_args", "problem_type", "data_config", "processor_channels")
-_WRITTEN_KEYS += ("fgr_accel", "_name_or_path", "torch_dtype")
+_WRITTEN_KEYS += ("crop_border_pixels", "fgr_accel", "_name_or_path", "torch_dtype")
 
 
 def copy_to_save(model: nn.Module) -> Any:
@@ -93,6 +93,8 @@ def _write_timm(model: Any, folder: Path, labels: Any, preprocessing: Preprocess
         for key in ("label_names", "label_descriptions"):
             if key in config["pretrained_cfg"]:
                 config.setdefault(key, config["pretrained_cfg"].pop(key))
+    if preprocessing is not None and (border := preprocessing.data_config.get("crop_border_pixels")):
+        config["crop_border_pixels"] = border  # timm's own part of the config has no place for it
     if is_multilabel(model):  # transformers reads this key of a timm config too
         config["problem_type"] = MULTILABEL_PROBLEM
     (folder / CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")

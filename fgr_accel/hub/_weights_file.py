@@ -5,7 +5,7 @@ import math
 import pickle
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,13 @@ from fgr_accel._core.files import could_be_hub_id, read_tensors
 from fgr_accel._core.tasks import mark_multilabel
 from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.hub._checkpoint import Checkpoint
-from fgr_accel.hub._model_libraries import class_names, preprocessing_of
+from fgr_accel.hub._model_libraries import class_names, preprocessing_of, resize_head
 
 _EMA_KEYS = ("state_dict_ema", "model_ema")
 _WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "weights")
 # What data-parallel wrappers, torch.compile and training frameworks put before every name.
 _PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
-NO_HEAD = "It is a backbone without a classifier. Train one with recipes/train_fgr.py --pretrained --freeze-backbone."
+NO_HEAD = "is a backbone without a classifier. Train one with recipes/train_fgr.py --pretrained --freeze-backbone."
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _IMAGENET = re.compile(r"(image_?net|ilsvrc|in)([-_]?(1k|1000|2012|12|wds|data))*", re.IGNORECASE)
 # How train.py's --dataset numbers class folders. Its other readers take the numbers from the data.
@@ -45,9 +45,9 @@ def load_weights_file(
     model_args: Mapping[str, Any],
     image_size: int | None,
     ema: bool | None,
-    classes: int | None,
+    labels: Sequence[str] | None,
 ) -> Checkpoint:
-    """`classes` is the number of the caller's class names, if any. The other arguments are `load_checkpoint`'s."""
+    """The arguments are those of `load_checkpoint`."""
     stored = _read(path)
     weights = _weights_in(stored, ema, path)
     if isinstance(model, nn.Module):
@@ -60,11 +60,14 @@ def load_weights_file(
     architecture = model or arguments.get("model") or stored.get("arch")
     if not isinstance(architecture, str):
         raise UnnamedArchitectureError(f"{path} does not name its architecture. Give it with --model.")
-    if arguments.get("class_map") and classes is None:
+    if arguments.get("class_map") and labels is None:
         raise ValueError(f"The model was trained with the class map {arguments['class_map']}. Give that as --labels.")
     if image_size is not None:
         arguments |= {"img_size": image_size, "input_size": None}
-    built = _build(architecture, arguments, model_args, _without_prefixes(weights), classes, path)
+    built = _build(architecture, arguments, model_args, _without_prefixes(weights), path)
+    # Without --num-classes, train.py keeps the default head, and trains its first outputs on the class folders.
+    if arguments and labels is not None and 1 < len(labels) < built.num_classes == built.pretrained_cfg["num_classes"]:
+        resize_head(built, labels)
     if arguments.get("task") == "multilabel":  # train.py's --task, from timm 1.0.32 on
         mark_multilabel(built)
     preprocessing = Preprocessing(timm.data.resolve_input_data_config(built, arguments))
@@ -77,12 +80,12 @@ def load_weights_file(
         preprocessing.assumed = [key for key in ("image_size", "mean", "std", "crop_pct") if not stated.get(key)]
     data = Path(str(arguments.get("data_dir") or arguments.get("data") or arguments.get("data_path") or "")).name
     reader = str(arguments.get("dataset") or "")
-    labels = class_names(built)
-    if labels is not None and not any(map(_IMAGENET.fullmatch, (data, reader.rpartition("/")[2]))):
+    names = class_names(built)
+    if names is not None and not any(map(_IMAGENET.fullmatch, (data, reader.rpartition("/")[2]))):
         # timm takes any 1,000 outputs for ImageNet's, also in a saved copy, unless they have other names.
-        labels, built.pretrained_cfg["label_names"] = None, [str(index) for index in range(len(labels))]
+        names, built.pretrained_cfg["label_names"] = None, list(labels or map(str, range(len(names))))
     order = _FOLDER_ORDERS.get(reader, "text") if is_of_train_py else "unknown"
-    return Checkpoint(built, preprocessing, labels, folder_order=order, training_data=data or None)
+    return Checkpoint(built, preprocessing, names, folder_order=order, training_data=data or None)
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], path: Path) -> None:
@@ -185,7 +188,6 @@ def _build(
     arguments: Mapping[str, Any],
     model_args: Mapping[str, Any],
     weights: Mapping[str, Tensor],
-    classes: int | None,
     path: Path,
 ) -> Any:
     import timm
@@ -201,13 +203,9 @@ def _build(
         config = resolved["pretrained_cfg"]
         heads, stems = (_layers(config.get(key), weights) for key in ("classifier", "first_conv"))
         if config.get("classifier") and not heads and resolved.get("num_classes", 0) == 0:
-            raise ValueError(f"{path} has no weights for {config['classifier']}. {NO_HEAD} Or check --model.")
+            raise ValueError(f"{path} has no weights for {config['classifier']}. Unless --model is wrong, it {NO_HEAD}")
         if heads:
-            outputs = resolved.setdefault("num_classes", len(weights[f"{heads[0]}.weight"]))
-            # Without --num-classes, train.py keeps the default head, and trains its first outputs on the folders.
-            if arguments and classes is not None and 1 < classes < outputs == config["num_classes"]:
-                resolved["num_classes"] = classes
-                weights |= {key: value[:classes] for key, value in weights.items() if key.rpartition(".")[0] in heads}
+            resolved.setdefault("num_classes", len(weights[f"{heads[0]}.weight"]))
         if stems and (stem := weights[f"{stems[0]}.weight"]).ndim == 4 and stem.shape[1] in (1, 4):
             resolved.setdefault("in_chans", stem.shape[1])
         model = timm.create_model(**resolved)

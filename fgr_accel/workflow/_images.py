@@ -124,7 +124,7 @@ def open_images(
                 _refuse_training_data(name, checkpoint)
             notes.append("The checkpoint does not record its training images, so these are taken to be new to it.")
     if preprocessing.assumed:
-        notes += check_assumptions(checkpoint.model, preprocessing, images if match is not None else None)
+        notes += check_assumptions(checkpoint.model, preprocessing, images if labelled and paths else None)
     return ImageLoader(
         images=images,
         match=match,

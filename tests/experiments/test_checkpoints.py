@@ -59,8 +59,8 @@ def test_classes_are_matched_by_name(photos, tmp_path):
     (tmp_path / "names.txt").write_text("\n".join(NAMES[index] for index in order))
     named = score(tmp_path / "model", photos, "--whole", "--labels", tmp_path / "names.txt")
     assert named["test"]["clean"]["accuracy"] == 1
-    with pytest.warns(UserWarning, match="do not match"):
-        assert score(tmp_path / "model", photos, "--whole")["test"]["clean"]["accuracy"] == 0
+    with pytest.raises(ValueError, match="order of the classes is not known"):
+        score(tmp_path / "model", photos, "--whole")
 
 
 def test_a_checkpoint_records_the_images_that_fitted_it(first_run, photos):

@@ -7,14 +7,17 @@ import pytest
 import timm
 import torch
 import torchvision
+import transformers
 from PIL import Image
 from torch import nn
 
+from fgr_accel import save_calibrated
 from fgr_accel._core.classes import match_classes
 from fgr_accel._core.models import find_head
 from fgr_accel.data._images import Images
 from fgr_accel.hub import Preprocessing, load_checkpoint
 from fgr_accel.hub._assumptions import check_assumptions
+from tests.hub.models import fitted
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 IMAGES = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -38,7 +41,7 @@ def test_arguments_that_leave_no_trace_in_the_weights(reopen):
     model = timm.create_model("test_efficientnet", num_classes=3, bn_eps=0.5, global_pool="max", act_layer="relu")
     checkpoint = reopen(model, {"bn_eps": 0.5, "gp": "max", "model_kwargs": {"act_layer": "relu"}})
     assert torch.equal(checkpoint.model(IMAGES), model.eval()(IMAGES))
-    assert (checkpoint.folder_order, checkpoint.preprocessing.assumed) == ("natural", ())
+    assert (checkpoint.folder_order, checkpoint.preprocessing.assumed) == ("natural", [])
 
 
 def test_split_batch_norms(reopen):
@@ -96,6 +99,9 @@ def test_a_backbone_is_called_one(tmp_path):
     torch.save(timm.create_model("test_resnet", num_classes=0).state_dict(), tmp_path / "a.pth")
     with pytest.raises(ValueError, match="backbone without a classifier"):
         load_checkpoint(tmp_path / "a.pth", model="test_resnet")
+    timm.models.save_for_hf(timm.create_model("test_resnet", num_classes=0), tmp_path / "b", safe_serialization=True)
+    with pytest.raises(ValueError, match="backbone without a classifier"):
+        load_checkpoint(tmp_path / "b")
 
 
 class Stripes(nn.Module):
@@ -119,11 +125,36 @@ def test_an_assumed_size_is_tested_on_the_labels():
         check_assumptions(Stripes(), large, images)
 
 
-def test_a_trimmed_border_is_part_of_the_data_config():
-    config = {"input_size": (3, 8, 8), "crop_border_pixels": 6}
-    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype="u1"))
-    expected = timm.data.create_transform(**config)(image)
-    assert torch.equal(Preprocessing(Preprocessing(config).changed(crop_pct=0.875).data_config)(image), expected)
+def test_given_settings_are_no_longer_assumed(tmp_path):
+    model = timm.create_model("test_resnet", num_classes=3)
+    torch.save(model.state_dict(), tmp_path / "a.pth")
+    found = load_checkpoint(
+        tmp_path / "a.pth", model="test_resnet", image_size=32, mean=[0.1], crop_pct=1
+    ).preprocessing
+    assert (found.input_size, found.mean, found.data_config["crop_pct"]) == ((3, 32, 32), (0.1,) * 3, 1)
+    assert found.assumed == ["std"]
+
+
+def test_a_trimmed_border_survives_a_save(tmp_path):
+    config = {"input_size": (3, 32, 32), "crop_border_pixels": 6, "crop_pct": 1.0, "interpolation": "bicubic"}
+    config |= {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(48, 48, 3), dtype="u1"))
+    save_calibrated(timm.create_model("test_resnet", num_classes=3), fitted(), tmp_path, preprocessing=config)
+    for source in (tmp_path, f"local-dir:{tmp_path}"):
+        assert torch.equal(load_checkpoint(source).preprocessing(image), timm.data.create_transform(**config)(image))
+
+
+@pytest.mark.parametrize(
+    "name", ["me/net", "hf-hub:me/net@v2", "transformers:me/net", "https://huggingface.co/me/net/"]
+)
+def test_every_spelling_of_a_hub_id_and_a_backbone_by_its_id(name, tmp_path, monkeypatch):
+    shape = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
+    transformers.ResNetModel(shape).save_pretrained(tmp_path)
+    asked = []
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *id_, **k: asked.append(k["revision"]) or tmp_path)
+    with pytest.raises(ValueError, match=r"^me/net is a backbone without a classifier"):
+        load_checkpoint(name)
+    assert asked == ["v2" if "@" in name else None]
 
 
 def module_of(**layers):
