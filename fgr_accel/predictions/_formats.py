@@ -97,9 +97,10 @@ def read_columns(path: Path, layout: Layout) -> list[Column]:
 @contextmanager
 def _complaints(cause: str, *others: type[Exception]) -> Iterator[None]:
     """Turn what the decompressors and parsers raise for a damaged file into a ValueError."""
+    errors: tuple[type[Exception], ...] = (EOFError, OSError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, *others)
     try:
         yield
-    except (EOFError, OSError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, *others) as error:
+    except errors as error:
         if isinstance(error, OSError) and error.errno is not None:  # from the system, and not about the content
             raise
         raise ValueError(f"{cause} ({error}). Copy or save it again.") from None
@@ -297,10 +298,11 @@ def _merit(cells: Sequence[str], layout: Layout) -> tuple[bool, int, int]:
     has_index = len(cells) > 1 and not cells[0] and all(cells[1:])
     cells = [cell for cell in cells if cell]
     given = {name.casefold() for name in layout.headings}
-    meanings = [meaning_of(cell) for cell in cells if cell[0] not in "-0123456789" and cell.lower() != "true"]
+    words = [cell for cell in cells if cell[0] not in "-0123456789" and cell.lower() != "true"]
+    meanings = [meaning_of(word) for word in words]
     named = sum(cell.casefold() in given for cell in cells)
     has_labels = named > 0 or any(meaning.role == "label" and meaning.member is None for meaning in meanings)
-    known = named + sum(map(names_samples, cells)) + sum(meaning.role is not None for meaning in meanings)
+    known = named + sum(map(names_samples, words)) + sum(meaning.role is not None for meaning in meanings)
     if len(cells) + has_index < 2:  # a title, or a header that is split at the wrong separator
         return False, int(has_labels), len(cells)
     return has_labels, known, len(cells) + has_index

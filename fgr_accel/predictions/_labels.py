@@ -199,13 +199,10 @@ def read_true_labels(path: Path, scored: Sequence[Column], options: FileOptions)
             column.name, lambda: np.asarray(column.stored)[rows], lambda row: f"{path.name}, {column.place(rows[row])}"
         )
 
-    kept = [
-        ordered(c)
-        for c in columns
-        if not columns[1:] or not (c in keys or names_samples(c.name)) or c.name == options.label_column
-    ]
-    if len(kept) == 1:
-        kept[0].meaning = Meaning("label")
+    kept = [ordered(column) for column in columns if column not in keys]
+    rest = [column for column in kept if not names_samples(column.name)] if kept[1:] else kept
+    if len(rest) == 1:  # it holds the labels, whatever its name
+        rest[0].meaning = Meaning("label")
     return kept, f" of {path.name}, matched by {' and '.join(key.name for key in keys) or 'their order'},"
 
 

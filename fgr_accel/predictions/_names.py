@@ -120,7 +120,7 @@ def meaning_in_a_family(name: str) -> Meaning:
 
 def names_samples(name: str) -> bool:
     """Whether it is the name of a column of ids or file names, such as `image_id`, `PatientID` or `Image Index`."""
-    return name == UNNAMED or (meaning_of(name).role is None and _SAMPLE_NAME.fullmatch(name) is not None)
+    return name == UNNAMED or (_SAMPLE_NAME.fullmatch(name) is not None and meaning_of(name).role is None)
 
 
 def reads_back(name: str) -> bool:

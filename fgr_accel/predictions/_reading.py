@@ -151,7 +151,8 @@ def _sentence(parts: list[str], classes: Sequence[str] | None) -> str:
     if classes is None:
         return sentence
     shown = classes if len(classes) <= 6 else [*classes[:4], "...", classes[-1]]
-    return f"{sentence} The classes, in order: {', '.join(shown)}."
+    separator = "; " if any("," in name for name in shown) else ", "
+    return f"{sentence} The classes, in order: {separator.join(shown)}."
 
 
 def _own_metadata(path: Path) -> dict[str, str] | None:

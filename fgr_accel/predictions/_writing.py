@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -15,16 +15,14 @@ from fgr_accel._core.classes import fold_case
 from fgr_accel._core.files import StrPath, atomic
 from fgr_accel.predictions._names import number_of, reads_back
 
-if TYPE_CHECKING:
-    from fgr_accel.predictions._predictions import Predictions
-
 _STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
+Record = Any  # a `Predictions`, whose module imports this one
 Extras = Mapping[str, Sequence[Any]]
 
 
 def write_csv(
-    path: StrPath, batches: Iterable[tuple["Predictions", Extras]], *, labelled: bool = True, logits: bool = False
+    path: StrPath, batches: Iterable[tuple[Record, Extras]], *, labelled: bool = True, logits: bool = False
 ) -> int:
     """Write one row for each sample, a batch at a time and atomically.
 
@@ -53,7 +51,7 @@ def write_csv(
     return count
 
 
-def _names_for_a_file(predictions: "Predictions") -> list[str]:
+def _names_for_a_file(predictions: Record) -> list[str]:
     """A name that occurs twice, starts like a formula or would not read back gets its number: 134: "crane"."""
     names, matrix = predictions.classes, predictions.probs if predictions.logits is None else predictions.logits
     if names is None:
@@ -72,7 +70,7 @@ def _names_for_a_file(predictions: "Predictions") -> list[str]:
 
 
 def _columns(
-    predictions: "Predictions", names: list[str], extras: Extras, labelled: bool, logits: bool
+    predictions: Record, names: list[str], extras: Extras, labelled: bool, logits: bool
 ) -> dict[str, Iterable[Any]]:
     def named(classes: Any) -> list[Any]:
         return ["" if index == IGNORE else names[index] if names else index for index in classes.tolist()]

@@ -127,7 +127,7 @@ def stamped(kind, version):
         ("safetensors", cut(Predictions(probs=PROBS, labels=LABELS).save), "cut off"),
         ("safetensors", stamped("predictions", "2"), "Upgrade"),
         ("safetensors", stamped("calibrator", "1"), "not an fgr-accel predictions file"),
-        ("pt", lambda path: torch.save(LOGITS, path), "Save it as"),
+        ("pt", lambda path: torch.save(LOGITS, path), "If the file holds logits"),
         ("csv", lambda path: None, "no file"),
     ],
 )
