@@ -56,7 +56,7 @@ def _names_for_a_file(predictions: Record) -> list[str]:
     names, matrix = predictions.classes, predictions.probs if predictions.logits is None else predictions.logits
     if names is None:
         return [] if matrix is None else list(map(str, range(matrix.shape[1])))
-    if all(re.fullmatch("(LABEL_)?(0|[1-9][0-9]{0,8})", name) for name in names):
+    if all(re.fullmatch("(?i:(label|class)[_ ]?)?(0|[1-9][0-9]{0,8})", name) for name in names):
         numbers = [number_of(name) or 0 for name in names]
         if numbers == sorted(set(numbers)):
             return names

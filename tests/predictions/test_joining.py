@@ -215,3 +215,11 @@ def test_imagenet_names_in_batches_with_further_columns():
 def test_the_top_class_alone_reads_back():
     Predictions(confidences=P.max(1), predictions=P.argmax(1), labels=Y, classes=["=a", "b", "NA"]).save("p.csv")
     assert metrics.measure(Predictions.load("p.csv"))["ece"] == pytest.approx(metrics.ece(P, Y))
+
+
+@pytest.mark.parametrize("names", [["class0", "class1", "class2"], ["LABEL_0", "LABEL_1", "LABEL_2"], ["3", "5", "8"]])
+def test_numbered_names_in_their_order_are_written_plainly(names):
+    Predictions(probs=P, labels=Y, classes=names).save("p.csv")
+    read = Predictions.load("p.csv")
+    assert list(pd.read_csv("p.csv"))[-3:] == [f"prob_{name}" for name in names]
+    assert (read.classes, read.labels.tolist()) == (names, Y.tolist())
