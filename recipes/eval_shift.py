@@ -1,6 +1,6 @@
 """Score a trained model on clean and shifted test images.
 
-  python recipes/eval_shift.py RUN/fgr-seed0 --data cifar10 --data-root data/      with CIFAR-10-C, if it is there
+  python recipes/eval_shift.py RUN/ce-seed0  --data cifar10 --data-root data/      with CIFAR-10-C, if it is there
   python recipes/eval_shift.py me/my-model --data photos/ --shifts fog snow
   python recipes/eval_shift.py my-model/ --data pacs --test-domain sketch
 

@@ -1,4 +1,4 @@
-"""Rerun a table of a paper, and print our figures beside the published ones.
+"""Rerun a table of a paper, and print our results beside the published ones.
 
   python recipes/reproduce.py cifar10 --scale smoke                       seconds, on made-up data
   python recipes/reproduce.py cifar10 --scale small                       a small network, on a CPU

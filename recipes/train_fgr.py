@@ -1,11 +1,12 @@
-"""Train any timm model with FGR; print accuracy and calibration on clean and shifted test images.
+"""Train any timm or transformers model with FGR; print accuracy and calibration on clean and shifted test images.
 
-  accelerate launch recipes/train_fgr.py                       built-in digits, no download
-  accelerate launch recipes/train_fgr.py --config recipes/configs/cifar10_fast.yaml
-  accelerate launch recipes/train_fgr.py --data photos/ --model resnet18 --pretrained --method fgr_wide
-  accelerate launch recipes/train_fgr.py --data photos/ --checkpoint RUN/ce-seed0/checkpoint
+  python recipes/train_fgr.py                                  built-in digits, no download
+  python recipes/train_fgr.py --config recipes/configs/cifar10_fast.yaml
+  python recipes/train_fgr.py --data photos/ --model resnet18 --pretrained
+  python recipes/train_fgr.py --data photos/ --model facebook/dinov2-small
+  python recipes/train_fgr.py --data photos/ --checkpoint RUN/ce-seed0/checkpoint
 
-Run the same command again to resume.
+Run the same command again to resume. For several GPUs, write `accelerate launch` in place of `python`.
 """
 
 import sys

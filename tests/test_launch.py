@@ -18,13 +18,15 @@ from safetensors.torch import load_file
 
 from fgr_accel import load_calibrated
 from fgr_accel.experiments import Config, run_experiment
+from fgr_accel.predictions import Predictions
+from tests.experiments.common import NAMES, write_noisy_photos
 from tests.helpers import ENVIRONMENT, ROOT, launcher, python
 
 LAUNCH = ROOT / "recipes" / "launch"
 LOOP = ROOT / "recipes" / "accelerate_loop.py"
 TINY = {"model": "cifar_wide_resnet26_10", "model_args": {"layers": [1], "channels": [8], "drop_rate": 0.2}}
-TINY |= {"max_images": 64, "batch_size": 16, "gamma": 1, "rho": 0.3, "fgr_start": 1, "scope": "all", "refresh": 2}
-TINY |= {"shifts": "fog", "severities": 1, "save_checkpoint": False}
+TINY |= {"max_images": 18, "batch_size": 6, "gamma": 1, "rho": 0.3, "fgr_start": 1, "scope": "all", "refresh": 2}
+TINY |= {"shifts": "none", "save_checkpoint": False}
 
 
 def final_weights(folder):
@@ -32,15 +34,34 @@ def final_weights(folder):
     return torch.cat([value.flatten() for value in load_file(state / "model.safetensors").values()])
 
 
-def test_the_ddp_config_launches_the_example(tmp_path):
+BOTH_RECIPES = """
+import runpy, sys, accelerate
+accelerate.Accelerator.end_training = lambda _: None  # it would close the group before the next recipe
+for sys.argv in {commands!r}:
+    runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_the_ddp_config_launches_both_training_recipes(tmp_path):
+    """One launch serves both, since starting the processes takes most of the time."""
+    photos, script = write_noisy_photos(tmp_path / "photos", each=23), tmp_path / "both.py"
+    (tmp_path / "tiny.yaml").write_text(
+        json.dumps(TINY | {"data": photos, "max_images": None, "epochs": 2, "holdout": 0.15})
+    )
+    loop = [str(LOOP), "--data", photos, "--epochs", "1", "--batch-size", "8", "--out", "loop"]
+    recipe = [str(LOOP.with_name("train_fgr.py")), "--config", "tiny.yaml", "--output", "run", "--batch-size", "5"]
+    script.write_text(BOTH_RECIPES.format(commands=[loop, [*recipe, "--shifts", "fog", "--save-checkpoint"]]))
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     flags = ["--config_file", LAUNCH / "ddp.yaml", "--main_process_ip", "127.0.0.1", "--main_process_port", port]
-    output = python("-m", "accelerate.commands.launch", *flags, LOOP, "--epochs", 1, cwd=tmp_path)
+    output = python("-m", "accelerate.commands.launch", *flags, script, cwd=tmp_path)
+
     assert "2 process(es), MULTI_CPU: saved" in output
-    assert "{'steps': 19" in output  # each process takes half of the 39 batches
-    assert load_calibrated(next(tmp_path.glob("runs/*"))).labels == list("0123456789")
+    assert "{'steps': 4" in output  # each process takes half of the 8 batches
+    assert {*load_calibrated(tmp_path / "loop").labels} == {*load_calibrated(tmp_path / "run").labels} == {*NAMES}
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["settings"]["processes"] == 2
+    assert len(Predictions.load(tmp_path / "run/fgr-seed0/test.safetensors")) == 4 * 12  # each once, in uneven batches
     assert load_config_from_file(str(LAUNCH / "fsdp2.yaml")).fsdp_config["fsdp_version"] == 2
 
 
@@ -65,6 +86,8 @@ def test_the_slurm_script_gives_each_node_its_rank(tmp_path):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_run_cut_off_at_any_write_resumes_to_the_same_weights(tmp_path, monkeypatch):
     """Stops before each step of the saves in turn, and leaves a half-written file there."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())  # these two are slow
+    monkeypatch.setattr("fgr_accel.experiments._scoring._intervals", lambda _: {})
     expected = final_weights(run_experiment(Config(**TINY, epochs=3, output=str(tmp_path / "whole"))))
     countdown = [0]
 

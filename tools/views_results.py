@@ -22,7 +22,7 @@ NOISE_AND_BLUR = [
     "motion_blur",
     "zoom_blur",
 ]
-CE, WIDE = "Cross-entropy", "The two lines (`fgr_wide`)"
+CE, WIDE = "Cross-entropy", "`fgr_wide`"
 # Each row of a table: its title, its file and its method.
 FAST = [
     (CE, "cifar10_fast", "ce"),
@@ -36,7 +36,7 @@ FULL = [(CE, 1, "cifar10_fast_full_ce"), (WIDE, 2, "cifar10_fast_full_wide")]  #
 PACS = [
     (f"{model}: {title}", file, method)
     for model, file in (("ResNet-18", "pacs_photo_cnn"), ("ViT-Tiny", "pacs_photo_vit"))
-    for title, method in (("cross-entropy", "ce"), ("the two lines", "fgr_wide"))
+    for title, method in (("cross-entropy", "ce"), ("`fgr_wide`", "fgr_wide"))
 ]
 
 
@@ -135,13 +135,13 @@ def by_corruption() -> Figure:
         names = [name.replace("_", " ") + (" *" if name in UNLIKE else "") for name in means.index]
         ax.hlines(names, means[CE], means[WIDE], color="0.8", zorder=1)
         ax.scatter(means[CE], names, color="0.45", label=CE)
-        ax.scatter(means[WIDE], names, color="tab:blue", label="The two lines")
+        ax.scatter(means[WIDE], names, color="tab:blue", label="fgr_wide")
         ax.set_xlabel(label)
         ax.grid(axis="x", alpha=0.3)
     axes[1].set_xlim(left=0)
     axes[0].invert_yaxis()
     axes[1].legend()
-    figure.suptitle("CIFAR-10 under each corruption, with no calibrator (* least like the training views)")
+    figure.suptitle("CIFAR-10 under each corruption, with no calibrator (* least like the training augmentations)")
     return figure
 
 

@@ -35,6 +35,7 @@ class ImageDigests:
     Args:
         trained: The digests of the training images, int64 of shape [N]. Empty if they are not known.
         calibrated: The digests of the calibration images, int64 of shape [M]. Empty if they are not known.
+        referenced: Those of any other images that are in its reference, such as a recipe's test images.
 
     Examples:
         >>> from PIL import Image
@@ -46,6 +47,7 @@ class ImageDigests:
 
     trained: Array = field(default_factory=_no_digests)
     calibrated: Array = field(default_factory=_no_digests)
+    referenced: Array = field(default_factory=_no_digests)
 
     @staticmethod
     def of(images: Iterable[Image.Image]) -> Array:
@@ -97,4 +99,4 @@ def read_digests(path: Path) -> ImageDigests:
     check_stamp(header, "image_digests", path)
     if not {"trained", "calibrated"} <= tensors.keys():
         raise ValueError(f"{path} lacks its lists of images. Copy it again, or remove it.")
-    return ImageDigests(tensors["trained"].numpy().copy(), tensors["calibrated"].numpy().copy())
+    return ImageDigests(**{role: tensors[role].numpy().copy() for role in tensors.keys() & vars(ImageDigests())})

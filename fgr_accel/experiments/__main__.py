@@ -1,4 +1,4 @@
-"""The training recipe, for an install without the repository: accelerate launch -m fgr_accel.experiments --data DATA"""
+"""The training recipe, for an install without the repository: python -m fgr_accel.experiments --data DATA"""
 
 import sys
 

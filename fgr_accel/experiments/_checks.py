@@ -50,7 +50,7 @@ def check_domains(task: Task) -> None:
     if config.penalties():
         sampler = DomainBatchSampler(domains, min(config.batch_size, len(domains)), config.domains_per_batch)
         if sampler.batch_size < 2 * sampler.domains_per_batch:
-            raise ValueError("A penalty needs two rows or more of each domain in a batch. Raise --batch-size.")
+            raise ValueError("A penalty needs two images or more of each domain in a batch. Raise --batch-size.")
     for name in config.penalties():
         if PENALTIES[name].reads_features and config.freeze_backbone:
             raise ValueError(f"{name} acts on the backbone, which is frozen here. Unfreeze it, or use another penalty.")

@@ -77,21 +77,8 @@ class Config(pydantic.BaseModel):
     the backbone once for each image, and once more for each `quality`. In a short run, `resnet18` does better at an
     `lr` of 1e-3 than at the default.
 
-    How images are read:
-
-    - Grey, CMYK and palette images become RGB, or grey for a model with one channel. Transparency is put on white,
-      unless the model takes four channels. EXIF rotation is applied. An unreadable image is refused by name.
-    - 16-bit images are scaled from their full range, with a warning if one uses under a quarter of it. Float images
-      must lie in [0, 1] or hold 8-bit values, since otherwise which value is white is not known.
-    - Hidden files and notes are skipped. All else that is left out is counted in a warning: formats that Pillow cannot
-      read, images outside a class folder, folders beside the splits, empty class folders, links that loop or repeat an
-      image, and rows with no label. A class with only unreadable files is refused.
-    - `valid/`, `dev/` and `eval/` are validation splits too. A folder `train/` with subfolders, beside several other
-      folders of images, could be a split or a class, and is refused.
-    - A split of up to 2 GiB at the model's input size is decoded once. Larger ones are read by `workers` processes.
-
     Examples:
-        >>> config = Config(data="photos/", method="fgr_wide", epochs=3)
+        >>> config = Config(data="photos/", epochs=3)
         >>> config.method, config.batch_size
         (['fgr_wide'], 64)
     """
@@ -130,9 +117,13 @@ class Config(pydantic.BaseModel):
         None, "the largest shift of that crop, in pixels; default: 1/8 of the side, or 1/16 for alternating_flip"
     )
 
-    model: str = _model("resnet10t", "any timm model, or transformers:HUB_ID", path=True)
+    model: str = _model(
+        "resnet10t", "a timm model's name; or the Hub id or folder of a timm or transformers model", path=True
+    )
     model_args: dict[str, Any] = _model({}, "for timm.create_model, such as '{drop_rate: 0.1}'")
-    pretrained: bool = _training(False, "fine-tune timm's weights under a new head")
+    pretrained: bool = _training(
+        False, "fine-tune the model's weights under a new head; default: for a Hub id or folder"
+    )
     checkpoint: str | None = _training(
         None, "a model's folder, Hub id or file of weights, to run the second stage on", path=True
     )
@@ -140,16 +131,16 @@ class Config(pydantic.BaseModel):
     cache_features: bool = _training(False, "freeze the backbone, do not augment, and run it once for each image")
 
     method: Several[str] = _neither(
-        ["fgr"],
-        "one run for each of ce (plain), fgr_wide (recommended), fgr (the paper's) or a baseline (a wrong name lists "
-        "them); or your own loss as my_package:MyLoss",
+        ["fgr_wide"],
+        "one run for each of fgr_wide, ce (plain), fgr (the paper's, and the default beside its own settings or "
+        "cache_features), a baseline (a wrong name lists them), or your own loss as my_package:MyLoss",
         min_length=1,
     )
     method_args: dict[str, dict[str, Any]] = _training({}, "the methods' own settings, such as '{focal: {gamma: 2}}'")
     penalty: Literal["clove", "irmv1", "coral"] | None = _training(
         None, "add clove, irmv1 or coral over the domains to any method; method_args has its weight"
     )
-    domains_per_batch: PositiveInt | None = _training(None, "under a penalty; default: all, with 8 rows or more each")
+    domains_per_batch: PositiveInt | None = _training(None, "under a penalty; default: all, with 8 images or more each")
     gamma: Several[NonNegativeFloat] = _training(
         [0.5, 1, 2, 3, 5], "dual focal's gamma, or candidates to choose from on validation data", min_length=1
     )
@@ -168,8 +159,12 @@ class Config(pydantic.BaseModel):
     accumulation: PositiveInt = _training(1, "batches for each optimizer step")
     optimizer: str = _training("adamw", "any timm optimizer; momentum is SGD, and sgd is SGD with Nesterov")
     optimizer_args: dict[str, Any] = _training({}, "for timm's create_optimizer_v2, such as '{momentum: 0.6}'")
-    lr: PositiveFloat | None = _training(None, "default: 3e-4 to fine-tune a whole trained model, else 1e-3")
-    head_lr_scale: PositiveFloat = _training(10.0, "a new head's rate, as a multiple of the pretrained layers'")
+    lr: PositiveFloat | None = _training(
+        None, "default: 2e-5 to fine-tune a whole trained transformer, 3e-4 for another trained model, else 1e-3"
+    )
+    head_lr_scale: PositiveFloat = _training(
+        10.0, "a new head's rate, as a multiple of lr; 50 with a transformer's default lr"
+    )
     weight_decay: NonNegativeFloat = _training(5e-4, "on weights, not on biases and norms")
     decay_all: bool = _training(False, "decay biases and norms too")
     warmup_epochs: NonNegativeFloat = _training(0.5, "linear warm-up")
@@ -207,14 +202,14 @@ class Config(pydantic.BaseModel):
     output: str | None = _neither(None, "the run folder; default: one under runs/, named after the settings")
     save_checkpoint: bool = _scoring(True, "write each run's calibrated checkpoint and card")
     save_shifted: bool = _scoring(True, "keep the shifted predictions, and not only their metrics")
-    workers: NonNegativeInt = _neither(4, "loader processes, for sets too large to keep in memory", describes="testing")
+    workers: NonNegativeInt = _neither(4, "loader processes for large sets, at most one a core", describes="testing")
     persistent_workers: bool = _training(
         False, "keep those processes between epochs; this changes the random draws of their augmentation"
     )
     cudnn_benchmark: bool = _neither(True, "let cuDNN time its algorithms, and use the fastest")
     trackers: Several[str] = _neither([], "Accelerate trackers, such as tensorboard or wandb")
     push_to_hub: str | None = _neither(None, "a Hub repository, owner/name, for the calibrated checkpoint")
-    public: bool = _neither(False, "make that repository public if it is new")
+    public: bool = _neither(False, "allow that repository to be public, and make a new one so")
     labels: str | None = _model(
         None, "a file with the checkpoint's class names, one a line, in the order of its outputs", path=True
     )
@@ -273,6 +268,16 @@ class Config(pydantic.BaseModel):
         for name in names:
             post_hoc_method(name)
         return names
+
+    @pydantic.model_validator(mode="after")
+    def _implied_settings(self) -> "Config":
+        """What the given keys say of those that are left out."""
+        given = self.model_fields_set
+        if "method" not in given and (self.cache_features or given & {"gamma", "rho", "quality", "fgr_start"}):
+            self.method = ["fgr"]  # fgr_wide would ignore those keys, and its features cannot be cached
+        if "pretrained" not in given and not self.checkpoint and "/" in self.model and ":" not in self.model:
+            self.pretrained = True
+        return self
 
     @pydantic.model_validator(mode="after")
     def _check_training(self) -> "Config":

@@ -1,7 +1,6 @@
 """The stages of the training recipe: load, train, calibrate, score, save and report."""
 
 import time
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -60,7 +59,7 @@ class Experiment:
 
     def __init__(self, config: Config) -> None:
         if config.push_to_hub is not None:
-            check_push(config.push_to_hub, None)
+            check_push(config.push_to_hub, None, private=not config.public)
         _check_trackers(config.trackers)
         kind = task_class(config.data, config.cache_features)
         if self._sweep is None and not kind.takes_images:
@@ -84,9 +83,6 @@ class Experiment:
         with ExitStack() as held:
             decided_by_main(accelerator, lambda: self._folder.claim(held))
             task.say(f"{task.describe()}\nRun folder: {self.path}")
-            if min(len(task.validation), len(task.test)) < 200 and accelerator.is_main_process:
-                message = "With under 200 held-out images, ECE and the fitted temperature are mostly noise."
-                warnings.warn(message, stacklevel=2)
             accelerator.project_configuration.set_directories(str(self.path))
             accelerator.log_with = filter_trackers(self.config.trackers, str(self.path))
             accelerator.init_trackers("fgr-accel", {key: str(value) for key, value in self.config})
@@ -156,6 +152,8 @@ class Experiment:
     def save(self, trained: TrainedModel, calibrators: Mapping[str, Any], scores: Scores) -> Path:
         """Write the predictions, the calibrated checkpoint, and last results.json, which marks the run as finished.
 
+        A model that did no better than chance gets no checkpoint.
+
         Args:
             trained: The result of `train`.
             calibrators: The result of `calibrate`. The checkpoint gets the one that the config's `calibrator` names.
@@ -167,8 +165,11 @@ class Experiment:
         self._require_block()
         accelerator, folder = self.accelerator, self._folder.run(trained.method, trained.seed)
         if accelerator.is_main_process:
-            self._task.save(trained.model, calibrators, scores, folder)
             results = {"method": trained.method, "seed": trained.seed, **trained.record, **scores.metrics}
+            for name in scores.predictions.keys() & {"validation", "test"}:
+                scores.predictions[name].save(folder / f"{name}.safetensors")
+            if self.config.save_checkpoint and (self._sweep is not None or not results.get("at_chance")):
+                self._task.save(trained.model, calibrators, scores, folder / "checkpoint")
             results["scoring_seconds"] = time.perf_counter() - self._scoring_began
             results |= {"device": device_name(accelerator.device), "hardware": hardware(accelerator)}
             write_json(folder / "results.json", "results", results)
@@ -176,7 +177,11 @@ class Experiment:
         return folder
 
     def report(self) -> None:
-        """Print the table of the config's finished runs, write their results and diagram, and push if it says so."""
+        """Print the table of the config's finished runs, write their results and diagram, and push if it says so.
+
+        Raises:
+            ValueError: After the table, if a run did no better than chance on 40 or more held-out images.
+        """
         if not self.accelerator.is_main_process:
             return
         stored = {run: self._folder.results(*run) for run in self._runs()}
@@ -193,7 +198,15 @@ class Experiment:
         noise = "± is the standard deviation over seeds."
         if len(set(self.config.seed)) == 1:
             noise = "Brackets are 95% intervals over the test images. Another seed can move a result by more."
+        if (fewest := min(len(self._task.validation), len(self._task.test))) < 200:
+            noise += f" With only {fewest} held-out images, the ECE and the fitted temperature are imprecise."
         self._task.say(f"\n{results_table(runs)}\n\n{noise}")
+        if failed := [self._folder.run(*run).name for run, results in finished.items() if results.get("at_chance")]:
+            raise ValueError(
+                f"{', '.join(failed)} did no better than chance on held-out images, and so has no checkpoint. Train "
+                f"again in another --output, with a lower --lr than {self.config.lr:g} if the loss rose, or else with "
+                f"a higher one or more --epochs. Check the labels too. The logs and results are in {self.path}"
+            )
         self._task.say(f"Results, diagram, predictions and checkpoints are in {self.path}")
         if self.config.push_to_hub is not None:
             (folder,) = first_seeds.values()

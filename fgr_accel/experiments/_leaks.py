@@ -1,69 +1,42 @@
-"""Keeps the images that a model has seen out of the sets that it is calibrated and scored on."""
+"""Applies the rule for which images a step may use to a task's splits."""
 
-import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from accelerate.utils import gather_object
 
 from fgr_accel._core.arrays import Array
+from fgr_accel.data._digests import ImageDigests
 from fgr_accel.data._images import Images
+from fgr_accel.workflow._loaders import Selection
+
+TRAINING = "training"
 
 
-class SplitDigests:
-    """The digests of the images of a task's splits. Each split is decoded for this at most once.
+def hashes_of(images: Images, accelerator: Any) -> Array:
+    """The hash [N] of each image. The processes share the decoding, so all of them must call this."""
+    parts = np.array_split(np.arange(len(images)), accelerator.num_processes)
+    return np.concatenate(gather_object([images.subset(parts[accelerator.process_index]).digests()]))
 
-    The processes share that work, so all of them must make the first call for a split.
+
+def usable_images(hashes: Mapping[str, Array], seen: ImageDigests, say: Callable[[str], None]) -> dict[str, Array]:
+    """For each split, a mask [N] of the images that it may use.
+
+    Args:
+        hashes: Those of each split's images. An image that is in several splits stays in the first. Within the split
+            `TRAINING`, copies stay, since they may be meant to weigh a class.
+        seen: The images that the starting model has seen. Only `TRAINING` keeps those that it was trained on.
+        say: Prints how many copies were left out.
     """
-
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
-        self._known: dict[int, tuple[Images, Array]] = {}
-
-    def of(self, images: Images) -> Array:
-        if id(images) not in self._known:
-            shares = np.array_split(np.arange(len(images)), self._accelerator.num_processes)
-            mine = images.subset(shares[self._accelerator.process_index]).digests()
-            self._known[id(images)] = images, np.concatenate(gather_object([mine]))
-        return self._known[id(images)][1]
-
-    def without(self, images: Images, seen: Array, split: str, what: str) -> Images:
-        """`images` less those whose digests are in `seen`, with a warning. It refuses if none is left.
-
-        Args:
-            images: One split.
-            seen: The digests to leave out.
-            split: The split's name, for the message.
-            what: What happened to those images, as in "the checkpoint was trained on".
-        """
-        if not len(seen):
-            return images
-        digests = self.of(images)
-        new = ~np.isin(digests, seen)
-        if new.all():
-            return images
-        if not new.any():
-            raise ValueError(f"All {len(images):,} {split} images are ones that {what}. Give data that is new to it.")
-        warnings.warn(f"Left out {(~new).sum():,} of {len(images):,} {split} images, which {what}.", stacklevel=2)
-        rest = images.subset(np.flatnonzero(new))
-        self._known[id(rest)] = rest, digests[new]
-        return rest
-
-    def copies(self, images: Images, *others: Images) -> int:
-        """How many of `images` also occur in any of `others`."""
-        return int(np.isin(self.of(images), np.concatenate([self.of(other) for other in others])).sum())
-
-    def warn_of_copies(self, train: Images, validation: Images, tests: dict[str, Any]) -> None:
-        """Count the held-out images that are copies of images that fit the model or its calibrator."""
-        counts = [(self.copies(validation, train), len(validation), "validation", "training")]
-        for name, images in tests.items():
-            counts.append((self.copies(images, train, validation), len(images), name, "training or validation"))
-        found = [
-            f"{count:,} of {total:,} {name} images are copies of {source} images"
-            for count, total, name, source in counts
-            if count
-        ]
-        if found and self._accelerator.is_main_process:
-            warnings.warn(
-                f"{'; '.join(found)}. The results will look better than they are; remove the copies.", stacklevel=2
-            )
+    once, masks = Selection(ImageDigests()), {}
+    for name, values in hashes.items():
+        selection = Selection(ImageDigests() if name == TRAINING else seen, keep_calibrated=name == "validation")
+        mask = np.array([selection.admits(value) and once.admits(value) for value in values.tolist()])
+        selection.finish(f"the {name} split")
+        masks[name] = np.isin(values, values[mask]) if name == TRAINING else mask
+        if not mask.any():
+            raise ValueError(f"Every image of the {name} split is in another split too. Give splits that differ.")
+        if copies := int((~masks[name] & ~np.isin(values, list(selection.seen))).sum()):
+            say(f"Left out {copies:,} of the {len(values):,} images of the {name} split, which are copies of others.")
+    return masks

@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,7 @@ from fgr_accel.experiments import _state
 from fgr_accel.experiments._batches import TrainingBatches
 from fgr_accel.experiments._folder import RunFolder
 from fgr_accel.experiments._locks import exclusive
-from fgr_accel.experiments._methods import METHODS, RECOMMENDED, Method
+from fgr_accel.experiments._methods import METHODS, Method
 from fgr_accel.experiments._objectives import Penalty
 from fgr_accel.experiments._optimizer import create_optimizer, learning_rate
 from fgr_accel.training import GradientRectifier
@@ -172,35 +171,8 @@ class Training:
     def _report(self) -> None:
         entry = self.log[-1]
         self.accelerator.log({f"{self.name}/{key}": value for key, value in entry.items()}, step=entry["epoch"])
-        parts = [f"loss {entry['loss']:.3f}", self.task.describe_validation(entry)]
-        if self.rectifier is not None and entry["epoch"] > self.start_epoch:
-            parts.append(f"conflicts {entry['conflict_rate']:.0%}")
-        self.task.say(f"{self.name} epoch {entry['epoch']}/{self.config.epochs}: {', '.join(parts)}")
-        if self.accelerator.is_main_process and not self.task.is_regression:
-            self._warn_of_large_gap()
-
-    def _warn_of_large_gap(self) -> None:
-        """Early epochs are always far off. So this speaks once in the second half, and again about the final model."""
-        large = [abs(entry["overconfidence"]) > _LARGE_GAP for entry in self.log[self.config.epochs // 2 :]]
-        if not large or not large[-1] or (sum(large) > 1 and len(self.log) < self.config.epochs):
-            return
-        gap = self.log[-1]["overconfidence"]
-        if self.gamma is not None and gap > 0 and self.gamma < max(self.config.gamma):
-            return  # the search goes on to a larger γ by itself
-        warnings.warn(
-            f"{self.name} is {'under' if gap < 0 else 'over'}-confident by {abs(gap):.0%} on validation data after "
-            f"epoch {len(self.log)}. {self._cure(gap)}, or use the model with its fitted temperature.",
-            stacklevel=2,
-        )
-
-    def _cure(self, gap: float) -> str:
-        if self.gamma is not None:
-            return f"{'Lower' if gap < 0 else 'Raise'} --gamma from {self.gamma:g}"
-        if gap < 0:
-            return "Train for longer or raise --lr"
-        if RECOMMENDED in self.config.method or self.config.cache_features:
-            return "Train for fewer epochs"
-        return f"Try --method {RECOMMENDED}"
+        summary = f"loss {entry['loss']:.3f}, {self.task.describe_validation(entry)}"
+        self.task.say(f"{self.name} epoch {entry['epoch']}/{self.config.epochs}: {summary}")
 
 
 @dataclass
@@ -242,6 +214,11 @@ def train_best(folder: RunFolder, method: Method, seed: int) -> TrainedModel:
         if gamma != candidates[-1]:
             del training  # its memory is needed for the next one
     training.model.load_state_dict(weights)
+    if method.searches_gamma and abs(gap := best["overconfidence"]) > _LARGE_GAP:
+        folder.task.say(
+            f"Without its calibrator, {method.name} is {'under' if gap < 0 else 'over'}-confident by {abs(gap):.0%} on "
+            f"validation images. {'Lower' if gap < 0 else 'Raise'} --gamma from {best['gamma']:g}."
+        )
     record = {
         "gamma": best["gamma"],
         "validation": tried,

@@ -53,10 +53,10 @@ def switch(default: bool) -> Setting:
 
 
 class View(NamedTuple):
-    """What a rectifier does to some rows of each batch.
+    """What a rectifier does to some images of each batch.
 
     Attributes:
-        make: Returns the view and the share of the rows that it gets, from the task and the method's settings.
+        make: Returns the augmentation and its share of the images, from the task and the method's settings.
         config_keys: The keys of `Config` that it reads. Without `fgr_start`, it starts at its own setting `start`.
         cacheable: Whether it gives each image only a few forms, so that their features can be cached.
         filters: Whether those forms are the image filtered at each `quality`.
@@ -81,12 +81,12 @@ class Method:
         title: What tables call it.
         objective: Makes its loss.
         base: The method that it equals until it starts. Tables compare the two.
-        view: If it has one, it trains under a `GradientRectifier`.
+        view: Its augmentation. If it has one, it trains under a `GradientRectifier`.
         settings: What `method_args` may change.
         penalty: The name of its penalty over domains. With a `base`, the penalty is what starts.
         searches_gamma: Whether it is trained with each `gamma`, to choose one on validation data.
         mixes_images: Whether its batches hold blended images, which rules out cached features and penalties.
-        dataset: Wraps the training images, for a method that needs several views of each.
+        dataset: Wraps the training images, for a method that needs several augmentations of each.
         is_plugin: Whether it is the user's own loss. That takes any settings, and its source names its runs.
     """
 
@@ -136,9 +136,6 @@ class Method:
         return self.objective(Arguments(self.resolved_settings(method_args), gamma or 0, class_counts))
 
 
-RECOMMENDED = "fgr_wide"
-
-
 def _low_pass(task: Any, _: Mapping[str, Any]) -> tuple[nn.Module, float]:
     return task.low_pass(), task.config.rho
 
@@ -159,7 +156,7 @@ _LOW_PASS = View(_low_pass, frozenset({"rho", "quality", "fgr_start"}), filters=
 _NO_VIEW = View(_no_view, frozenset({"fgr_start"}))
 _WIDE = View(_perturbation, frozenset(), cacheable=False)
 _WIDE_SETTINGS = {
-    "rho": number(RandomPerturbation._default_rho, "a share of the rows, from 0 to 1", lambda value: value <= 1),
+    "rho": number(RandomPerturbation._default_rho, "a share of the images, from 0 to 1", lambda value: value <= 1),
     "start": number(0, "an epoch, counted from 0", lambda value: isinstance(value, int)),
     "kinds": Setting(list(RandomPerturbation.KINDS), _are_kinds, f"a list from {', '.join(RandomPerturbation.KINDS)}"),
 }
@@ -200,8 +197,8 @@ _RECORDS = [
     Method("bsce_gra", "BSCE-GRA", of_loss(losses.BSCEGRALoss), settings={"gamma": number(4.0)}),
     _on_dual_focal("fgr", "FGR", dual_focal),
     Method("fgr_ce", "FGR on cross-entropy", cross_entropy, base="ce", view=_LOW_PASS),
-    _with_wide_views("fgr_wide", "FGR with wide views", cross_entropy),
-    _with_wide_views("views_only", "Wide views only", without_projection(cross_entropy)),
+    _with_wide_views("fgr_wide", "FGR with augmentations", cross_entropy),
+    _with_wide_views("views_only", "Augmentations only", without_projection(cross_entropy)),
     _on_dual_focal("filter_only", "Filter only", without_projection(dual_focal)),
     _on_dual_focal("projection_only", "Projection only", dual_focal, view=_NO_VIEW),
     _on_dual_focal("weighted_sum", "Weighted sum", dual_focal_with(WeightedSum), settings={"weight": number(1.0)}),

@@ -5,20 +5,22 @@ from pathlib import Path
 from typing import Any
 
 import timm
+from huggingface_hub import errors, hf_hub_download
 from torch import nn
 
 import fgr_accel.networks  # noqa: F401
+from fgr_accel._core.files import could_be_hub_id, read_json_object
 from fgr_accel._core.models import find_head
 from fgr_accel.data._class_files import read_class_names
 from fgr_accel.data._digests import ImageDigests, read_digests
 from fgr_accel.data._preprocessing import Preprocessing, processor_for
 from fgr_accel.experiments._config import Config
 from fgr_accel.hub import Checkpoint, load_checkpoint
-from fgr_accel.hub._layout import DIGESTS, PROCESSOR
+from fgr_accel.hub._layout import CONFIG, DIGESTS, PROCESSOR
 from fgr_accel.hub._model_libraries import is_transformers, preprocessing_of
 from fgr_accel.hub._weights_file import UnnamedArchitectureError
 
-TRANSFORMERS, _LOCAL_TIMM = "transformers:", "local-dir:"
+TRANSFORMERS = "transformers:"
 
 
 class ModelSource:
@@ -31,6 +33,7 @@ class ModelSource:
 
     def __init__(self, config: Config, classes: int) -> None:
         self._config, self._classes = config.model_copy(), classes
+        self._name = config.model if config.checkpoint else _with_library(config.model)
         self.checkpoint = None if config.checkpoint is None else self._load(config.checkpoint)
         self.model: Any = self._frozen(self._create() if self.checkpoint is None else self.checkpoint.model)
 
@@ -52,10 +55,12 @@ class ModelSource:
         """The images that the starting weights are known to have seen."""
         if self.checkpoint is not None:
             return self.checkpoint.digests
-        name = self._config.model
-        if self._config.pretrained and name.startswith((TRANSFORMERS, _LOCAL_TIMM)):
-            return read_digests(Path(name.partition(":")[2], DIGESTS))
-        return ImageDigests()
+        folder = self._name.partition(":")[2]  # the hashes are never pushed, so a Hub id has none
+        return read_digests(Path(folder, DIGESTS)) if folder and self._config.pretrained else ImageDigests()
+
+    def is_transformer(self) -> bool:
+        """Whether it has attention layers, by their names in timm, transformers and torch."""
+        return any("attention" in type(module).__name__.lower() for module in self.model.modules())
 
     def preprocessing(self) -> Preprocessing:
         """The model's own preprocessing, with the config's changes."""
@@ -65,7 +70,9 @@ class ModelSource:
             raise ValueError(f"{config.checkpoint or config.model} has no {PROCESSOR}. Save the image processor there.")
         if is_transformers(self.model) and not (config.pretrained or config.checkpoint):
             own = Preprocessing(processor_for(own.data_config), own.channels)  # new weights need no channel order
-        return own.changed(image_size=config.image_size, **requested_preprocessing(config))
+        crop_pct = config.crop_pct or (1.0 if config.squash or not (config.pretrained or config.checkpoint) else None)
+        crop: dict[str, Any] = {"crop_pct": crop_pct, "crop_mode": "squash" if config.squash else None}
+        return own.changed(image_size=config.image_size, mean=config.mean, std=config.std, **crop)
 
     def _frozen(self, model: nn.Module) -> nn.Module:
         if self._config.freeze_backbone:
@@ -91,13 +98,7 @@ class ModelSource:
             ) from None
 
     def _create(self) -> nn.Module:
-        name = self._config.model
-        if ":" not in name and not timm.is_model(name):
-            near = difflib.get_close_matches(name, timm.list_models(), n=3)
-            raise ValueError(
-                f"timm has no model {name!r}. Similar names: {near}. For a Hub id, write hf-hub:owner/name or "
-                f"{TRANSFORMERS}owner/name."
-            )
+        name = self._name
         try:
             return self._from_transformers() if name.startswith(TRANSFORMERS) else self._from_timm()
         except (OSError, RuntimeError, TypeError, ValueError) as error:
@@ -109,13 +110,13 @@ class ModelSource:
     def _from_timm(self) -> nn.Module:
         config = self._config
         options = {"num_classes": self._classes, "pretrained": config.pretrained} | config.model_args
-        arguments = timm.models.resolve_model_input_args(config.model, {"img_size": config.image_size}, **options)
+        arguments = timm.models.resolve_model_input_args(self._name, {"img_size": config.image_size}, **options)
         return timm.create_model(**arguments)
 
     def _from_transformers(self) -> nn.Module:
         from transformers import AutoConfig, AutoModelForImageClassification as Auto
 
-        name = self._config.model.removeprefix(TRANSFORMERS)
+        name = self._name.removeprefix(TRANSFORMERS)
         shape = AutoConfig.from_pretrained(name, trust_remote_code=False, **self._config.model_args)
         shape.id2label = {index: f"LABEL_{index}" for index in range(self._classes)}
         shape.label2id = {label: index for index, label in shape.id2label.items()}
@@ -125,10 +126,22 @@ class ModelSource:
         return Auto.from_pretrained(name, config=shape, dtype="float32", **options)
 
 
-def requested_preprocessing(config: Config) -> dict[str, Any]:
-    """The config's changes to a model's preprocessing, apart from the size. None keeps the model's own value."""
-    crop_pct = config.crop_pct
-    if crop_pct is None and (config.squash or not (config.pretrained or config.checkpoint)):
-        crop_pct = 1.0
-    crop_mode = "squash" if config.squash else None
-    return {"crop_pct": crop_pct, "crop_mode": crop_mode, "mean": config.mean, "std": config.std}
+def _with_library(name: str) -> str:
+    """The name of a Hub id or a folder with the prefix of the library that its config is for. Other names stay."""
+    if name.startswith((TRANSFORMERS, "hf-hub:", "hf_hub:", "local-dir:")) or timm.is_model(name):
+        return name
+    if (Path(name).expanduser() / CONFIG).is_file():
+        name = str(Path(name).expanduser())
+        path, timm_prefix = Path(name, CONFIG), "local-dir:"
+    elif could_be_hub_id(name):
+        try:
+            path, timm_prefix = Path(hf_hub_download(name, CONFIG)), "hf-hub:"
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+            raise ValueError(
+                f"{name} is no model's folder, and its {CONFIG} could not be had from the Hub ({type(error).__name__})"
+                ". Check the name and the connection; a private repository needs `hf auth login`."
+            ) from None
+    else:
+        near = difflib.get_close_matches(name, timm.list_models(), n=3)
+        raise ValueError(f"{name!r} is no timm model, Hub id (owner/name) or model's folder. Similar names: {near}.")
+    return (TRANSFORMERS if "model_type" in read_json_object(path) else timm_prefix) + name

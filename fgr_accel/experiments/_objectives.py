@@ -79,7 +79,7 @@ def mixup(arguments: Arguments) -> Objective:
     blend = timm.data.Mixup(arguments.settings["alpha"], label_smoothing=0, num_classes=len(arguments.class_counts))
 
     def mix(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        even = len(images) // 2 * 2  # timm blends each row with the one as far from the batch's other end
+        even = len(images) // 2 * 2  # timm blends each image with the one as far from the batch's other end
         return blend(images[:even].float(), labels[:even])
 
     return Objective(timm.loss.SoftTargetCrossEntropy(), mix)
@@ -100,7 +100,7 @@ def maxent(arguments: Arguments) -> Objective:
 
 
 def of_plugin(name: str, arguments: Arguments) -> Objective:
-    """The objective of a user's loss class or function, "module:Name". It is tried on two rows first."""
+    """The objective of a user's loss class or function, "module:Name". It is tried on two samples first."""
     found = load_plugin(name)
 
     def new_loss() -> Any:
@@ -119,7 +119,7 @@ def of_plugin(name: str, arguments: Arguments) -> Objective:
         ) from None
     if not isinstance(value, Tensor) or value.ndim or not value.requires_grad:
         raise ValueError(
-            f"{name} must return one number, as a tensor that has a gradient. Take the mean over the rows."
+            f"{name} must return one number, as a tensor that has a gradient. Take the mean over the batch."
         )
     if isinstance(trial, nn.Module) and any(parameter.requires_grad for parameter in trial.parameters()):
         raise ValueError(f"{name} has parameters, which the recipe would not train. Copy recipes/accelerate_loop.py.")

@@ -12,9 +12,11 @@ from fgr_accel._core.files import write_json
 from fgr_accel.calibrators import Calibrator
 from fgr_accel.calibrators._registry import calibrator_info
 from fgr_accel.data import CORRUPTIONS
+from fgr_accel.data._digests import ImageDigests
 from fgr_accel.experiments import _flags
 from fgr_accel.experiments._checks import check_calibrators, check_domains
 from fgr_accel.experiments._config import Config, keys_where
+from fgr_accel.experiments._leaks import TRAINING
 from fgr_accel.experiments._post_hoc import Fitter
 from fgr_accel.experiments._post_hoc_methods import post_hoc_method, post_hoc_title
 from fgr_accel.experiments._results import shifts_table
@@ -37,7 +39,7 @@ def evaluate_checkpoint(argv: Sequence[str] | None = None, description: str | No
     logits.
 
     Args:
-        argv: The arguments, such as `["RUN/fgr-seed0", "--data", "photos/"]`. Default: those of the process.
+        argv: The arguments, such as `["RUN/ce-seed0", "--data", "photos/"]`. Default: those of the process.
         description: The text at the top of `--help`.
 
     Returns:
@@ -91,11 +93,11 @@ def _check(task: ImageTask, own: Calibrator | None, uses_validation: bool) -> No
     seen, preprocessing = task.source.seen_images(), task.preprocessing
     if not len(seen.trained):
         task.say("The checkpoint does not record its training images, so these are taken to be new to it.")
-    task.leave_out(seen.trained, "the checkpoint was trained on", of_validation=uses_validation)
     if own is not None:
         own.check_preprocessing(preprocessing.mean, preprocessing.std, preprocessing.input_size[1:])
-        if own.needs_labels:  # one that saw no labels is meant for the very images that it was fitted on
-            task.leave_out(seen.calibrated, "the checkpoint's calibrator was fitted on", of_validation=False)
+    # A calibrator that saw no labels is meant for the very images that it was fitted on.
+    seen = ImageDigests(seen.trained, seen.calibrated) if own and own.needs_labels else ImageDigests(seen.trained)
+    task.leave_out(seen, unused=[TRAINING] if uses_validation else [TRAINING, "validation"])
     check_domains(task)
     check_calibrators(task, task.source.model)
 

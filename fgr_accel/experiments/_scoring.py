@@ -1,6 +1,7 @@
 """Scores a classifier on every test set, as it is and after each post-hoc method."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.stats import mannwhitneyu
 from sklearn.metrics import f1_score
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -25,6 +27,7 @@ from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
 
 UNCALIBRATED = "none"
+_FEWEST_TO_JUDGE = 40  # on fewer held-out images, a useful model can pass for a guess
 
 
 @dataclass
@@ -34,7 +37,7 @@ class TestResults:
     Attributes:
         metrics: By post-hoc method, then by test set, then by metric. "none" is the uncalibrated model.
         unfamiliarity: Its summary on each test set, if a calibrator gives one.
-        predictions: By post-hoc method, for those that were asked for. A row's domain is the name of its test set.
+        predictions: By post-hoc method, for those that were asked for. A sample's domain is the name of its test set.
         intervals: The uncalibrated model's 95% intervals, by `kind_of_images` and then by metric.
     """
 
@@ -127,6 +130,22 @@ def _outputs(
     names = [name for name in compare if name in calibrators or post_hoc_method(name).for_each_test_set]
     outputs = {name: passes.get(name) or apply(name) for name in dict.fromkeys([*names, *calibrators])}
     return plain, {UNCALIBRATED: Outputs(plain.logits, plain.logits)} | outputs
+
+
+def is_at_chance(*parts: Any) -> bool:
+    """Whether these `Predictions` are right no more often than they would be with shuffled labels, within noise."""
+    logits, labels = torch.cat([part.logits for part in parts]), torch.cat([part.labels for part in parts])
+    prevalence = labels.bincount(minlength=logits.shape[1]) / len(labels)
+    chance, accuracy = float(prevalence[logits.argmax(1)].mean()), float((logits.argmax(1) == labels).float().mean())
+    if len(labels) < _FEWEST_TO_JUDGE or accuracy > chance + 2 * math.sqrt(chance * (1 - chance) / len(labels)):
+        return False
+    if prevalence.max() <= 2 / 3:
+        return True
+    # Where one class dominates, a useful model may always predict it. Then its confidence must tell the classes apart.
+    is_common, confidence = labels == prevalence.argmax(), logits.softmax(1)[:, prevalence.argmax()]
+    if (~is_common).sum() < _FEWEST_TO_JUDGE // 4:
+        return False
+    return bool(mannwhitneyu(confidence[is_common], confidence[~is_common], alternative="greater").pvalue > 0.05)
 
 
 def summarise(predictions: Any, groups: Any = None, *, final: bool = False, macro_f1: bool = False) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """The interface of a task: the data, the model and the scoring of one kind of problem."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,14 +21,14 @@ CLEAN, UNSEEN = "clean", "unseen"
 
 
 class TrainingSet(NamedTuple):
-    """Rows of inputs and labels, and the augmentation that is still to be applied to their batches."""
+    """Samples of inputs and labels, and the augmentation that is still to be applied to their batches."""
 
     rows: Any
     shift: RandomShift | None = None
 
 
 class TestSet(NamedTuple):
-    """Rows to score a model on, and the corruption and severity that are still to be applied to them."""
+    """Samples to score a model on, and the corruption and severity that are still to be applied to them."""
 
     name: str
     rows: Any
@@ -42,7 +43,7 @@ class Scores:
         metrics: What goes into the run's results.json. `metrics["test"]["clean"]["ece"]` is the uncalibrated ECE on
             clean images. `test_after_temperature` and each entry of `post_hoc` have the same form as `test`.
         predictions: The model's `Predictions` by name: "validation", "test", and "calibrated", which is "test" after
-            the checkpoint's calibrator. In the last two, a row's domain is the name of its test set.
+            the checkpoint's calibrator. In the last two, a sample's domain is the name of its test set.
     """
 
     metrics: dict[str, Any]
@@ -101,7 +102,7 @@ class Task(ABC):
 
     def describe(self) -> str:
         """The sizes of the splits, and the classes."""
-        parts = [f"{len(self.train)} training, {len(self.validation)} validation and {len(self.test)} test rows"]
+        parts = [f"{len(self.train)} training, {len(self.validation)} validation and {len(self.test)} test samples"]
         parts += [f"{len(rows)} of the unseen {name!r}" for name, rows in self.unseen.items()]
         if self.corruptions:
             parts.append(f"{self.corruptions} corruptions")
@@ -119,8 +120,9 @@ class Task(ABC):
 
     def loader_options(self, rows: Any) -> dict[str, Any]:
         """The `DataLoader` arguments that suit `rows` and the device. MPS has no pinned memory."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return {
-            "num_workers": 0 if getattr(rows, "in_memory", True) else self.config.workers,
+            "num_workers": 0 if getattr(rows, "in_memory", True) else min(self.config.workers, cores),
             "pin_memory": self.accelerator.device.type not in ("cpu", "mps"),
         }
 
@@ -149,7 +151,7 @@ class Task(ABC):
         """Give back the memory of what is decoded or cached."""
 
     def save(self, model: nn.Module, calibrators: Mapping[str, Any], scores: Scores, folder: Path) -> None:  # noqa: B027
-        """Write a run's files, apart from its results.json. Only the main process calls it."""
+        """Write the calibrated checkpoint into `folder`, if this task has one. Only the main process calls it."""
 
     @abstractmethod
     def new_model(self) -> nn.Module:

@@ -154,7 +154,7 @@ def _completed(record: Record, earlier: Record, merge: bool) -> Record:
         if record.has_other_gate:  # a new reference was given
             record.accept = None
         if not len(record.digests.calibrated):
-            record.digests = replace(record.digests, calibrated=earlier.digests.calibrated)
+            record.digests = replace(earlier.digests, trained=record.digests.trained)
     return record
 
 

@@ -33,7 +33,7 @@ from fgr_accel.workflow._models import Model, as_checkpoint
 from fgr_accel.workflow._restrict import restricted
 from fgr_accel.workflow._threshold import new_rules, threshold
 
-_GOOD_REFERENCE = 300  # images
+GOOD_REFERENCE = 300  # images
 
 
 def calibrate(
@@ -115,7 +115,7 @@ def calibrate(
     notes = _add_reference(calibrated, seen.sample) if seen and fit.calibrator.task != "multilabel" else []
     if calibrated.reference is not None and calibrated.reference is checkpoint._record.reference:
         hashes = np.concatenate([checkpoint.digests.calibrated, loader.digests])  # the earlier reference's images too
-        calibrated.digests = replace(calibrated.digests, calibrated=hashes)
+        calibrated.digests = replace(checkpoint.digests, calibrated=hashes)
     count = len(loader.digests) if seen is None else len(seen.outputs.logits)
     calibrated._describe(
         Evaluation.of(evaluation, fit.calibrator, evaluated_on) or fit.evaluation,
@@ -133,7 +133,7 @@ def _split(loader: Loader) -> tuple[ImageLoader, ImageLoader]:
     if not isinstance(loader, ImageLoader) or not loader.labelled:
         raise ValueError("precision= splits a labelled folder or table. Otherwise call threshold() on other images.")
     count = len(loader.dataset)
-    first = max(min(_GOOD_REFERENCE, count // 2), count // 3)
+    first = max(min(GOOD_REFERENCE, count // 2), count // 3)
     rows = loader.dataset[:first]
     return loader._with_rows([row for row in rows if loader.images.labels[row] != NO_CLASS]), loader._with_rows(
         loader.dataset[first:]

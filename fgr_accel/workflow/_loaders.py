@@ -38,7 +38,7 @@ class Selection:
     """
 
     def __init__(self, seen: ImageDigests, *, keep_calibrated: bool = False) -> None:
-        calibrated = [] if keep_calibrated else np.asarray(seen.calibrated).tolist()
+        calibrated = [] if keep_calibrated else [*map(int, seen.calibrated), *map(int, seen.referenced)]
         self.seen = {*np.asarray(seen.trained).tolist(), *calibrated}
         self._how = "trained or calibrated" if calibrated else "trained"
         self._admitted: set[int] = set()

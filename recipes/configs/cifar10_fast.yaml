@@ -1,8 +1,8 @@
-# Cross-entropy beside the two lines with RandomPerturbation, on a network that one CPU core trains in 10 to 40 minutes.
+# Cross-entropy beside fgr_wide, on a network that one CPU core trains in 10 to 40 minutes.
 data: cifar10
 model: cifar_fast
 method: [ce, fgr_wide]
-gamma: 5  # the paper's, for --method fgr
+gamma: [0.5, 1, 2]  # for --method fgr, chosen on validation images; the paper's 5 leaves this network under-confident
 epochs: 6
 batch_size: 250
 optimizer: nmuon
@@ -19,7 +19,7 @@ save_shifted: false
 workers: 0
 
 reproduce:
-  title: Wide views on CIFAR-10
+  title: FGR with augmentations on CIFAR-10
   small:
     seed: [0, 1, 2]
   smoke:

@@ -1,4 +1,4 @@
-# Fine-tuning on PACS photographs alone, with and without the wide views.
+# Fine-tuning on PACS photographs alone, with and without fgr_wide's augmentations.
 data: pacs
 train_domain: photo
 holdout: 0.2

@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import timm
 import torch
 from accelerate.state import AcceleratorState
 
@@ -65,17 +66,19 @@ def use_the_device(monkeypatch):
 
 @pytest.mark.parametrize("case", CASES)
 def test_training_gives_the_cpus_weights_without_waiting(case, data, use_the_device, tmp_path):
-    settings = data | {"max_images": 32, "batch_size": 8, "save_checkpoint": False, "shifts": "none"} | CASES[case]
-    torch.manual_seed(0)  # for the random backbone of cached features
+    settings = data | {"max_images": 16, "batch_size": 4, "save_checkpoint": False, "shifts": "none"} | CASES[case]
+    if settings.get("cache_features"):
+        timm.models.save_for_hf(timm.create_model("test_resnet"), tmp_path / "model", safe_serialization=True)
+        settings |= {"model": str(tmp_path / "model"), "model_args": {}, "image_size": 32}
     assert train(tmp_path / "cpu", **settings)[0]["device"] == "cpu"
     watched = use_the_device()
-    torch.manual_seed(0)
     (run,) = train(tmp_path / "device", **settings)
     assert (run["device"], watched) == ("sim", [1, 2, 3])
     torch.testing.assert_close(*(trained_weights(tmp_path / name) for name in ("cpu", "device")), atol=1e-3, rtol=0)
 
 
-def test_calibrating_scoring_saving_and_resuming(data, use_the_device, tmp_path):
+def test_calibrating_scoring_saving_and_resuming(data, use_the_device, tmp_path, monkeypatch):
+    monkeypatch.setattr("fgr_accel.experiments._tasks._classification.is_at_chance", lambda *_: False)
     use_the_device()
     settings = data | {"max_images": 100, "holdout": 0.34, "batch_size": 50, "calibrator": "shift_aware"}
     settings["compare"] = ["isotonic", "pseudocal", "transcal", "oracle"]

@@ -1,6 +1,11 @@
 """Tiny data and models for the recipe's tests."""
 
 import json
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +14,8 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from fgr_accel.experiments import Config, run_experiment
+from fgr_accel.experiments import Config, _state, run_experiment
+from tests.helpers import ROOT
 
 TINY = {"model": "cifar_wide_resnet26_10", "model_args": {"layers": [1], "channels": [8], "stem_width": 8}}
 TINY |= {"epochs": 1, "batch_size": 16, "gamma": 1, "shifts": "fog", "severities": 1, "method": "ce", "workers": 0}
@@ -31,6 +37,16 @@ def write_photos(folder, each=20, first=0):
     return str(folder)
 
 
+def write_noisy_photos(folder, each, first=0):
+    """One image in five shows the next class, so that a model makes errors to be calibrated on."""
+    for label, name in enumerate(NAMES):
+        Path(folder, name).mkdir(parents=True)
+        for index in range(each):
+            shown = (label + (index % 5 == 4)) % 4
+            picture(shown, 10_000 * (label + 1) + first + index).save(Path(folder, name, f"{index}.png"))
+    return str(folder)
+
+
 @torch.no_grad()
 def perfect_model():
     """Output k answers to `picture(k)` under the preprocessing `OWN`."""
@@ -47,6 +63,26 @@ def train(output, **settings):
     """Run the recipe, and return the runs of its results.json."""
     folder = run_experiment(Config(**TINY | settings, output=output and str(output)))
     return json.loads((folder / "results.json").read_text())["runs"]
+
+
+def run_and_kill(script, arguments, saves):
+    """Run a recipe in a fork of this process, and kill that once it has stored so many epochs."""
+
+    def child():
+        save, count = _state.save, iter(range(saves - 1, -1, -1))
+
+        def save_and_die(*args):
+            save(*args)
+            if not next(count):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        _state.save, sys.argv = save_and_die, [script, *map(str, arguments)]
+        runpy.run_path(str(ROOT / "recipes" / script), run_name="__main__")
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
 
 
 def trained_weights(folder, run="*"):

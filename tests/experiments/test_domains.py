@@ -32,6 +32,7 @@ def root(tmp_path_factory):
 def train(root, output, **settings):
     tiny = {"model": "cifar_wide_resnet26_10", "model_args": {"layers": [1], "channels": [8]}, "epochs": 1, "gamma": 1}
     tiny |= {"data": "office_home", "batch_size": 16, "shifts": "fog", "severities": 1, "save_checkpoint": False}
+    tiny["method"] = "fgr"
     return run_experiment(Config(**tiny | settings, data_root=str(root), output=str(output)))
 
 

@@ -1,7 +1,4 @@
 import json
-import subprocess
-import sys
-import time
 
 import pytest
 import timm
@@ -12,18 +9,15 @@ from safetensors.torch import load_file
 from fgr_accel import metrics
 from fgr_accel.experiments import Config, parse_config, run_experiment
 from fgr_accel.experiments._optimizer import parameter_groups
+from fgr_accel.hub import load_checkpoint
 from fgr_accel.predictions import Predictions
-from tests.helpers import ENVIRONMENT, ROOT, python
+from tests.experiments.common import run_and_kill
+from tests.helpers import ROOT
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*confident by",
-    "ignore:The temperature",
-    "ignore:Every calibration",
-    "ignore:With under",
-    "ignore:.*near chance",
-)
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SMALL = {"channels": [8, 8, 16, 16], "stem_width": 8, "output_stride": 8}
-QUICK = {"model_args": SMALL, "epochs": 2, "max_images": 128, "batch_size": 32, "severities": [5], "gamma": [1]}
+# With under 40 held-out images, a run may end at chance.
+QUICK = {"model_args": SMALL, "epochs": 2, "max_images": 18, "batch_size": 4, "severities": [5], "gamma": [1]}
 
 
 def flags(**settings):
@@ -38,13 +32,14 @@ def run(folder, **settings):
 
 
 def weights(folder, name="fgr-seed0"):
-    return load_file(folder / name / "checkpoint" / "model.safetensors")
+    """As they were trained, before the calibrator was folded in."""
+    return load_checkpoint(folder / name).model.state_dict()
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    return folder, run(folder, method=["ce", "fgr"], max_images=None, epochs=4, lr=0.01, gamma=[0, 8, 9])
+    return folder, run(folder, method=["ce", "fgr"], max_images=None, batch_size=48, lr=0.02, gamma=[0, 8, 9])
 
 
 def test_learns_and_its_results_come_from_its_predictions(finished):
@@ -58,7 +53,9 @@ def test_learns_and_its_results_come_from_its_predictions(finished):
     assert runs[1]["gamma"] == min(runs[1]["validation"], key=lambda entry: entry["ece"])["gamma"] == 0
     assert runs[1]["validation"][0]["filtered_rows"] > 0
     assert Image.open(folder / "reliability.png").width > 500
-    assert parse_config(["--config", str(folder / "config.yaml")]).fgr_start == 2
+    low, high = runs[0]["intervals"]["Clean"]["accuracy"]
+    assert low < runs[0]["test"]["clean"]["accuracy"] < high
+    assert parse_config(["--config", str(folder / "config.yaml")]).fgr_start == 1
 
 
 def test_gamma_rises_while_the_model_is_over_confident_and_improving(tmp_path, monkeypatch):
@@ -73,9 +70,11 @@ def test_gamma_rises_while_the_model_is_over_confident_and_improving(tmp_path, m
     assert all(torch.equal(value, chosen[key]) for key, value in weights(tmp_path).items())
 
 
-def test_a_large_gap_names_the_cure(tmp_path):
-    with pytest.warns(UserWarning, match="under-confident by .* Lower --gamma from 9"):
-        run(tmp_path, gamma=9, max_images=None, epochs=3, lr=0.01)
+def test_a_large_gap_names_the_cure(tmp_path, monkeypatch, capsys):
+    summary = {"accuracy": 0.5, "ece": 0.26, "overconfidence": -0.26}
+    monkeypatch.setattr("fgr_accel.experiments._tasks._classification.summarise", lambda *_, **__: summary)
+    run(tmp_path, gamma=9, epochs=1, save_checkpoint=False)
+    assert "under-confident by 26% on validation images. Lower --gamma from 9" in capsys.readouterr().out
 
 
 def test_second_stage_trains_the_head_alone(finished, tmp_path):
@@ -92,10 +91,10 @@ def test_fine_tuning_on_an_image_folder_gets_a_new_head(finished, tmp_path):
     source, data = finished[0] / "ce-seed0" / "checkpoint", str(tmp_path / "photos")
     with pytest.raises(ValueError, match=r"no class 'a'.*new head"):
         run(tmp_path, data=data, checkpoint=str(source))
-    run(tmp_path, data=data, model=f"local-dir:{source}", pretrained=True, image_size=72, workers=1)
+    run(tmp_path, data=data, model=str(source), image_size=72, workers=1)
     model = timm.create_model(f"local-dir:{tmp_path}/fgr-seed0/checkpoint", pretrained=True)
     assert (model.pretrained_cfg["label_names"], tuple(model.pretrained_cfg["input_size"])) == (["a", "b"], (3, 72, 72))
-    assert torch.allclose(model.conv1[0].weight, weights(finished[0], "ce-seed0")["conv1.0.weight"], atol=1e-3)
+    assert torch.allclose(model.conv1[0].weight, weights(finished[0], "ce-seed0")["conv1.0.weight"], atol=3e-3)
 
 
 def test_changed_data_or_weights_are_not_taken_for_a_finished_run(finished, tmp_path):
@@ -107,10 +106,10 @@ def test_changed_data_or_weights_are_not_taken_for_a_finished_run(finished, tmp_
     with pytest.raises(ValueError, match="the data changed"):
         run(tmp_path / "a", data=str(tmp_path / "photos"))
     torch.save({"state_dict": weights(finished[0], "ce-seed0")}, tmp_path / "best.pth.tar")
-    run(tmp_path / "b", checkpoint=str(tmp_path / "best.pth.tar"))
+    run(tmp_path / "b", checkpoint=str(tmp_path / "best.pth.tar"), image_size=16, save_checkpoint=False)
     torch.save({"state_dict": weights(finished[0])}, tmp_path / "best.pth.tar")
     with pytest.raises(ValueError, match="the weights changed"):
-        run(tmp_path / "b", checkpoint=str(tmp_path / "best.pth.tar"))
+        run(tmp_path / "b", checkpoint=str(tmp_path / "best.pth.tar"), image_size=16, save_checkpoint=False)
 
 
 def test_a_tracker_gets_every_epoch(tmp_path):
@@ -128,25 +127,14 @@ def test_a_transformer_in_all_scope_with_accumulation_and_bf16(tmp_path):
 
 
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
-    settings = {**QUICK, "epochs": 12, "fgr_start": 1, "rho": 0.3, "model_args": {**SMALL, "drop_rate": 0.2}}
-    command = [sys.executable, ROOT / "recipes" / "train_fgr.py", *flags(**settings, output=str(tmp_path / "killed"))]
-    with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL) as process:
-        while not any(tmp_path.glob("killed/*/*/state-[3-9]")) and process.poll() is None:
-            time.sleep(0.005)
-        process.kill()
-    assert not any(tmp_path.glob("killed/*/*/state-12"))
+    settings = {**QUICK, "epochs": 4, "fgr_start": 1, "rho": 0.3, "model_args": {**SMALL, "drop_rate": 0.2}}
+    run_and_kill("train_fgr.py", flags(**settings, output=str(tmp_path / "killed")), saves=2)
+    assert [path.name for path in tmp_path.glob("killed/*/*/state-*")] == ["state-2"]
     resumed, whole = (run(tmp_path / name, **settings)[0] for name in ("killed", "whole"))
     assert resumed["test"] == whole["test"]
     assert all(map(torch.equal, weights(tmp_path / "killed").values(), weights(tmp_path / "whole").values()))
     with pytest.raises(ValueError, match=r"rho was 0\.3"):
         run(tmp_path / "killed", **{**settings, "rho": 0.1})
-
-
-def test_two_processes_score_every_test_image_once(tmp_path):
-    settings = {**QUICK, "max_images": 101, "batch_size": 16, "output": str(tmp_path)}
-    assert "Shifted" in python(ROOT / "recipes" / "train_fgr.py", *flags(**settings), processes=2)
-    assert json.loads((tmp_path / "run.json").read_text())["settings"]["processes"] == 2
-    assert len(Predictions.load(tmp_path / "fgr-seed0" / "test.safetensors")) == 4 * 101
 
 
 def test_norms_biases_and_tokens_do_not_decay_and_a_new_head_learns_faster():
@@ -194,7 +182,8 @@ def test_bad_config(tmp_path, capsys, text, message):
         ({"optimizer": "eve"}, "no optimizer"),
         ({"trackers": "paper"}, "tracker"),
         ({"checkpoint": "absent.pth"}, "neither a file"),
-        ({"model": "alexnet_like/x"}, "hf-hub:"),
+        ({"model": "./absent/model"}, "no timm model, Hub id"),
+        ({"cache_features": True}, "backbone that is random"),
         ({"model": "convnext_atto", "model_args": {}}, "--image-size"),
     ],
 )

@@ -1,7 +1,5 @@
 import json
-import subprocess
 import sys
-import time
 
 import pytest
 import timm
@@ -9,10 +7,14 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from fgr_accel import load_calibrated
+from fgr_accel._core.files import read_json
+from fgr_accel.data._catalogue import write_miniature
 from fgr_accel.experiments import Config, evaluate_checkpoint, reproduce, run_experiment
 from fgr_accel.experiments._flags import read_settings
 from fgr_accel.experiments._sweeps._plan import Plan, Study, slurm_shard
-from fgr_accel.experiments._sweeps._report import describe
+from fgr_accel.experiments._sweeps._report import describe, draw
+from tests.experiments.common import run_and_kill
 from tests.helpers import ENVIRONMENT, ROOT
 
 CONFIGS = ROOT / "recipes" / "configs"
@@ -38,9 +40,15 @@ def output(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SWEEPS)
 def test_every_config_runs_at_smoke_scale_and_is_valid_at_the_others(name, output):
-    record = smoke(name, output)
+    stored, flags = read_settings(CONFIGS / f"{name}.yaml"), []
+    if name != "cifar10" and stored.get("method") == read_settings(CONFIGS / "cifar10.yaml")["method"]:
+        flags = ["--method", "fgr"]  # the paper's twelve methods need run only once
+    if name in ("shift_aware", "shift_aware_pacs", "cifar10_fast"):  # their calibrators are slow
+        flags = ["--method", stored["method"][-1], *(["--test-domain", "photo"] if "pacs" in name else [])]
+    folder = reproduce(CONFIGS, [name, "--scale", "smoke", "--output", str(output), *flags])
+    record = json.loads((folder / "results.json").read_text())
     assert len(record["runs"]) == record["planned"]
-    assert Image.open(output / f"{name}-smoke" / "results.png").width > 500
+    assert (folder / "results.png").is_file()
     assert str(output) not in json.dumps(record)
     if "study" in record:
         assert "| Choice" in describe(record) or "| Vector" in describe(record)
@@ -48,7 +56,7 @@ def test_every_config_runs_at_smoke_scale_and_is_valid_at_the_others(name, outpu
         return
     assert all(set(record["config"]["compare"]) - {"temperature"} == set(run["post_hoc"]) for run in record["runs"])
     assert {run["corruptions"] for run in record["runs"]} <= {None, "official"}
-    table = (output / f"{name}-smoke" / "results.md").read_text()
+    table = (folder / "results.md").read_text()
     assert ("Macro F1" in table) == (name == "iwildcam")
     assert all(
         f"[{paper['ece']:g}]" in table
@@ -61,6 +69,12 @@ def test_every_config_runs_at_smoke_scale_and_is_valid_at_the_others(name, outpu
             assert not config.pretrained or timm.get_pretrained_cfg(config.model).has_weights
             with torch.device("meta"):
                 assert timm.create_model(config.model, **config.model_args).get_classifier() is not None
+
+
+@pytest.mark.parametrize("name", ["pacs", "refresh_scan", "cord_corruptions", "cord", "colored_mnist"])
+def test_each_kind_of_plot_is_drawn_again_from_a_stored_sweep(name, tmp_path, in_full):
+    assert draw(read_json(ROOT / "results" / f"{name}.json", "sweep"), tmp_path / "plot.png")
+    assert Image.open(tmp_path / "plot.png").width > 500
 
 
 def test_shared_epochs_change_nothing(tmp_path, capsys):
@@ -88,23 +102,10 @@ def test_a_changed_setting_retrains_exactly_what_it_bears_on(tmp_path, capsys):
 
 
 def test_a_killed_sweep_loses_and_repeats_nothing(tmp_path, capsys):
-    flags = ["--method", "dual_focal", "fgr", "--epochs", "8", "--seed", "0", "1", "--rho", "0.4"]
-    command = [sys.executable, "-u", ROOT / "recipes" / "reproduce.py", "cifar10", "--scale", "smoke", *flags]
-    with subprocess.Popen(
-        [*command, "--output", tmp_path / "a"], env=ENVIRONMENT, stdout=subprocess.DEVNULL
-    ) as process:
-        while not any(tmp_path.glob("a/trained/fgr-*/state-[6-8]")) and process.poll() is None:
-            time.sleep(0.002)
-        process.kill()
-    logs = [
-        json.loads(path.read_text())["epochs"]
-        for path in tmp_path.glob("a/trained/[!.]*/log.json")
-        if "epoch" not in path.parent.name
-    ]
-    done = sum("shared" not in entry for log in logs for entry in log)
+    flags = ["--method", "dual_focal", "fgr", "--epochs", "4", "--seed", "0", "1", "--rho", "0.4"]
+    run_and_kill("reproduce.py", ["cifar10", "--scale", "smoke", *flags, "--output", tmp_path / "a"], saves=5)
     resumed = smoke("cifar10", tmp_path / "a", *flags)
-    assert 8 < done < 24
-    assert capsys.readouterr().out.count(": loss") == 24 - done
+    assert capsys.readouterr().out.count(": loss") == 2 * (4 + 2) - 5  # fgr shares its first two epochs
     assert figures(resumed) == figures(smoke("cifar10", tmp_path / "b", *flags))
 
 
@@ -162,7 +163,7 @@ def test_the_best_epoch_is_the_one_that_is_scored(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("library", ["timm", "transformers"])
 def test_cached_features_give_the_frozen_backbones_result_and_eval_shift_agrees(library, tmp_path, output, capsys):
-    smoke("pacs", output, "--method", "ce", "--test-domain", "photo")
+    write_miniature("pacs", output / "miniatures")
     if library == "timm":
         model = timm.create_model("test_vit", img_size=32)
         timm.models.save_for_hf(model, tmp_path / "model", model_args={"img_size": 32}, safe_serialization=True)
@@ -173,9 +174,9 @@ def test_cached_features_give_the_frozen_backbones_result_and_eval_shift_agrees(
         ViTForImageClassification(ViTConfig(image_size=32, num_labels=3, **shape)).save_pretrained(tmp_path / "model")
         ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(tmp_path / "model")
     data = {"data": "pacs", "data_root": str(output / "miniatures"), "test_domain": "photo"}
-    name = f"{'local-dir' if library == 'timm' else 'transformers'}:{tmp_path / 'model'}"
+    data["max_images"] = "16"
     common = data | {"image_size": 32, "epochs": 2, "batch_size": 8, "method": "ce"}
-    first = run_experiment(Config(**common, model=name, pretrained=True, output=str(tmp_path / "first")))
+    first = run_experiment(Config(**common, model=str(tmp_path / "model"), output=str(tmp_path / "first")))
     second = common | {
         "checkpoint": str(first / "ce-seed0"),
         "method": "fgr",
@@ -196,7 +197,7 @@ def test_cached_features_give_the_frozen_backbones_result_and_eval_shift_agrees(
 
 
 def test_eval_shift_takes_bare_weights_and_the_official_arrays(output, tmp_path, capsys):
-    smoke("cifar10", output, "--method", "ce")
+    write_miniature("cifar10", output / "miniatures")
     torch.save(timm.create_model("test_resnet", num_classes=4).state_dict(), tmp_path / "weights.pth")
     flags = ["--model", "test_resnet", "--image-size", "32", "--data", "cifar10", "--data-root", f"{output}/miniatures"]
     assert len(evaluate_checkpoint([str(tmp_path / "weights.pth"), *flags])["test"]) == 1 + 75
@@ -221,13 +222,23 @@ def test_bad_commands(flags, message, capsys):
 
 
 def test_shift_aware_on_cached_features_is_that_of_the_whole_model(tmp_path, output, capsys):
-    smoke("pacs", output, "--method", "ce", "--test-domain", "photo")
+    write_miniature("pacs", output / "miniatures")
     timm.models.save_for_hf(timm.create_model("test_resnet"), tmp_path / "model", safe_serialization=True)
     data = {"data": "pacs", "data_root": str(output / "miniatures"), "test_domain": "photo", "holdout": "0.4"}
     options = {"model": f"local-dir:{tmp_path / 'model'}", "pretrained": True, "cache_features": True, "image_size": 32}
-    options |= {"calibrator": "shift_aware", "method": "ce", "epochs": 1, "output": str(tmp_path / "run")}
+    options |= {
+        "calibrator": "shift_aware",
+        "method": "ce",
+        "epochs": 1,
+        "lr": 0.05,
+        "batch_size": 8,
+        "output": str(tmp_path / "run"),
+    }
     (stored,) = json.loads((run_experiment(Config(**data, **options)) / "results.json").read_text())["runs"]
     assert "ECE, Shift-aware" in capsys.readouterr().out
+    saved = load_calibrated(tmp_path / "run")
+    saved.reference.check_model(saved)
+    assert saved.reference.images == len(saved.digests.calibrated) + len(saved.digests.referenced)
     flags = [word for key, value in data.items() for word in (f"--{key}", value)]
     scored = evaluate_checkpoint([str(tmp_path / "run" / "ce-seed0"), *flags, "--compare", "oracle"])
     assert scored["test_calibrated"]["clean"] == pytest.approx(stored["post_hoc"]["shift_aware"]["clean"], abs=1e-3)

@@ -121,6 +121,6 @@ def test_the_flat_loop_takes_a_folder_to_a_calibrated_checkpoint(tmp_path, monke
     top = model(torch.stack([model.transform(picture(label, 999)) for label in range(4)])).argmax(1)
     assert [model.labels[index] for index in top] == NAMES
     digests = load_checkpoint(tmp_path / "out").digests
-    assert (len(digests.trained), len(digests.calibrated)) == (140, 30)
+    assert (len(digests.trained), len(digests.calibrated)) == (150, 50)
     with pytest.raises(SystemExit, match="not empty"):
         flat_loop(monkeypatch, *flags)

@@ -75,8 +75,8 @@ def test_the_configs_for_a_cpu_run_on_miniatures(name, data, tmp_path):
     config = parse_config(["--config", str(ROOT / "recipes" / "configs" / f"{name}.yaml")])
     assert timm.is_model(config.model)
     small = {"model": "cifar_fast", "model_args": {"channels": [8, 8, 8]}, "pretrained": False, "image_size": 32}
-    small |= {"epochs": 1, "batch_size": 16, "max_images": 32, "shifts": "fog", "severities": 1, "compare": []}
+    small |= {"epochs": 1, "batch_size": 8, "max_images": 16, "shifts": "fog", "severities": 1, "compare": []}
     settings = config.model_dump(exclude_unset=True) | small | {"data_root": str(tmp_path), "save_checkpoint": False}
     plain, wide = train(tmp_path / "run", **settings)
     assert (plain["method"], wide["method"]) == ("ce", "fgr_wide")
-    assert 0 < wide["validation"][0]["filtered_rows"] < 32
+    assert 0 < wide["validation"][0]["filtered_rows"] < 16

@@ -49,8 +49,8 @@ def reproduce(configs: StrPath, argv: Sequence[str] | None = None, description: 
         The folder with results.md, results.png and results.json.
     """
     argv = sys.argv[1:] if argv is None else list(argv)
-    files = sorted(Path(configs).glob("*.yaml"))
-    names = [file.stem for file in files if "reproduce" in _flags.read_settings(file)]
+    files = {file.stem: file for file in sorted(Path(configs).glob("*.yaml"))}
+    names = [name for name, file in files.items() if b"reproduce:" in file.read_bytes()]
     parser = _flags.new_parser(description, "%(prog)s EXPERIMENT --scale paper|small|smoke [--KEY VALUE ...]")
     parser.add_argument("experiment", help=f"one of {', '.join(names)}; a config file; or a results.json to draw again")
     parser.add_argument("--scale", choices=["paper", "small", "smoke"], default=None, help="smoke makes its own data")
@@ -62,15 +62,14 @@ def reproduce(configs: StrPath, argv: Sequence[str] | None = None, description: 
     arguments, flags = _flags.parse(parser, argv)
 
     source = Path(arguments.experiment)
-    if arguments.experiment not in names and (source / "results.json").is_file():
+    if arguments.experiment not in files and (source / "results.json").is_file():
         source /= "results.json"
     if source.suffix == ".json":
         text = write_report(read_json(source, "sweep"), source.with_suffix(""))
         print(encodable(f"{text}\nThe table and the plot are beside {source}"))
         return source.parent
-    if arguments.experiment in names:
-        source = Path(configs, f"{arguments.experiment}.yaml")
-    elif not source.is_file():
+    source = files.get(arguments.experiment, source)
+    if not source.is_file():
         parser.error(f"there is no experiment {arguments.experiment!r}; choose one of {', '.join(names)}")
     if arguments.scale is None:
         parser.error("choose --scale: paper takes GPU days, small an hour or so on a CPU, and smoke seconds")
@@ -105,7 +104,7 @@ def reproduce(configs: StrPath, argv: Sequence[str] | None = None, description: 
     if arguments.table and not found["runs"]:
         raise ValueError(f"No run with these settings is finished in {output}. Leave out --table to train.")
     if PartialState().is_main_process:
-        name = arguments.experiment if arguments.experiment in names else source.name
+        name = arguments.experiment if arguments.experiment in files else source.name
         record = _record(plan.section, name, arguments, flags, found)
         write_json(folder / "results.json", "sweep", record, indent=None)
         print(encodable(f"\n{write_report(record, folder / 'results')}\nThe table, plot and metrics are in {folder}"))

@@ -77,7 +77,7 @@ def run(settings: Settings, job: dict[str, Any]) -> dict[str, Any]:
     rows = Predictions.load(_files(settings)[job["file"]])
     if len(rows) * min(settings.shares) < 40:
         raise ValueError(
-            f"{job['file']} has {len(rows)} rows, too few for a calibration set of 20 at the smallest share."
+            f"{job['file']} has {len(rows)} samples, too few for a calibration set of 20 at the smallest share."
         )
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(job["seed"]))
     fitting, held = rows[order[: int(job["share"] * (len(rows) // 2))]], rows[order[len(rows) // 2 :]]
@@ -114,7 +114,7 @@ def describe(record: dict[str, Any]) -> list[str]:
     full = jobs[jobs.share == max(config["shares"])]
     groups = [(post_hoc_title(name), part) for name, part in full.groupby("calibrator", sort=False)]
     groups += [(Path(name).stem, part) for name, part in full.groupby("file", sort=False)]
-    groups += [(f"{share:.0%} of the calibration rows", part) for share, part in jobs.groupby("share", sort=False)]
+    groups += [(f"{share:.0%} of the calibration samples", part) for share, part in jobs.groupby("share", sort=False)]
     header = [
         "Calibrator, file or size (means over the other two)",
         "TPCR %",
@@ -141,7 +141,7 @@ def figure(record: dict[str, Any]) -> Figure:
     left.set(ylabel="Predictions changed without CORD, %")
     right.set(ylabel="Brier score, with CORD − without")
     for ax in (left, right):
-        ax.set_xlabel("Share of the calibration rows, %")
+        ax.set_xlabel("Share of the calibration samples, %")
         ax.grid(alpha=0.3)
         ax.spines[["top", "right"]].set_visible(False)
     result.legend(loc="outside right center", frameon=False, fontsize="small")

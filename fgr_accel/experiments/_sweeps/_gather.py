@@ -140,7 +140,7 @@ def shifted_caption(record: Record) -> str:
         return f"The mean of {len(unseen_domains(record))} unseen test set(s)"
     count = min(filter(None, (config["shift_images"], config["max_images"])), default=None)
     each = f", of at most {count:,} images each" if count else ""
-    return f"The mean of {sum(map(shifted, run['test']))} cells of {run['corruptions']} corruptions{each}"
+    return f"The mean of {sum(map(shifted, run['test']))} test sets of {run['corruptions']} corruptions{each}"
 
 
 def difference(first: Any, second: Any, digits: int = 1) -> str:

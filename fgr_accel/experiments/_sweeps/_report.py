@@ -84,7 +84,7 @@ def describe(record: Record) -> str:
             f"**Only {len(runs)} of {record['planned']} runs are finished.** `--table` reports without training."
         )
     if record["scale"] == "smoke":
-        parts.append("**A smoke run. Its figures mean nothing.**")
+        parts.append("**A smoke run. Its metrics mean nothing.**")
     if "study" in record:
         if runs:
             took = _duration(sum(run["seconds"] for run in runs))
@@ -109,7 +109,7 @@ def _what_ran(record: Record, rows: list[Row]) -> str:
     over = "of one seed" if max(counts) == 1 else f"as the mean ± standard deviation over {seeds} seeds"
     return (
         f"`{config['model']}`{size} for {config['epochs']} epochs. {len(runs)} runs took {took} on "
-        f"{_hardware(record)}, with torch {record['versions']['torch']}{caching}. Figures are percentages, {over}."
+        f"{_hardware(record)}, with torch {record['versions']['torch']}{caching}. Metrics are percentages, {over}."
     )
 
 
@@ -145,7 +145,7 @@ def _shifted_tables(record: Record, rows: list[Row]) -> list[str]:
             table[-1].append(row.text(metric, test_sets) + in_paper)
     caption = shifted_caption(record)
     if any(row.method in record["published"] for row in rows):
-        caption += f". In brackets, the paper's figures for {record['published_for']}"
+        caption += f". In brackets, the paper's results for {record['published_for']}"
     return [f"{caption}:", markdown_table(["Method", *columns], table), *_differences_table(rows)]
 
 
@@ -164,7 +164,7 @@ def _differences_table(rows: list[Row]) -> list[str]:
             table.append([f"{row.title} − {base.title.lower()}", *texts])
     if not table:
         return []
-    caption = "The same figures as differences, seed by seed, with 95% t-intervals:"
+    caption = "The same metrics as differences, seed by seed, with 95% t-intervals:"
     return [caption, markdown_table(["Difference", *columns], table)]
 
 

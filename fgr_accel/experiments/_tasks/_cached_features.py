@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import uuid
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,7 +46,7 @@ class PrecomputedLowPass(DCTLowPass):
 
 
 class HeadAlone(nn.Module):
-    """Takes features [N, V, D] of V views of each image, and classifies the first."""
+    """Takes features [N, V, D] of V forms of each image, such as the filtered ones, and classifies the first."""
 
     def __init__(self, head: nn.Module) -> None:
         super().__init__()
@@ -196,7 +195,7 @@ class CachedFeatureTask(ImageTask):
 
     def __init__(self, config: Config, accelerator: Any) -> None:
         if not (config.pretrained or config.checkpoint):
-            warnings.warn("cache_features freezes a backbone that is random. Add --pretrained.", stacklevel=2)
+            raise ValueError("cache_features would freeze a backbone that is random. Add --pretrained or --checkpoint.")
         super().__init__(config.model_copy(update={"freeze_backbone": True, "augment": "none"}), accelerator)
         heads = find_head(self.source.model)
         if len(heads) != 1 or not isinstance(heads[0], nn.Linear):
@@ -239,6 +238,6 @@ class CachedFeatureTask(ImageTask):
 
     def whole_model(self, trained: nn.Module) -> nn.Module:
         model = self.source.build()
-        model.load_state_dict(self._cache.model.state_dict())  # a random backbone would differ
+        model.load_state_dict(self._cache.model.state_dict())  # layers that the weights lack are drawn at random
         find_head(model)[0].load_state_dict(find_head(trained)[0].state_dict())
         return model

@@ -1,7 +1,7 @@
 """What the tasks of classification share: their objectives, calibration and scoring."""
 
+import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ from fgr_accel.experiments._batches import predict
 from fgr_accel.experiments._methods import Method
 from fgr_accel.experiments._objectives import Objective
 from fgr_accel.experiments._post_hoc import Fitter
-from fgr_accel.experiments._scoring import UNCALIBRATED, score_test_sets, summarise
-from fgr_accel.experiments._task import Scores, Task, TestSet
+from fgr_accel.experiments._scoring import UNCALIBRATED, is_at_chance, score_test_sets, summarise
+from fgr_accel.experiments._task import CLEAN, Scores, Task, TestSet
 
 
 class ClassificationTask(Task):
@@ -35,8 +35,12 @@ class ClassificationTask(Task):
     def calibrate(self, model: nn.Module, seed: int) -> dict[str, Any]:
         fitter, config = Fitter(self, model, seed), self.config
         always = dict.fromkeys(["temperature", config.calibrator])
-        fitted = {name: fitter.fit(calibrator_info(name)) for name in always}
-        return fitted | fitter.fit_all(name for name in config.compare if name not in fitted)
+        with warnings.catch_warnings():
+            if (fitter.validation.logits.argmax(1) == fitter.validation.labels).all():  # as is usual on easy data
+                self.say("Every validation image is classified correctly, so the calibration is only a rough guess.")
+                warnings.filterwarnings("ignore", "Every calibration sample")
+            fitted = {name: fitter.fit(calibrator_info(name)) for name in always}
+            return fitted | fitter.fit_all(name for name in config.compare if name not in fitted)
 
     def score(self, model: nn.Module, calibrators: Mapping[str, Any], seed: int) -> Scores:
         fitter, own = Fitter(self, model, seed), self.config.calibrator
@@ -55,8 +59,5 @@ class ClassificationTask(Task):
             "intervals": results.intervals,
         }
         test, calibrated = results.predictions[UNCALIBRATED], results.predictions[own]
+        metrics["at_chance"] = is_at_chance(fitter.validation, test[test.domains == CLEAN])
         return Scores(metrics, {"validation": fitter.validation, "test": test, "calibrated": calibrated})
-
-    def save(self, model: nn.Module, calibrators: Mapping[str, Any], scores: Scores, folder: Path) -> None:
-        for name in ("validation", "test"):
-            scores.predictions[name].save(folder / f"{name}.safetensors")

@@ -2,45 +2,44 @@
 
 import hashlib
 import statistics
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, Dataset
 
 from fgr_accel._core.arrays import Array
 from fgr_accel._core.classes import ClassMatch
 from fgr_accel._core.files import read_json
+from fgr_accel._core.limits import MOST_IMAGES
 from fgr_accel._core.models import weights_digest
 from fgr_accel.data._benchmarks import BENCHMARKS
 from fgr_accel.data._catalogue import find_folder, locate
 from fgr_accel.data._corrupted import Corrupted
 from fgr_accel.data._folders import plain
-from fgr_accel.data._images import Images
+from fgr_accel.data._images import Images, draw_share
 from fgr_accel.data._labelled import match_data
 from fgr_accel.data._pipeline import Pixels, Unshifted, normalise
 from fgr_accel.data._splits import Splits, load_splits
 from fgr_accel.data._tables import DIGITS, data_name
-from fgr_accel.experiments._batches import scoring_batches
 from fgr_accel.experiments._checks import check_calibrators, check_input_size, needs_domains
 from fgr_accel.experiments._config import Config
-from fgr_accel.experiments._identity import digest
-from fgr_accel.experiments._leaks import SplitDigests
+from fgr_accel.experiments._identity import changed_settings, digest
+from fgr_accel.experiments._leaks import TRAINING, hashes_of, usable_images
 from fgr_accel.experiments._methods import Method, method_info
 from fgr_accel.experiments._model import ModelSource
-from fgr_accel.experiments._task import Scores, TestSet, TrainingSet
+from fgr_accel.experiments._task import UNSEEN, Scores, TestSet, TrainingSet
 from fgr_accel.experiments._tasks._classification import ClassificationTask
-from fgr_accel.hub import Checkpoint, ImageDigests, save_calibrated
+from fgr_accel.hub import Checkpoint, ImageDigests
+from fgr_accel.hub._assumptions import check_assumptions
 from fgr_accel.hub._model_libraries import output_count
-from fgr_accel.reference._head import UnsupportedHeadError
-from fgr_accel.reference._reference import FEWEST_FOR_REFERENCE, Reference, reference_of
-from fgr_accel.reference._sample import MOST_IMAGES, Sample, batch_samples
 from fgr_accel.training import DCTLowPass, GradientRectifier
+from fgr_accel.workflow import calibrate
+from fgr_accel.workflow._calibrate import GOOD_REFERENCE
 
-LEFT_OUT = "images that are left out"
 _SPLIT_KEYS = {"image_column", "label_column", "holdout", "test_domain", "train_domain", "validate_in_domain"}
 
 
@@ -77,10 +76,14 @@ class ImageTask(ClassificationTask):
             self.class_match = _match_classes(splits, self.source.checkpoint, config)
         self.classes, self.preprocessing = splits.classes, self.source.preprocessing()
         check_input_size(self.source.model, self.preprocessing)
+        if config.lr is None:
+            self._choose_learning_rate()
 
         train, validation, test, *unseen = (part.sample(config.max_images) for part in splits.parts())
         self.digests = {"data": _data_digest(splits.classes, splits.parts())}
+        self._notes = [] if self.class_match is None else [self.class_match.describe()]
         if config.checkpoint:
+            self._notes += check_assumptions(self.source.model, self.preprocessing, validation)
             self.digests["weights"] = weights_digest(self.source.model)
         if self._corrupted is not None:
             parts = (self._corrupted.cell(name, severity) for name in config.shifts for severity in config.severities)
@@ -91,7 +94,9 @@ class ImageTask(ClassificationTask):
         self.train = Pixels(train, self.preprocessing, config.augment, config.crop_padding)
         self.validation, self.test = Pixels(validation, self.preprocessing), Pixels(test, self.preprocessing)
         self.unseen = {name: Pixels(part, self.preprocessing) for name, part in zip(splits.unseen, unseen, strict=True)}
-        self._image_digests = SplitDigests(accelerator)
+        self._hashes: dict[str, Array] = {}
+        self._whole, self._all_test = whole, splits.test
+        self._corrupted_rows: Array | None = None  # a mask of those to score, if the model has seen some
 
     def _fill_in_defaults(self, splits: Splits, default_shifts: Sequence[str]) -> None:
         config = self.config
@@ -100,13 +105,23 @@ class ImageTask(ClassificationTask):
             config.freeze_backbone = config.checkpoint is not None
         if config.fgr_start is None:
             config.fgr_start = 0 if trained else config.epochs * 4 // 7  # the paper's 200 of 350
-        if config.lr is None:
-            config.lr = 3e-4 if trained and not config.freeze_backbone else 1e-3
         if config.image_size is None and not trained:
             sample = np.linspace(0, len(splits.train) - 1, 32).astype(int)
             config.image_size = min(statistics.median_low(min(splits.train.open(index).size) for index in sample), 224)
         if "shifts" not in config.model_fields_set:
             config.shifts = [] if splits.unseen else list(default_shifts or config.shifts)
+
+    def _choose_learning_rate(self) -> None:
+        """A trained transformer forgets all that it knows at a rate that suits a convolutional network."""
+        config = self.config
+        if config.freeze_backbone or not (config.pretrained or config.checkpoint):
+            config.lr = 1e-3
+        elif not self.source.is_transformer():
+            config.lr = 3e-4
+        else:
+            config.lr = 2e-5
+            if "head_lr_scale" not in config.model_fields_set:
+                config.head_lr_scale = 50.0  # a new head then learns as it does on a frozen backbone
 
     def describe(self) -> str:
         return f"{super().describe()}\n{self.describe_inputs()}"
@@ -114,55 +129,70 @@ class ImageTask(ClassificationTask):
     def describe_inputs(self) -> str:
         """The preprocessing and, for a checkpoint, which class is which output."""
         text = "Preprocessing: " + ", ".join(f"{key} {value}" for key, value in self.preprocessing.data_config.items())
-        return text if self.class_match is None else f"{text}\n{self.class_match.describe()}"
+        return "\n".join([text, *self._notes])
 
-    def leave_out(self, seen: Array, what: str, *, of_validation: bool) -> None:
-        """Take the images with the digests `seen` out of the test sets. `what` is as in `SplitDigests.without`."""
+    def leave_out(self, seen: ImageDigests, *, unused: Collection[str] = ()) -> None:
+        """Take copies, and the images that the starting model has `seen`, out of all splits but the `unused` ones."""
+        tests_before = len(self.test)
+        self._heed_name_of_training_data("validation" not in unused)
+        was_halved = len(self.test) < tests_before
+        splits = {TRAINING: self.train, "validation": self.validation, "test": self.test}
+        splits |= {f"{UNSEEN}/{name}": pixels for name, pixels in self.unseen.items()}
+        names, is_official = [name for name in splits if name not in unused], self.corruptions == "official"
+        # These splits stay whole, and their copies leave the training split. Where the data has every image twice, a
+        # drawn split would else be nearly empty; and an official corrupted set holds all the test images.
+        whole = [name for name in names if name != TRAINING and (is_official or self._is_drawn(splits[name]))]
+        order = dict.fromkeys([*reversed(whole), *names])
+        hashes = {name: hashes_of(splits[name].images, self.accelerator) for name in order}
+        masks = usable_images(hashes, seen, self.say)
+        for name, mask in masks.items():
+            self._hashes[name], splits[name].images = hashes[name][mask], splits[name].images.subset(mask)
+        if left_out := {name: np.flatnonzero(~mask).tolist() for name, mask in masks.items() if not mask.all()}:
+            self.digests["choice of images"] = digest(left_out)
+        if is_official and (was_halved or np.isin(hashes["test"], [*seen.trained, *seen.calibrated]).any()):
+            self._corrupted_rows = np.isin(self._all_test.rows, self.test.images.rows)
+            self._official(self.config.shifts[0], self.config.severities[0])  # it may refuse
 
-        def without(pixels: Pixels, split: str) -> Pixels:
-            images = self._image_digests.without(pixels.images, seen, split, what)
-            if images is pixels.images:
-                return pixels
-            self.digests[LEFT_OUT] = digest(self.digests.get(LEFT_OUT), split, images.rows.tolist())
-            return Pixels(images, self.preprocessing)
+    def _heed_name_of_training_data(self, uses_validation: bool) -> None:
+        """A checkpoint without hashes may still name its training data. Then no split may be drawn from that."""
+        checkpoint, config, name = self.source.checkpoint, self.config, data_name(self.config.data)
+        if checkpoint is None or len(checkpoint.digests.trained) or self._whole:
+            return
+        if checkpoint.folder and (record := checkpoint.folder.resolve().parent.parent / "run.json").is_file():
+            stored, keys = read_json(record, "run")["settings"], {"holdout", "test_domain", "train_domain"}
+            now = config.model_dump(include=keys)
+            changed = [
+                key for key, old in changed_settings(stored, now).items() if plain(f"{old}") != plain(f"{now[key]}")
+            ]
+            if changed and data_name(stored["data"]) == name:
+                raise ValueError(
+                    f"The checkpoint's run split {name} by another --{changed[0].replace('_', '-')}, so it may have "
+                    f"trained on the images that are held out now. Give the one in {record}, or other data."
+                )
+        elif str(checkpoint.training_data).lower() == name.lower():
+            if self._is_drawn(self.test):
+                raise ValueError(
+                    f"By its name, {name} holds the checkpoint's training images, so none of them can be held out. "
+                    "Add a test split of new images, or give other data."
+                )
+            if uses_validation and self._is_drawn(self.validation):
+                half = draw_share(self.test.images.labels, 0.5)
+                self.validation.images, self.test.images = map(self.test.images.subset, (half, ~half))
+                self.say(f"The checkpoint was trained on {name}, so half of the test split serves for validation.")
 
-        clean = self.test
-        if of_validation:
-            self.validation = without(self.validation, "validation")
-        self.test = without(self.test, "test")
-        self.unseen = {name: without(pixels, repr(name)) for name, pixels in self.unseen.items()}
-        if self.test is not clean and self.corruptions == "official":
-            warnings.warn("The official corrupted set still holds changed copies of those test images.", stacklevel=2)
+    def _is_drawn(self, split: Pixels) -> bool:
+        """Whether the split was taken out of the data's training split."""
+        return split is not self.train and split.images.table is self.train.images.table
 
     def prepare_for_training(self) -> None:
         config, model = self.config, self.source.model
-        self.leave_out(self.source.seen_images().trained, "the checkpoint was trained on", of_validation=True)
-        self._warn_if_domain_was_trained_on()
+        self.leave_out(ImageDigests(self.source.seen_images().trained))
         methods = [method_info(name) for name in config.method]
         if config.freeze_backbone or any(method.view is not None for method in methods):
             GradientRectifier(model, scope=config.scope).remove()  # it refuses a model whose head it cannot find
         for method in methods:
             self.objective(method, None)
         check_calibrators(self, model)
-
-    def _warn_if_domain_was_trained_on(self) -> None:
-        """For a checkpoint without digests, the record of its run may still tell."""
-        checkpoint, domain = self.source.checkpoint, self.config.test_domain
-        if not domain or checkpoint is None or checkpoint.folder is None or len(checkpoint.digests.trained):
-            return
-        record = checkpoint.folder.resolve().parent.parent / "run.json"
-        if not record.is_file():
-            return
-        left_out = read_json(record, "run")["settings"].get("test_domain")
-        if plain(left_out or "") != plain(domain):
-            warnings.warn(
-                f"The checkpoint's run left out {left_out or 'no domain'}, so it may have trained on this one.",
-                stacklevel=2,
-            )
-
-    def start(self, shared: Path) -> None:
-        tests = {"test": self.test.images} | {repr(name): pixels.images for name, pixels in self.unseen.items()}
-        self._image_digests.warn_of_copies(self.train.images, self.validation.images, tests)
 
     def release(self) -> None:
         for pixels in (self.train, self.validation, self.test, *self.unseen.values()):
@@ -176,14 +206,26 @@ class ImageTask(ClassificationTask):
             for severity in config.severities:
                 if self._corrupted is None:
                     yield TestSet(f"{name}/{severity}", clean, (name, severity))
-                    continue
-                images = self._corrupted.cell(name, severity).sample(count or config.max_images)
-                if self.class_match is not None:
-                    images.labels = self.class_match.outputs[images.labels]
-                yield TestSet(f"{name}/{severity}", Pixels(images, self.preprocessing))
+                else:
+                    yield TestSet(f"{name}/{severity}", Pixels(self._official(name, severity), self.preprocessing))
+
+    def _official(self, name: str, severity: int) -> Images:
+        """One official corrupted set, without the changed copies of any test images that the model has seen."""
+        assert self._corrupted is not None
+        images = self._corrupted.cell(name, severity)
+        if self.class_match is not None:
+            images.labels = self.class_match.outputs[images.labels]
+        if self._corrupted_rows is not None:
+            if not np.array_equal(images.labels, self._all_test.labels):
+                raise ValueError(
+                    "The checkpoint has seen some of the test images, and their copies in the official corrupted set "
+                    "cannot be found, as it is in another order. Give --corrupted generated."
+                )
+            images = images.subset(self._corrupted_rows)
+        return images.sample(self.config.shift_images or self.config.max_images)
 
     def training_set(self, method: Method) -> TrainingSet:
-        if method.dataset is not None:  # its views are made from the shifted image
+        if method.dataset is not None:  # its augmentations are made from the shifted image
             return super().training_set(method)
         return TrainingSet(Unshifted(self.train), self.train.shift)
 
@@ -205,43 +247,41 @@ class ImageTask(ClassificationTask):
         return model
 
     def save(self, model: nn.Module, calibrators: Mapping[str, Any], scores: Scores, folder: Path) -> None:
-        super().save(model, calibrators, scores, folder)
-        if not self.config.save_checkpoint:
-            return
-        trained = np.concatenate([self.source.seen_images().trained, self._image_digests.of(self.train.images)])
-        whole = self.whole_model(model)
-        save_calibrated(
-            whole,
-            calibrators[self.config.calibrator],
-            folder / "checkpoint",
-            labels=self.classes,
-            preprocessing=self.preprocessing,
-            fitted_on=f"{len(self.validation):,} validation images of {data_name(self.config.data)}",
+        config, calibrator = self.config, calibrators[self.config.calibrator]
+        checkpoint = Checkpoint(self.whole_model(model).to(self.accelerator.device), self.preprocessing, self.classes)
+        missing = max(GOOD_REFERENCE - len(self.validation), 0)
+        from_test = np.random.default_rng(0).permutation(len(self.test))[:missing]
+        parts = self.validation.images.sample(MOST_IMAGES), self.test.images.subset(from_test)
+        images = ConcatDataset([_Pairs(part, self.preprocessing.channels) for part in parts])
+
+        shifts = f"; {self.corruptions} shifts: {', '.join(config.shifts)}" if config.shifts else ""
+        calibrated = calibrate(
+            checkpoint,
+            images,
+            method=calibrator,
             evaluation=(scores.predictions["test"], scores.predictions["calibrated"]),
-            evaluated_on=self._describe_test_images(),
-            digests=ImageDigests(trained=trained, calibrated=self._image_digests.of(self.validation.images)),
-            reference=self._reference(model, whole),
+            evaluated_on=f"{data_name(config.data)} (test split{shifts if config.save_shifted else ''})",
         )
+        if not calibrator.needs_labels:  # with it alone, `calibrate` reads no labels and so makes no reference
+            calibrated.reference = calibrate(checkpoint, images, method=calibrators["temperature"]).reference
+        trained = np.concatenate([self.source.seen_images().trained, self._hashes[TRAINING]])
+        referenced = self._hashes["test"][from_test if calibrated.reference else []]
+        calibrated.digests = ImageDigests(trained, self._hashes["validation"], referenced)
+        calibrated._describe(fitted_on=f"{len(self.validation):,} validation images of {data_name(config.data)}")
+        calibrated.save(folder)
 
-    def _reference(self, model: nn.Module, whole: nn.Module) -> Reference | None:
-        """Of the validation images, for `whole`. None if they are too few, or if the last layer is not linear."""
-        if len(self.validation) < FEWEST_FOR_REFERENCE:
-            return None
-        rows = np.random.default_rng(0).permutation(len(self.validation))[:MOST_IMAGES].tolist()
-        batches = scoring_batches(self, TestSet("validation", self.validation), rows)
-        loader = ((normalise(pixels, self.preprocessing), labels) for pixels, labels in batches)
-        try:
-            return reference_of(whole, Sample.drawn(batch_samples(self.image_model(model), loader, labelled=True)))
-        except UnsupportedHeadError:
-            return None
 
-    def _describe_test_images(self) -> str:
-        config, notes = self.config, ["test split"]
-        if copies := self._image_digests.copies(self.test.images, self.train.images, self.validation.images):
-            notes.append(f"{copies:,} of its images are copies of training or validation images")
-        if config.shifts and config.save_shifted:
-            notes.append(f"{self.corruptions} shifts: {', '.join(config.shifts)}")
-        return f"{data_name(config.data)} ({'; '.join(notes)})"
+class _Pairs(Dataset[tuple[Any, int]]):
+    """Decoded images and their labels, as `calibrate` takes them."""
+
+    def __init__(self, images: Images, channels: int) -> None:
+        self.images, self.channels = images, channels
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.images.open(index, self.channels), int(self.images.labels[index])
 
 
 def _default_augmentation(data: str, image_size: int) -> Any:
@@ -251,7 +291,7 @@ def _default_augmentation(data: str, image_size: int) -> Any:
 
 
 def _data_digest(classes: list[str], parts: Iterable[Images], sample: int = 32) -> str:
-    """A digest of the classes, every label, and a sample of the images."""
+    """A hash of the classes, every label, and a sample of the images."""
     result = hashlib.sha256(repr(classes).encode())
     for part in parts:
         result.update(part.labels.tobytes())
@@ -265,12 +305,12 @@ def _open_corrupted(config: Config, classes: list[str]) -> Corrupted | None:
     if config.corrupted is not None:
         return None if config.corrupted == "generated" else Corrupted(config.corrupted, classes)
     name = BENCHMARKS[config.data].corrupted if config.data in BENCHMARKS else None
-    if not name or not config.data_root:
+    if not (name and config.data_root and config.shifts):
         return None
     if folder := find_folder(config.data_root, name):
         return Corrupted(str(folder), classes)
     if any(Path(config.data_root).glob(f"{name}.tar*")):
-        warnings.warn(f"{name} is not unpacked in {config.data_root}, so corruptions are generated.", stacklevel=2)
+        raise ValueError(f"{name} is not unpacked in {config.data_root}. Unpack it, or give --corrupted generated.")
     return None
 
 
@@ -282,7 +322,7 @@ def _match_classes(splits: Splits, checkpoint: Checkpoint, config: Config) -> Cl
     except ValueError as error:
         raise ValueError(
             f"{error} --labels FILE gives the model's class names. To train a new head, give train_fgr.py --model "
-            f"local-dir:{config.checkpoint} --pretrained."
+            f"{config.checkpoint} --pretrained."
         ) from None
     for part in splits.parts():
         part.labels = match.outputs[part.labels]
