@@ -10,7 +10,7 @@ import torch
 from tests.helpers import ROOT, python
 
 PACKAGES = ["training", "losses", "metrics", "calibrators", "data", "hub", "predictions", "report", "experiments"]
-PACKAGES += ["decisions", "deployment"]
+PACKAGES += ["decisions", "deployment", "workflow"]
 MODULES = [importlib.import_module(name) for name in ("fgr_accel", *(f"fgr_accel.{name}" for name in PACKAGES))]
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 CALLABLES = {name: value for name, value in PUBLIC.items() if callable(value)}

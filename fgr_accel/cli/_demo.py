@@ -4,6 +4,7 @@ import math
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +12,10 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from fgr_accel import Calibrated, GradientRectifier, RandomPerturbation
+from fgr_accel import GradientRectifier, RandomPerturbation, calibrate, threshold
 from fgr_accel._core.text import markdown_table
-from fgr_accel.calibrators import TemperatureScaling
 from fgr_accel.data import corrupt
-from fgr_accel.deployment import Reference, adapt, check
+from fgr_accel.deployment import adapt, check
 from fgr_accel.metrics import measure
 from fgr_accel.predictions import Predictions, collect
 from fgr_accel.report import write_report
@@ -23,6 +23,7 @@ from fgr_accel.report import write_report
 _SIDE, _EPOCHS, _BATCH = 24, 40, 50
 _SPLITS = (700, 300, 797)  # to train, to calibrate, to test
 _CORRUPTIONS, _SEVERITY = ("gaussian_noise", "motion_blur", "fog", "contrast"), 4
+_PRECISION = 0.95
 _TRAFFIC = 400  # of the test digits; the others score the adapted model
 
 Digits = tuple[Tensor, Tensor]
@@ -41,8 +42,8 @@ def run_demo(arguments: Namespace) -> None:
     rows = []
     for name, predictions in scored.items():
         domains = np.asarray(predictions.domains)
-        rows.append([name, "clean", *_figures([predictions[domains == "clean"]])])
-        rows.append([name, "corrupted", *_figures([predictions[domains == shift] for shift in shifted])])
+        rows.append([name, "clean", *_metrics([predictions[domains == "clean"]])])
+        rows.append([name, "corrupted", *_metrics([predictions[domains == shift] for shift in shifted])])
     print("\n1. What noise, blur, fog and low contrast do. The two lines train on changes that resemble these.\n")
     print(markdown_table(["Training", "Test digits", "Accuracy", "Confidence", "ECE"], rows, text_columns=2))
     print("ECE is the mean gap between confidence and accuracy. Lower is better.")
@@ -50,15 +51,12 @@ def run_demo(arguments: Namespace) -> None:
     _after_release(models["two lines"], held_out, test)
     write_report(scored, out)
     print(f"\nThe report on step 1 is {out}. Now try your own images, in a folder for each class:")
-    print(
-        "  accelerate launch -m fgr_accel.experiments --data photos/ --model resnet18 --pretrained --method ce fgr_wide"
-    )
+    print("  python -m fgr_accel.experiments --data photos/ --model resnet18 --pretrained --method ce fgr_wide")
 
 
 def _after_release(model: nn.Module, held_out: Digits, test: Digits) -> None:
-    known = collect(model, [held_out])
-    served = Calibrated(model, TemperatureScaling().fit(known.logits, known.labels))  # type: ignore[arg-type]
-    reference, barred = Reference().fit(served, [held_out]), _with_a_bar(test[0])
+    served: Any = calibrate(model, [held_out], method="temperature")
+    reference, barred = served.reference, _with_a_bar(test[0])
     traffic, later = barred[:_TRAFFIC], [(barred[_TRAFFIC:], test[1][_TRAFFIC:])]
 
     print(f"\n2. After release, `check` looks at {_TRAFFIC} digits without labels.\n")
@@ -74,8 +72,14 @@ def _after_release(model: nn.Module, held_out: Digits, test: Digits) -> None:
         "adapted, 50 labels": adapt(served, reference, [traffic], keep_predictions=False, labelled=few),
     }
     print(f"\n3. `adapt` fits the last layer to them. On {len(later[0][1])} other digits with the bar:\n")
-    rows = [[name, *_figures([collect(version, later)])] for name, version in versions.items()]
+    rows = [[name, *_metrics([collect(version, later)])] for name, version in versions.items()]
     print(markdown_table(["Model", "Accuracy", "Confidence", "ECE"], rows))
+
+    print(f"\n4. `threshold` for a precision of {_PRECISION:.0%} gives each image one of three answers, as released.\n")
+    served = threshold(served, [(test[0][:_TRAFFIC], test[1][:_TRAFFIC])], precision=_PRECISION)
+    for title, images in {"As before": test[0], "With the bar": barred}.items():
+        answers = served.decide(images[_TRAFFIC:]).answers
+        print(f"{title}: {', '.join(f'{answers.count(word)} {word}' for word in ('accept', 'review', 'unfamiliar'))}.")
 
 
 def _digits() -> list[Digits]:
@@ -110,7 +114,7 @@ def _trained(images: Tensor, labels: Tensor, name: str, seed: int) -> nn.Module:
     return model.eval()
 
 
-def _figures(test_sets: list[Predictions]) -> list[str]:
+def _metrics(test_sets: list[Predictions]) -> list[str]:
     """The accuracy, the mean confidence and the ECE, as means over the test sets."""
     measured = [measure(predictions, names=["accuracy", "overconfidence", "ece"]) for predictions in test_sets]
     rows = [(one["accuracy"], one["accuracy"] + one["overconfidence"], one["ece"]) for one in measured]

@@ -35,7 +35,7 @@ def test_subpackages_are_still_attributes():
     assert python("-c", "import fgr_accel; print(fgr_accel.metrics.ece.__name__)").strip() == "ece"
 
 
-def test_the_demo_shows_its_four_points_on_one_screen(tmp_path, capsys):
+def test_the_demo_shows_its_points_on_one_screen(tmp_path, capsys):
     assert main(["demo", "--output", str(tmp_path)]) == 0
     printed = capsys.readouterr().out
     rows = [[float(cell) for cell in re.findall(r"([\d.]+)% \|", line)] for line in printed.splitlines()]
@@ -45,4 +45,8 @@ def test_the_demo_shows_its_four_points_on_one_screen(tmp_path, capsys):
     assert two_lines[2] < plain[2] / 2
     assert printed.count("The images have changed.") == 1
     assert adapted[0] > released[0]
+    ordinary, barred = (
+        list(map(int, found)) for found in re.findall(r"(\d+) accept, (\d+) review, (\d+) unf", printed)
+    )
+    assert (ordinary[0] > 300, barred[2] > 300) == (True, True)
     assert (tmp_path / "report.html").is_file()
