@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel._core.inference import Outputs, run_model, split_batch
 from fgr_accel._core.text import markdown_table, printable
 from fgr_accel.calibrators import Calibrator, PlattScaling, PriorShift, cross_validate, list_calibrators
@@ -92,6 +93,12 @@ def fit_on_predictions(predictions: Predictions, method: Method, data: str, unla
     from fgr_accel.report._summary import describe_changes  # the package loads matplotlib
 
     method.check_task(predictions.task)
+    if predictions.task != "multilabel":
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # the fit warns too, but only here can a refusal name the classes
+            predicted = full_scores(predictions)[0].argmax(1)
+            warn_if_near_chance(predicted, predictions.labels, predictions.classes, fitting=True)
     if method.method == "prior_shift":
         return _fit_prior_shift(predictions, method.prevalence, unlabelled)
     if isinstance(method.method, Calibrator) or predictions.task == "multilabel":

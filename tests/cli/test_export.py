@@ -4,13 +4,15 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+import transformers
 
-from fgr_accel import load_calibrated, save_calibrated
+from fgr_accel import calibrate, load_calibrated, save_calibrated, threshold
+from fgr_accel._core.models import logits_of
 from fgr_accel.calibrators import PlattScaling, ShiftAwareTemperature, TemperatureScaling
 from fgr_accel.cli import main
-from fgr_accel.decisions import AcceptThreshold, PredictionSets
 from fgr_accel.hub import Preprocessing
-from tests.helpers import ROOT, risks, synthetic
+from fgr_accel.hub._onnx import _true_steps
+from tests.helpers import ROOT, risks
 from tests.hub.models import NAMES, fitted, make
 
 
@@ -19,31 +21,30 @@ def exported(folder):
     return onnxruntime.InferenceSession(folder / "model.onnx")
 
 
-@pytest.mark.parametrize("host", ["timm", "transformers"])
-@pytest.mark.parametrize("method", ["temperature", "shift_aware"])
+@pytest.mark.parametrize(("host", "method"), [("timm", "shift_aware"), ("transformers", "temperature")])
 def test_onnxruntime_equals_the_checkpoint(host, method, tmp_path):
     model, stored = make(host)
     preprocessing, calibrator = Preprocessing(stored), fitted(TemperatureScaling)
-    images = preprocessing.normalise(torch.nn.functional.interpolate(255 * torch.rand(120, 3, 4, 4), 16))
+    images = preprocessing.normalise(torch.nn.functional.interpolate(255 * torch.rand(400, 3, 4, 4), 16))
     if method == "shift_aware":
         calibrator = ShiftAwareTemperature(preprocessing.mean, preprocessing.std)
-        calibrator.fit(model, [(images, torch.arange(120) % 3)], progress=False)
-    rows = synthetic(2000, 3, temperature=1)
-    rules = [AcceptThreshold(0.7).fit(*rows), PredictionSets(0.8).fit(*rows)]
-    save_calibrated(model, calibrator, tmp_path, labels=NAMES, preprocessing=stored, decisions=rules)
+        calibrator.fit(model, [(images[:120], torch.arange(120) % 3)], progress=False)
+    labels = torch.multinomial((3 * logits_of(model(images))).softmax(1), 1)[:, 0]
+    served = calibrate(model, [(images[:120], labels[:120])], method=calibrator, labels=NAMES, preprocessing=stored)
+    threshold(served, [(images[120:], labels[120:])], precision=0.3, coverage=0.8).save(tmp_path)
     session, served = exported(tmp_path), load_calibrated(tmp_path)
-    for batch in (images[:1], images[:37] + torch.randn(37, 3, 16, 16)):
+    for batch in (images[:1], torch.cat([images[:30], images[30:37] + 3 * torch.randn(7, 3, 16, 16)])):
         names = [output.name for output in session.get_outputs()]
         found = dict(zip(names, session.run(None, {"pixel_values": batch.numpy()}), strict=True))
-        with torch.no_grad():
-            log_probs = served(batch)
-            expected = {"probabilities": log_probs.exp()}
-            expected |= {"accepted": served.accept(log_probs), "prediction_set": served.sets(log_probs)}
-            if method == "shift_aware":
-                expected["unfamiliarity"] = served.with_unfamiliarity(batch)[1]
+        decided = served.decide(batch)._asdict()
+        decided["prediction_set"] = decided.pop("sets")
+        expected = {name: values for name, values in decided.items() if values is not None}
+        assert ("unfamiliarity" in expected, "familiar" in expected) == (method == "shift_aware", True)
         assert found.keys() == expected.keys()
         for name, values in expected.items():
             np.testing.assert_allclose(found[name], values, atol=1e-4, rtol=1e-4 * (name == "unfamiliarity"))
+    assert 0 < found["familiar"].sum() < 37
+    assert not (found["accepted"] & ~found["familiar"]).any()
     metadata = session.get_modelmeta().custom_metadata_map
     assert json.loads(metadata["classes"]) == NAMES
     assert json.loads(metadata["preprocessing"])["mean"] == pytest.approx([0.2, 0.3, 0.4])
@@ -60,3 +61,12 @@ def test_several_labels_and_a_wrong_name(tmp_path, capsys):
     np.testing.assert_allclose(found, load_calibrated(tmp_path)(images).exp().detach(), atol=1e-4)
     assert main(["export", str(tmp_path), "--onnx", str(tmp_path / "config.json")]) == 1
     assert "must end in .onnx" in capsys.readouterr().err
+
+
+def test_the_metadata_states_only_the_steps_that_a_processor_takes():
+    size, crop = {"shortest_edge": 56}, {"height": 56, "width": 56}
+    plain, other = (
+        kind(size=size, crop_size=crop) for kind in (transformers.BitImageProcessor, transformers.LevitImageProcessor)
+    )
+    assert _true_steps(Preprocessing(plain))["resize_to"] == [56, 56]
+    assert _true_steps(Preprocessing(other)) == {"input_size": (3, 56, 56)}  # it enlarges by 256/224 first

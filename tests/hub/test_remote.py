@@ -101,7 +101,7 @@ def test_there_and_back(hub, tmp_path):
         assert text in card
     assert b"model-index" not in hub.commits["me/timm"][2]["README.md"]
     before, after = hub.commits["me/transformers-source"]
-    assert before.keys() - after.keys() == {*leftovers, "unfolded_head.safetensors"}
+    assert before.keys() - after.keys() == {*leftovers, "unfolded_head.safetensors", "image_digests.safetensors"}
     assert b"base_model" not in after["README.md"]
     assert b"base_model: me/transformers-source\n" in hub.commits["me/derived"][1]["README.md"]
 

@@ -148,7 +148,7 @@ def test_no_file_of_an_adapter_or_a_processor_outlasts_a_save():
     peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).save_pretrained(
         "lora"
     )
-    model = calibrate("lora", "held-out", method="temperature", labels=NAMES)
+    model = calibrate("lora", "held-out", method=fitted(classes=4), labels=NAMES)
     Path("lora/processor_config.json").write_text('{"image_processor": {"image_mean": [0.9, 0.9, 0.9]}}')
     kept = model.save("lora")
     assert {"adapter_model.safetensors", "processor_config.json"} <= set(os.listdir(kept)) - set(os.listdir("lora"))
