@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from fgr_accel.calibrators import Calibrator
 from fgr_accel.calibrators._storage import FILE_NAME
@@ -15,16 +16,21 @@ from fgr_accel.workflow._threshold import log_scores
 
 
 def run_calibrate(arguments: Namespace) -> None:
-    options = given(arguments, "method", "folds", "cord", "prevalence") | {"foldable": bool(arguments.fold)}
+    options: dict[str, Any] = given(arguments, "method", "folds", "cord", "prevalence") | {
+        "foldable": bool(arguments.fold)
+    }
     method = Method(**options, has_unlabelled=arguments.unlabelled is not None)
     if arguments.data is None:
         return _run_on_predictions(arguments, method)
     checkpoint, out = open_model(arguments.source, arguments), arguments.out or "calibrated"
     check_out(out, checkpoint)
-    rule = {"keep_calibrated": True, "no_class": arguments.precision is not None}
+    rule: dict[str, Any] = {"keep_calibrated": True, "no_class": arguments.precision is not None}
     images = open_data(arguments.data, checkpoint, arguments, labelled=method.needs.needs_labels, **rule)
     if arguments.unlabelled is not None:
-        flags = given(arguments, "max_images", "image_column") | {"labelled": False, "keep_calibrated": True}
+        flags: dict[str, Any] = given(arguments, "max_images", "image_column") | {
+            "labelled": False,
+            "keep_calibrated": True,
+        }
         options["unlabelled"] = open_data(arguments.unlabelled, checkpoint, arguments, is_main_data=False, **flags)
     model = calibrate(checkpoint, images, **options, **given(arguments, "only_classes", "precision"))
     save_and_say(model, out, arguments, arguments.fold)
@@ -43,7 +49,12 @@ def _run_on_predictions(arguments: Namespace, method: Method) -> None:
         raise ValueError(f"{out} is part of a checkpoint, whose weights and card depend on it. Give another --out.")
     predictions, unlabelled = open_predictions(arguments.source, arguments), None
     if arguments.unlabelled is not None:
-        no_labels = {"label_column": None, "true_labels": None, "domain_column": None, "require_labels": False}
+        no_labels: dict[str, Any] = {
+            "label_column": None,
+            "true_labels": None,
+            "domain_column": None,
+            "require_labels": False,
+        }
         others = in_class_order(open_predictions(arguments.unlabelled, arguments, **no_labels), predictions.classes)
         unlabelled = log_scores(others) if full_scores(predictions)[1] else log_scores(others).softmax(1)
     fit = fit_on_predictions(predictions, method, Path(arguments.source).name, unlabelled)

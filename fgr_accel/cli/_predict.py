@@ -63,7 +63,7 @@ def _columns(answers: Answers) -> dict[str, list[Any]]:
     tensors = {"unfamiliarity": decided.unfamiliarity, "familiar": decided.familiar, "accept": decided.accepted}
     columns = {name: values.tolist() for name, values in tensors.items() if values is not None}
     if decided.accepted is not None:
-        columns["answer"] = decided.answers
+        columns["answer"] = decided.answers or []
     if decided.sets is not None:
         orders = decided.probabilities.argsort(dim=1, descending=True, stable=True)
         members = (order[chosen[order]].tolist() for order, chosen in zip(orders, decided.sets, strict=True))

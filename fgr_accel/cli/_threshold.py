@@ -30,7 +30,7 @@ def run_threshold(arguments: Namespace) -> None:
         checkpoint.calibrator is None or not Path(arguments.checkpoint).expanduser().exists()
     ):
         raise ValueError(f"{arguments.checkpoint} is no calibrated folder, so nothing is written into it. Give --out.")
-    out, model = arguments.out or checkpoint.folder, as_calibrated(checkpoint)
+    out, model = arguments.out or str(checkpoint.folder), as_calibrated(checkpoint)
     check_out(out, checkpoint)
     if is_predictions_file(arguments.data) or arguments.data.endswith(".safetensors"):
         model = threshold(

@@ -188,7 +188,7 @@ class Calibrated(nn.Module):
         return run_model(self, batches, record=self._recorder())
 
     def _recorder(self) -> Recorder:
-        """It records which images are "familiar", if the reference can tell."""
+        """It records each image's "strangeness" and whether it is "familiar", if the reference can tell."""
         self._check_gate()
         if self.reference is None or self.reference.familiarity is None:
             return lambda: contextlib.nullcontext({})
@@ -199,7 +199,8 @@ class Calibrated(nn.Module):
             recorded: dict[str, Tensor] = {}
             with record_features() as features:
                 yield recorded
-            recorded["familiar"] = familiarity(features)
+            recorded["strangeness"] = strangeness = familiarity.strangeness(features)
+            recorded["familiar"] = strangeness <= familiarity.limit.to(strangeness)  # NaN is unfamiliar
 
         return record
 

@@ -40,9 +40,9 @@ class _Graph(nn.Module):
             output = served.calibrator.run(served.model, images)
         if output.unfamiliarity is not None:
             recorded["unfamiliarity"] = output.unfamiliarity
-        decided = served._decisions(output.log_probs, recorded)._asdict()
+        decided = served._decisions(output.log_probs, recorded)._asdict() | {"strangeness": recorded.get("strangeness")}
         # Programs may take the outputs by position, so newer ones come last.
-        order = ("probabilities", "unfamiliarity", "accepted", "sets", "familiar")
+        order = ("probabilities", "unfamiliarity", "accepted", "sets", "familiar", "strangeness")
         return {_OUTPUT_NAMES.get(name, name): decided[name] for name in order if decided[name] is not None}
 
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
@@ -52,8 +52,9 @@ class _Graph(nn.Module):
 def export_onnx(model: Calibrated, path: StrPath) -> tuple[list[str], float]:
     """Write a calibrated image model as one ONNX graph, in float32 and opset 18, for any batch size.
 
-    The graph takes `pixel_values`, and gives what `Calibrated.decide` gives. Its metadata has the class names and the
-    preprocessing. It is written only once onnxruntime is seen to agree with the model on random images.
+    The graph takes `pixel_values`, and gives what `Calibrated.decide` gives, with the `strangeness` behind `familiar`.
+    Its metadata has the class names and the preprocessing. It is written only once onnxruntime is seen to agree with the
+    model on random images.
 
     Args:
         model: The model, which is not changed. Its weights must be under 2 GiB.
@@ -98,7 +99,7 @@ def export_onnx(model: Calibrated, path: StrPath) -> tuple[list[str], float]:
     for key, value in _metadata(model).items():
         proto.metadata_props.add(key=key, value=value)
     content = proto.SerializeToString()
-    difference = _compare(content, images, expected["probabilities"])
+    difference = _compare(content, images, expected)
     with atomic(path) as scratch:
         scratch.write_bytes(content)
     return list(expected), difference
@@ -142,20 +143,23 @@ def _true_steps(preprocessing: Preprocessing) -> dict[str, Any]:
     return config | {"resize_to": [math.floor(side / config["crop_pct"]) for side in config["input_size"][1:]]}
 
 
-def _compare(content: bytes, images: Tensor, expected: Tensor) -> float:
-    """On two batch sizes, neither of which the graph was traced with."""
+def _compare(content: bytes, images: Tensor, expected: dict[str, Tensor]) -> float:
+    """Compare the scores from which all else follows, on two batch sizes that the graph was not traced with."""
     import onnxruntime
 
+    names = [name for name, values in expected.items() if values.is_floating_point()]
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     try:
         session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        found = [session.run(["probabilities"], {INPUT: part.numpy()})[0] for part in images.split([1, 4])]
+        found = [session.run(names, {INPUT: part.numpy()}) for part in images.split([1, 4])]
     except Exception as error:  # onnxruntime's errors share no other base
         raise ValueError(f"onnxruntime cannot run the graph, so it was not written ({str(error)[:300]}).") from None
-    difference = float((torch.cat([torch.from_numpy(part) for part in found]) - expected).abs().max())
-    if not difference <= _TOLERANCE:
-        raise ValueError(
-            f"The graph's probabilities differ from the model's by {difference:.2g}, so it was not written."
-        )
-    return difference
+    differences = {}
+    for name, parts in zip(names, zip(*found, strict=True), strict=True):
+        # Random images are far from any reference, so the other scores are large, and are compared by their ratio.
+        scale = 1 if name == "probabilities" else 10 * (1 + expected[name].abs())
+        differences[name] = float(((torch.from_numpy(np.concatenate(parts)) - expected[name]) / scale).abs().max())
+        if not differences[name] <= _TOLERANCE:
+            raise ValueError(f"The graph's {name} and the model's differ, so it was not written.")
+    return differences["probabilities"]

@@ -205,7 +205,7 @@ def _clipped(rows: Tensor, radius: Tensor) -> Tensor:
 
 
 def _unit(features: Tensor) -> Tensor:
-    return features / (features.square().sum(1, keepdim=True) + 1e-20).sqrt()
+    return features / features.square().sum(1, keepdim=True).clamp_min(1e-20).sqrt()
 
 
 def _flatness(logits: Tensor) -> Tensor:

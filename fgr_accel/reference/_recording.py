@@ -1,6 +1,7 @@
 """Records an image's content and style during the forward pass that classifies it."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -83,7 +84,9 @@ def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
     values = values[:, :: values.shape[1] // _POSITIONS // 2 * 2 + 1].float()
     mean, square = values.mean(1), values.square().mean(1)
     # The floor keeps rounding error from passing for a signal where a channel is constant.
-    return mean, ((square - mean**2).clamp_min(0) + 1e-4 * square + 1e-8).log()
+    variance = (square - mean**2).clamp_min(0) + 1e-4 * square
+    # This is log(variance + 1e-8). The ONNX exporter would take so small a term for 0, and drop it.
+    return mean, (100 * variance + 1e-6).log() - math.log(100)
 
 
 def _thread() -> int:

@@ -40,9 +40,11 @@ def test_onnxruntime_equals_the_checkpoint(host, method, tmp_path):
         decided["prediction_set"] = decided.pop("sets")
         expected = {name: values for name, values in decided.items() if values is not None}
         assert ("unfamiliarity" in expected, "familiar" in expected) == (method == "shift_aware", True)
-        assert found.keys() == expected.keys()
+        assert found.keys() == {*expected, "strangeness"}
         for name, values in expected.items():
-            np.testing.assert_allclose(found[name], values, atol=1e-4, rtol=1e-4 * (name == "unfamiliarity"))
+            np.testing.assert_allclose(
+                found[name], values, atol=1e-4, rtol=1e-4 * (name == "unfamiliarity"), err_msg=name
+            )
     assert 0 < found["familiar"].sum() < 37
     assert not (found["accepted"] & ~found["familiar"]).any()
     metadata = session.get_modelmeta().custom_metadata_map
