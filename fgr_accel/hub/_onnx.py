@@ -52,8 +52,8 @@ class _Graph(nn.Module):
 def export_onnx(model: Calibrated, path: StrPath) -> tuple[list[str], float]:
     """Write a calibrated image model as one ONNX graph, in float32 and opset 18, for any batch size.
 
-    The graph takes `pixel_values`, and gives what `Calibrated.decide` gives, with the `strangeness` behind `familiar`.
-    Its metadata has the class names and the preprocessing. It is written only once onnxruntime is seen to agree with the
+    The graph takes `pixel_values`, and gives what `Calibrated.decide` gives, and the `strangeness` of each image. Its
+    metadata has the class names and the preprocessing. It is written only once onnxruntime is seen to agree with the
     model on random images.
 
     Args:

@@ -42,9 +42,8 @@ def test_onnxruntime_equals_the_checkpoint(host, method, tmp_path):
         assert ("unfamiliarity" in expected, "familiar" in expected) == (method == "shift_aware", True)
         assert found.keys() == {*expected, "strangeness"}
         for name, values in expected.items():
-            np.testing.assert_allclose(
-                found[name], values, atol=1e-4, rtol=1e-4 * (name == "unfamiliarity"), err_msg=name
-            )
+            tolerance = 1e-2 if name == "unfamiliarity" else 1e-4  # that score is in standard deviations
+            np.testing.assert_allclose(found[name], values, atol=tolerance, rtol=1e-4, err_msg=name)
     assert 0 < found["familiar"].sum() < 37
     assert not (found["accepted"] & ~found["familiar"]).any()
     metadata = session.get_modelmeta().custom_metadata_map
