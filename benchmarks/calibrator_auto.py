@@ -34,10 +34,7 @@ def load(path):
 
 
 def one_draw(predictions, rows, seed):
-    """The choice of `auto`, and the NLL on all other rows of: none, temperature, the lowest held-out NLL, `auto`.
-
-    The lowest held-out NLL was the rule of version 0.1.0. At 5,000 rows it had the same candidates.
-    """
+    """The choice of `auto`, and the NLL on all other rows of: none, temperature, the lowest held-out NLL, `auto`."""
     order = np.random.default_rng(seed).permutation(len(predictions))
     fitting, test = predictions[order[:rows]], predictions[order[rows:]]
     comparison = compare_calibrators(fitting)
@@ -51,7 +48,7 @@ def one_draw(predictions, rows, seed):
 
 
 def choice(folder, sizes, seeds):
-    print("| Scores | Rows | None | Temperature | Lowest held-out NLL | `auto` | Its choices |")
+    print("| Scores | Samples | None | Temperature | Lowest held-out NLL | `auto` | Its choices |")
     print("| --- | ---: | ---: | ---: | ---: | ---: | --- |")
     for name in FILES:
         predictions = load(folder / f"{name}.npz")

@@ -72,13 +72,15 @@ def test_fp16_with_the_hosts_own_scaler(host, own_loss, scope, backend, monkeypa
     mixes.check(mixes.Mix(host, "fp16", backend, scope, own_loss, "cuda"), monkeypatch)
 
 
-def test_random_perturbation_is_the_cpus_and_never_waits():
+def test_random_perturbation_is_the_cpus_and_waits_only_for_its_first_batch():
     images, results = torch.rand(128, 3, 32, 32), []
     for batch in (images, images.cuda()):
+        transform = RandomPerturbation()
+        transform(batch)
         torch.manual_seed(0)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            results.append(RandomPerturbation()(batch))
+            results.append(transform(batch))
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert (results[0] - results[1].cpu()).abs().mean() < 1e-3

@@ -149,7 +149,7 @@ class Calibrator(Storable):
             labels: class indices [N], or [N, H, W]. Samples labelled −100 are left out.
             from_logits: False takes probabilities in place of logits.
             domains: each sample's domain [N], which the robust calibrators need. The others pool the domains.
-            model: the model that gave the logits. The calibrator then warns beside any other weights. Without
+            model: the model that gave the logits. The calibrator then refuses any other weights. Without
                 it, the calibrator belongs to the first model that it is joined with.
             ignore_index: another label to leave out, or several.
 

@@ -52,8 +52,8 @@ class GradientRectifier:
         GradientRectifier(trainer, augmentation)                                 # transformers
         criterion = GradientRectifier(model, augmentation, criterion=criterion)  # any other loop
 
-    The head is timm's `get_classifier()`, else the attribute `fc`, `classifier`, `head` or `score`, else the last
-    linear layer of a `Sequential`. For any other model, pass the head as `scope`. The constraint's gradients are
+    The head is timm's `get_classifier()`, else the attribute `fc`, `classifier`, `head` or `score`, else the model's
+    final linear layer. If it is another, pass the head as `scope`. The constraint's gradients are
     averaged over accumulated batches, and a constraint of your own is averaged over the processes by their clean
     samples.
 

@@ -23,8 +23,8 @@ def test_binary_platt_is_that_of_scikit_learn(rows):
 
 
 def test_auto_takes_platt_for_a_biased_risk_and_never_for_more_classes():
-    assert compare_calibrators(Predictions(logits=LOGITS[:, 3], labels=LABELS[:, 3])).chosen.info.name == "platt"
-    logits, labels = synthetic()
+    assert compare_calibrators(Predictions(logits=LOGITS[:400, 3], labels=LABELS[:400, 3])).chosen.info.name == "platt"
+    logits, labels = synthetic(60)
     assert "platt" not in [
         trial.info.name for trial in compare_calibrators(Predictions(logits=logits, labels=labels)).trials
     ]

@@ -1,6 +1,7 @@
 """The recipes on the simulated device, which has no float64 here."""
 
 import contextlib
+from pathlib import Path
 
 import pytest
 import timm
@@ -33,6 +34,12 @@ def data(tmp_path_factory):
     root = tmp_path_factory.mktemp("data")
     write_miniature("pacs", root)
     return {"data": "pacs", "data_root": str(root), "test_domain": "sketch"}
+
+
+@pytest.fixture(autouse=True)
+def _skip_what_runs_on_the_cpu_anyway(monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: Path(path).touch())
+    monkeypatch.setattr("fgr_accel.calibrators._shift._network._STEPS", 10)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 CLASSES = 5
 MEAN, STD = (0.5, 0.45, 0.4), (0.25, 0.2, 0.3)
-TRANSFORMER = {"img_size": 16, "patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2}
+TRANSFORMER = {"img_size": 16, "patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 2}
 MODELS = {
     "resnet": ("resnet10t", {"channels": (8, 8, 16, 16), "stem_width": 8, "output_stride": 8}),
     "convnext": ("convnext_atto", {"dims": (8, 8, 16, 16), "depths": (1, 1, 1, 1), "output_stride": 8}),

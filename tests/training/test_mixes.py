@@ -50,7 +50,7 @@ def test_equals_two_backward_passes(mix, monkeypatch):
 
 
 def test_a_linear_head_is_recognised_behind_inductors_cast(monkeypatch):
-    """Most of Inductor's time goes to the C++ compiler, once for each kernel, so this model has few."""
+    """Inductor's partitioner and runtime, with ATen's kernels. The slow test below also compiles C++ kernels."""
     monkeypatch.delattr("fgr_accel.training._graph.gradients_from")
     torch.compiler.reset()
     model = torch.nn.Sequential(torch.nn.Linear(6, 8, bias=False), torch.nn.Linear(8, 5, bias=False))
@@ -58,7 +58,7 @@ def test_a_linear_head_is_recognised_behind_inductors_cast(monkeypatch):
     target = ref.conflicting_targets(model(inputs).detach())
     criterion = GradientRectifier(model)
     model.forward = convert_outputs_to_fp32(torch.autocast("cpu", torch.bfloat16)(model.forward))  # as in Accelerate
-    compiled = torch.compile(model, options={"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})
+    compiled = torch.compile(model, options={"fallback_by_default": True, "cpp.vec_isa_ok": False})
     criterion(compiled(inputs), target).backward()
     criterion.remove()
     expected, conflict = ref.naive_gradient(twin, {"1.weight"}, [(inputs, target, torch.ones(16).bool())])

@@ -361,10 +361,10 @@ def test_a_hidden_layer_named_fc_is_not_taken_for_the_head():
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
-            self.fc, self.out = nn.Linear(4, 8), nn.Linear(8, 3)
+            self.fc, self.out = nn.Linear(4, 8), nn.Parameter(torch.ones(8, 3))
 
         def forward(self, x):
-            return self.out(self.fc(x))
+            return self.fc(x) @ self.out
 
     model = Net()
     GradientRectifier(model)
