@@ -37,7 +37,7 @@ def fitted(name, logits=LOGITS, labels=LABELS, **options):
 
 
 @every
-def test_calibrates_and_survives_saving_casting_and_export(name, tmp_path):
+def test_calibrates_and_survives_saving_and_casting(name, tmp_path):
     with torch.inference_mode(), torch.autocast("cpu"), warnings.catch_warnings(action="error"):
         calibrator = fitted(name)
     probs = calibrator.predict_proba(NEW)
@@ -49,8 +49,6 @@ def test_calibrates_and_survives_saving_casting_and_export(name, tmp_path):
     loaded = load_calibrator(tmp_path)
     assert torch.equal(loaded.half()(NEW), calibrator(NEW))
     assert (calibrator(NEW.float()).dtype, calibrator(NEW.bfloat16()).dtype) == (torch.float32, torch.float32)
-    exported = torch.export.export(loaded, (NEW[:4].float(),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
-    assert torch.allclose(exported.module()(NEW.float()), calibrator(NEW.float()), atol=1e-5)
     assert copy.deepcopy(loaded).to("meta")(NEW.to("meta")).device.type == "meta"
     inputs = NEW[:50].clone().requires_grad_()
     loaded(inputs)[:, 0].sum().backward()

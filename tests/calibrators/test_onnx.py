@@ -9,7 +9,7 @@ from fgr_accel.calibrators._registry import calibrator_info
 from tests.helpers import synthetic
 
 NAMES = [name for name in list_calibrators() if calibrator_info(name).auto is not None]
-NAMES += ["histogram", "cord_isotonic"]
+NAMES += ["histogram", "prior_shift", "cord_vector"]
 
 
 class Together(torch.nn.Module):

@@ -118,7 +118,8 @@ def test_threads_do_not_read_each_others_activations(digits):
         assert torch.equal(calibrated(images[:5]), expected)
 
 
-def test_checkpoint_and_commands(digits, tmp_path, capsys):
+def test_checkpoint_and_commands(digits, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("fgr_accel.calibrators._shift._network._STEPS", 10)
     model, (images, labels), test, calibrator = digits
     sides = tuple(collect(side, batches(*test)) for side in (model, Calibrated(model, calibrator)))
     save_calibrated(model, calibrator, tmp_path / "saved", preprocessing=PLAIN, evaluation=sides)
@@ -132,7 +133,7 @@ def test_checkpoint_and_commands(digits, tmp_path, capsys):
 
     command = ["calibrate", str(tmp_path / "saved"), "--data", "digits", "--method", "shift_aware"]
     main([*command, "--max-images", "200", "--out", str(tmp_path / "again")])
-    assert "on 160 images" in capsys.readouterr().out
+    assert "On 40 other images" in capsys.readouterr().out
     groups = json.loads((tmp_path / "again" / "calibration.json").read_text())["evaluation"]["groups"]
     assert {name: group["rows"] for name, group in groups.items()} == {"clean": 40, "mean of shifts": 160}
     assert groups["clean"]["before"]["accuracy"] == groups["clean"]["after"]["accuracy"]
@@ -174,6 +175,7 @@ def test_layers_are_found_in_timm_and_transformers_models():
 
 def test_any_module_with_named_layers_one_logit_grey_images_and_many_rows(monkeypatch):
     monkeypatch.setattr("fgr_accel.calibrators._shift._signals._FOR_GAUSSIANS", 100)
+    monkeypatch.setattr("fgr_accel.calibrators._shift._network._STEPS", 10)
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(4 * 6 * 7, 1))
     images, labels = torch.rand(400, 1, 8, 9) * 2 - 1, torch.arange(400) % 2
     labels[:20] = -100

@@ -1,12 +1,12 @@
 """The recipes on the simulated device, which has no float64 here."""
 
 import contextlib
-from pathlib import Path
 
 import pytest
 import timm
 import torch
 from accelerate.state import AcceleratorState
+from PIL import Image
 
 from fgr_accel.data._catalogue import write_miniature
 from fgr_accel.experiments import evaluate_checkpoint, reproduce
@@ -38,7 +38,8 @@ def data(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _skip_what_runs_on_the_cpu_anyway(monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: Path(path).touch())
+    blank = Image.new("L", (1, 1))
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: blank.save(file, "png"))
     monkeypatch.setattr("fgr_accel.calibrators._shift._network._STEPS", 10)
 
 

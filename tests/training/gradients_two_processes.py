@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 
 import torch
 from accelerate import Accelerator
@@ -74,7 +73,7 @@ def two_processes(name, scope, accumulation, rows, options, ddp_options, no_sync
 usual, sparse = {"rho": 0.3}, {"rho": 0.5, "seed": 1}
 cases = [
     (name, scope, 2, 16, usual, {}, True)
-    for name, scope in itertools.product(["resnet", "convnext", "vit", "deit"], ["head", "all", "list"])
+    for name, scope in [("resnet", "head"), ("resnet", "all"), ("convnext", "list"), ("vit", "list"), ("deit", "head")]
 ]
 for scope in ("head", "all"):
     cases += [

@@ -13,7 +13,7 @@ BENCHMARK = runpy.run_path(str(ROOT / "benchmarks" / "kernel_count.py"))
 
 @functools.cache
 def plain_count():
-    return BENCHMARK["count"]("resnet10t", lambda _: F.cross_entropy, 1)
+    return BENCHMARK["count"]("test_resnet", lambda _: F.cross_entropy, 1)
 
 
 @pytest.mark.parametrize(
@@ -27,4 +27,4 @@ def plain_count():
 def test_a_step_adds_few_operations(case, most):
     make, _ = BENCHMARK["CASES"][case]
     plain = plain_count()
-    assert 0 < BENCHMARK["count"]("resnet10t", make, 2) - plain <= most
+    assert 0 < BENCHMARK["count"]("test_resnet", make, 2) - plain <= most

@@ -22,7 +22,7 @@ USUAL = [
     mixes.Mix("trainer", "bf16", "aot_eager", "head", True),
     mixes.Mix("accelerate", "bf16", "aot_eager", "head", True),
     mixes.Mix("trainer", "bf16", None, "all", True),
-    mixes.Mix("trainer", "no", "aot_eager", "all", False),
+    mixes.Mix("timm", "no", "aot_eager", "all", False),
 ]
 
 

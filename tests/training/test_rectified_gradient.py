@@ -198,6 +198,8 @@ def test_compiled_model(scope, monkeypatch):
     if scope == "head":
         monkeypatch.delattr("fgr_accel.training._graph.gradients_from")
     torch.compiler.reset()
+    architecture, arguments = MODELS["vit"]  # tracing a block takes seconds, and test_mixes.py traces some
+    monkeypatch.setitem(MODELS, "vit", (architecture, arguments | {"depth": 0, "global_pool": "avg"}))
     case = Case(scope=scope)
     case.model = torch.compile(case.model, backend="aot_eager")
     for rows in (16, 12):

@@ -9,8 +9,8 @@ from torch import nn
 
 from fgr_accel import DCTLowPass, GradientRectifier
 from fgr_accel.losses import SoftECE
-from tests.helpers import python
-from tests.training import reference as ref, stacks
+from tests.helpers import ENVIRONMENT, python
+from tests.training import reference as ref, stacks, two_processes
 
 HOSTS = stacks.HOSTS
 by_hand = functools.cache(stacks.by_hand)
@@ -24,7 +24,11 @@ def test_accumulation(host, scope):
 
 
 def test_two_processes_equal_one_under_ddp_and_fsdp2(tmp_path):
-    assert python("-m", "tests.training.two_processes", tmp_path / "store").count("all agree") == 2
+    if torch.accelerator.is_available():  # autograd has started threads for it, which rules out a fork from here
+        python("-m", "tests.training.two_processes", tmp_path, env=ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""})
+    else:
+        two_processes.main(tmp_path)
+    assert len(list(tmp_path.glob("agrees-*"))) == 2
 
 
 def test_lightning():

@@ -59,7 +59,9 @@ def test_lora_with_gradient_checkpointing(tmp_path, scope, monkeypatch):
 
     def lora():
         names = [name for name, _ in stacks.make_model().named_modules() if name.endswith(("query", "q_proj"))]
-        config = peft.LoraConfig(r=2, target_modules=names, modules_to_save=["classifier"], init_lora_weights=False)
+        config = peft.LoraConfig(
+            r=2, lora_alpha=1, target_modules=names, modules_to_save=["classifier"], init_lora_weights=False
+        )
         return peft.get_peft_model(stacks.make_model(), config)
 
     if scope == "head":
