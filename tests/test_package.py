@@ -23,8 +23,20 @@ EXAMPLES = {
 
 
 def test_import_loads_no_heavy_library():
-    imports = "import sys, fgr_accel, fgr_accel.metrics, fgr_accel.calibrators, fgr_accel.cli; print(*sys.modules)"
-    heavy = {"timm", "transformers", "datasets", "evaluate", "matplotlib", "accelerate", "scipy", "torch._dynamo"}
+    imports = (
+        "import sys, fgr_accel, fgr_accel.metrics, fgr_accel.deployment, fgr_accel.cli._inputs; print(*sys.modules)"
+    )
+    heavy = {
+        "timm",
+        "transformers",
+        "datasets",
+        "evaluate",
+        "matplotlib",
+        "accelerate",
+        "scipy",
+        "torch._dynamo",
+        "pandas",
+    }
     assert not heavy & set(python("-c", imports).split())
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from fgr_accel._core.limits import MOST_IMAGES
 from fgr_accel._core.tasks import mark_multilabel
 from fgr_accel._core.text import printable
-from fgr_accel.data._class_files import read_class_names
 from fgr_accel.hub import Calibrated, Checkpoint, load_checkpoint
 from fgr_accel.hub._save import target_folder, what_serves
 from fgr_accel.predictions import Predictions
@@ -43,7 +42,11 @@ def open_model(source: str, arguments: Namespace) -> Checkpoint:
     if is_predictions_file(source) or source.endswith(".parquet"):
         raise ValueError(f"{source} is a file of predictions, and no checkpoint that could run on images.")
     device = choose_device(getattr(arguments, "device", "cpu"), arguments.processes.local_index)
-    labels = read_class_names(arguments.labels, arguments.encoding) if arguments.labels else None
+    labels = None
+    if arguments.labels is not None:
+        from fgr_accel.data._class_files import read_class_names  # it loads pandas
+
+        labels = read_class_names(arguments.labels, arguments.encoding)
     checkpoint = load_checkpoint(source, labels=labels, **given(arguments, *_MODEL_FLAGS))
     if getattr(arguments, "task", None) == "multilabel":
         mark_multilabel(checkpoint.model)

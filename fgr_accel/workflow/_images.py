@@ -15,12 +15,10 @@ from fgr_accel._core.files import StrPath
 from fgr_accel._core.limits import MOST_WORKERS
 from fgr_accel.data._image_files import image_files
 from fgr_accel.data._images import Images
-from fgr_accel.data._labelled import open_data
 from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.data._rgb import to_channels
 from fgr_accel.data._to_label import refuse_unchecked
 from fgr_accel.hub import Checkpoint
-from fgr_accel.hub._assumptions import check_assumptions
 from fgr_accel.hub._layout import PROCESSOR
 from fgr_accel.workflow._loaders import BatchLoader, ImageLoader, Loader
 from fgr_accel.workflow._models import Model, as_checkpoint
@@ -108,6 +106,8 @@ def open_images(
     else:
         if labelled:
             refuse_unchecked(paths[0])
+        from fgr_accel.data._labelled import open_data  # it loads pandas and torchvision
+
         images, match, name, taken = open_data(
             paths[0],
             known=checkpoint.labels,
@@ -124,6 +124,8 @@ def open_images(
                 _refuse_training_data(name, checkpoint)
             notes.append("The checkpoint does not record its training images, so these are taken to be new to it.")
     if preprocessing.assumed:
+        from fgr_accel.hub._assumptions import check_assumptions
+
         notes += check_assumptions(checkpoint.model, preprocessing, images if labelled and paths else None)
     return ImageLoader(
         images=images,
