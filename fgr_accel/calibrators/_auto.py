@@ -14,6 +14,7 @@ from torch import Tensor
 from fgr_accel._core.arrays import IGNORE
 from fgr_accel.calibrators import _rows
 from fgr_accel.calibrators._base import Calibrator
+from fgr_accel.calibrators._linear import SeparableWarning
 from fgr_accel.calibrators._registry import CalibratorInfo, calibrator_info, list_calibrators
 from fgr_accel.calibrators._tensors import as_logits
 from fgr_accel.calibrators._validation import fit_on, fold_masks, full_scores, log_probabilities, with_logits
@@ -105,7 +106,10 @@ class Comparison:
 
     def fit(self) -> Calibrator:
         """The chosen calibrator, fitted on all the samples."""
-        return fit_on(self.chosen.info.create(), self.predictions)
+        with warnings.catch_warnings():
+            if self.reason:  # `auto` has measured that very fit on held-out samples, and the user did not ask for it
+                warnings.simplefilter("ignore", SeparableWarning)
+            return fit_on(self.chosen.info.create(), self.predictions)
 
 
 def compare_calibrators(

@@ -17,6 +17,10 @@ from fgr_accel.calibrators._tensors import fold_numbers, row_blocks
 _MOST_MATRIX_CLASSES = 2000
 
 
+class SeparableWarning(UserWarning):
+    """The samples gave no finite best fit, so a penalty was added."""
+
+
 class _Linear(Calibrator):
     """softmax(W x + b). `coefficients` holds W, or its diagonal as one column, and then b."""
 
@@ -58,6 +62,7 @@ class _Linear(Calibrator):
             warnings.warn(
                 f"The calibration samples are separable or lack a class, so {type(self).__name__} has no finite best "
                 "fit. It was held near temperature scaling. Use more samples, or a structured method.",
+                SeparableWarning,
                 stacklevel=2,
             )
             ridge = torch.maximum(ridge, _structured_ridge(self, features))

@@ -16,10 +16,8 @@ from fgr_accel.workflow._threshold import log_scores
 
 
 def run_calibrate(arguments: Namespace) -> None:
-    options: dict[str, Any] = given(arguments, "method", "folds", "cord", "prevalence") | {
-        "foldable": bool(arguments.fold)
-    }
-    method = Method(**options, has_unlabelled=arguments.unlabelled is not None)
+    options: dict[str, Any] = given(arguments, "method", "folds", "cord", "prevalence")
+    method = Method(**options, foldable=bool(arguments.fold), has_unlabelled=arguments.unlabelled is not None)
     if arguments.data is None:
         return _run_on_predictions(arguments, method)
     checkpoint, out = open_model(arguments.source, arguments), arguments.out or "calibrated"
@@ -32,7 +30,9 @@ def run_calibrate(arguments: Namespace) -> None:
             "keep_calibrated": True,
         }
         options["unlabelled"] = open_data(arguments.unlabelled, checkpoint, arguments, is_main_data=False, **flags)
-    model = calibrate(checkpoint, images, **options, **given(arguments, "only_classes", "precision"))
+    model = calibrate(
+        checkpoint, images, foldable=arguments.fold, **options, **given(arguments, "only_classes", "precision")
+    )
     save_and_say(model, out, arguments, arguments.fold)
 
 

@@ -380,9 +380,10 @@ def load_calibrated(
     """
     if Path(source).expanduser().is_file():
         raise FileNotFoundError(f"{source} is a file, with no calibrator. Give a checkpoint folder, or a Hub id.")
-    if not (locate(source, revision, token) / CALIBRATOR).is_file():
+    folder = locate(source, revision, token)
+    if not (folder / CALIBRATOR).is_file():
         raise FileNotFoundError(f"{source} has no {CALIBRATOR}. Fit one with calibrate() or `fgr-accel calibrate`.")
-    return served_model(load_checkpoint(source, model=model, revision=revision, token=token))
+    return served_model(load_checkpoint(folder, model=model, token=token))
 
 
 def served_model(checkpoint: Checkpoint) -> Calibrated:

@@ -125,6 +125,10 @@ def results_table(metrics: dict[str, Any], as_text: Callable[[str], str] = str) 
         parts.append(
             markdown_table(["Samples", "Output", *(info.title for info in shown), "TPCR"], rows, text_columns=2)
         )
+    for name, group in groups.items():
+        if "finding_after" in group and "mean_risk" not in group["before"]:
+            where = "" if len(groups) == 1 else f", on {name} images"
+            parts.append(f"With the calibrator{where}: {as_text(group['finding_after'])}")
     return "\n\n".join(parts)
 
 

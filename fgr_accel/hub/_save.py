@@ -173,7 +173,7 @@ def _write_files(
             calibrator.check_preprocessing(preprocessing.mean, preprocessing.std, input_size[1:])
     probe = probe_for(model, input_size)
     folded, unfolded_because = isinstance(calibrator, Folded), "it was saved without folding"
-    if fold is not False and not folded and calibrator.kind != "none":
+    if (fold is not False or not calibrator.foldable) and not folded and calibrator.kind != "none":
         try:
             fold_into(model, calibrator, probe, folder)
             folded = True

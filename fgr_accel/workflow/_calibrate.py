@@ -43,7 +43,7 @@ def calibrate(
     method: str | Calibrator = "auto",
     folds: int = 5,
     cord: bool = False,
-    foldable: bool = False,
+    foldable: bool | None = None,
     prevalence: float | Sequence[float] | None = None,
     unlabelled: Source | None = None,
     only_classes: bool = False,
@@ -68,7 +68,8 @@ def calibrate(
             name from `list_calibrators`, or a calibrator. One that is fitted already is used as it is.
         folds: The number of cross-validation folds, on which methods are compared and measured.
         cord: Wrap the method in `CORD`, so that no prediction changes.
-        foldable: Choose only among the methods that can be merged into the model's head.
+        foldable: Whether the method must be one that a save can merge into the model's head. By default `auto` keeps to
+            those, so that plain timm and transformers serve what was measured, and a named method is taken as it is.
         prevalence: Fit a `PriorShift` for this prevalence of each class. One number is that of class 1 of two.
         unlabelled: Images from where the model will be used, from which to estimate that prevalence.
         only_classes: Keep only the outputs that have a class in `images`, such as 10 of ImageNet's 1,000.
@@ -96,6 +97,8 @@ def calibrate(
         >>> calibrated.calibrator.temperature > 2, calibrated.reference.images
         (True, 200)
     """
+    if foldable is None:
+        foldable = isinstance(method, str) and method == "auto" and not cord
     plan = Method(method, folds, cord, foldable, prevalence, unlabelled is not None)
     checkpoint = _with_inputs(as_checkpoint(model, device), labels, preprocessing, tokenizer)
     plan.check_task(checkpoint.task)
@@ -125,7 +128,9 @@ def calibrate(
     )
     if precision is None:
         return calibrated
-    return threshold(calibrated, for_threshold, precision=precision)
+    decided = threshold(calibrated, for_threshold, precision=precision)
+    decided._describe(summary=calibrated.summary())
+    return decided
 
 
 def _split(loader: Loader) -> tuple[ImageLoader, ImageLoader]:

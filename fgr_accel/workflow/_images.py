@@ -79,7 +79,7 @@ def open_images(
         >>> images, labels = torch.rand(4, 3, 8, 8), torch.tensor([0, 1, 0, 1])
         >>> loader = open_images([(images, labels), (images, labels)], torch.nn.Conv2d(3, 2, 8))
         >>> len(loader.digests), loader.notes
-        (4, ['4 of the 8 images are copies of others, and count once.'])
+        (4, ['Copies count once, which leaves out 4 of 8 images.'])
     """
     options = {name: value for name, value in locals().items() if name not in ("source", "model")}
     if min(batch_size, 1 if workers is None else workers, 1 if max_images is None else max_images) < 1:

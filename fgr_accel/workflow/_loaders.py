@@ -62,9 +62,7 @@ class Selection:
         if self._left_out:
             message = f"Left out {self._left_out:,} of {total:,} images, as the model was {self._how} on them."
             warnings.warn(message, stacklevel=2)
-        return (
-            [f"{self._copies:,} of the {total:,} images are copies of others, and count once."] if self._copies else []
-        )
+        return [f"Copies count once, which leaves out {self._copies:,} of {total:,} images."] if self._copies else []
 
 
 @dataclass

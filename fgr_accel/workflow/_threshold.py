@@ -65,6 +65,8 @@ def threshold(
     if served.calibrator.task == "multilabel":
         raise ValueError(_MULTILABEL)
     record = served._current_record()
+    if not record.results.get("adapted_to"):  # how the calibrator was chosen has been said, and its results stay
+        record.results = {key: value for key, value in record.results.items() if key != "summary"}
     if record.has_other_gate:
         record.accept = None
     served = Calibrated._of(served.model, served.calibrator, record)

@@ -34,7 +34,7 @@ def test_copies_count_once_and_earn_no_guarantee():
         Path("copies", name).mkdir(parents=True)
         for index in range(30):
             picture(label, 900 + index % 3).save(f"copies/{name}/{index}.{'png' if index % 2 else 'bmp'}")
-    assert "108 of the 120 images are copies of others, and count once." in open_images("copies", "model").notes
+    assert "Copies count once, which leaves out 108 of 120 images." in open_images("copies", "model").notes
     with pytest.raises(ValueError, match="out of reach with 12 labelled"):
         threshold("model", "copies", precision=0.9)
 

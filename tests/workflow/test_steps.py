@@ -45,6 +45,17 @@ def test_the_steps_raise_no_warning_and_the_commands_print_the_summary(capsys):
     assert load_calibrated("out").summary() == second.summary()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_auto_keeps_to_what_plain_timm_can_serve_and_the_card_vouches_for_no_guesser():
+    logits, labels = synthetic(600, 3)
+    summaries = [
+        calibrate(nn.Identity(), [(logits, labels)], foldable=foldable).summary() for foldable in (None, False)
+    ]
+    assert ["structured_vector" in summary for summary in summaries] == [False, True]
+    calibrate(nn.Identity(), [(logits, labels.flip(0))]).save("out")
+    assert "cannot be shown to beat chance" in Path("out/README.md").read_text(encoding="utf-8")
+
+
 def test_a_plain_module_with_a_list_of_batches_is_calibrated_checked_and_folded():
     def network():
         return nn.Sequential(
