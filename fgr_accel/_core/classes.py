@@ -20,7 +20,6 @@ from fgr_accel._core.arrays import IGNORE, NO_CLASS, Array, Values, vector
 Order = Literal["given", "natural", "text", "unknown"]
 
 _SHOWN = 4
-_BY_POSITION = "by position"
 _WORDNET_ID = re.compile(r"(?<![a-z0-9])n\d{8}(?!\d)", re.IGNORECASE)
 # ImageNet has two classes that are called "crane". torchvision, the Hub and CLIP tell them apart like this.
 _CRANES = {"n02012849": ["crane bird"], "n03126707": ["crane2", "crane machine", "construction crane"]}
@@ -49,11 +48,6 @@ class ClassMatch:
     output_names: list[str] | None
     groups: dict[str, list[int]]
     is_partial: bool
-
-    @property
-    def by_position(self) -> bool:
-        """Whether neither names nor numbers decided."""
-        return self.rule.startswith(_BY_POSITION)
 
     def restrict(self, labels: Array) -> Array:
         """Turn labels [N] that are the model's outputs into positions in `groups`. Negative labels stay."""
@@ -107,8 +101,6 @@ def match_classes(
     rest = [name for name in names if name not in mapped]
     if numbered := all(name.strip().isdecimal() for name in rest if name not in unused):
         rest = [name for name in rest if name.strip().isdecimal()]
-    if known is None and order == "unknown" and not numbered:
-        known = _as_imagenet([name for name in rest if name not in unused], outputs)
     if known is not None and not (numbered and not any(name.strip().isdecimal() for name in known)):
         found, rule = _by_name(rest, known, order, unused), "by name"
     elif any(mapped.values()) and (unmapped := [name for name in rest if name not in unused]):
@@ -247,9 +239,9 @@ def _imagenet_spellings(known: tuple[str, ...]) -> list[list[str]] | None:
     return [[name, *(synsets[own[0]] if len(own) == 1 else [])] for name, own in zip(known, found, strict=True)]
 
 
-def _as_imagenet(names: Sequence[str], outputs: int) -> list[str] | None:
+def as_imagenet(names: Sequence[str], outputs: int) -> list[str] | None:
     """ImageNet's names for a model that has none, if it has 1,000 outputs and all of `names` are ImageNet's."""
-    if outputs != 1000:
+    if outputs != 1000 or not names or any(map(str.isdecimal, names)):
         return None
     from timm.data import ImageNetInfo
 
@@ -314,7 +306,7 @@ def _by_position(names: list[str], outputs: int, order: Order, merge: bool) -> t
         "natural": (natural, "sorted as timm sorts folders"),
     }.get(order, (text, "sorted as text"))
     position_of = {key(name): position for position, name in enumerate(ordered)}
-    return {name: position_of[key(name)] for name in names}, f"{_BY_POSITION}, {how} (the model has no class names)"
+    return {name: position_of[key(name)] for name in names}, f"by position, {how} (the model has no class names)"
 
 
 def warn_if_near_chance(

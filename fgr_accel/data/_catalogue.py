@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from fgr_accel._core.classes import spelling_key
 from fgr_accel._core.files import atomic
 from fgr_accel.data._benchmarks import BENCHMARKS
 from fgr_accel.data._benchmarks._common import Benchmark
-from fgr_accel.data._folders import plain
 from fgr_accel.data._image_files import subfolders
 from fgr_accel.data._images import Parts
 
@@ -51,7 +51,11 @@ def how_to_get(known: Benchmark) -> str:
 def find_folder(root: str, name: str) -> Path | None:
     """The folder `name` in `root`, however it is spelt. Archivers often wrap it in another of the same name."""
     folder = Path(root).expanduser()
-    found = next((f for f in subfolders(folder) if plain(f.name) == plain(name)), None) if folder.is_dir() else None
+    found = (
+        next((f for f in subfolders(folder) if spelling_key(f.name) == spelling_key(name)), None)
+        if folder.is_dir()
+        else None
+    )
     return found and (find_folder(str(found), name) or found)
 
 

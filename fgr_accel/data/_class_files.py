@@ -75,7 +75,8 @@ def read_class_map(
     A row of a table has a class and then its outputs, in one cell or several, and a class may have several rows. An
     output is a name, a WordNet id, a number from 0, or a range such as 151-268. `_none` marks images of no class.
     """
-    source, content = "The class map", class_map
+    source = "The class map"
+    content: Any = class_map
     if not isinstance(class_map, Mapping):
         source, path = str(class_map), Path(class_map).expanduser()
         content = _read_json(path, encoding) if path.suffix.lower() == ".json" else None

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from fgr_accel._core.classes import find_classes, fold_case
 from fgr_accel.data._columns import LABEL_COLUMNS, PLAIN_LABEL_COLUMNS, Reading, Table, class_columns, find_column
-from fgr_accel.data._image_files import ImageSearch, subfolders
-from fgr_accel.data._metadata import Row, read_metadata
+from fgr_accel.data._image_files import files_below, images_among, subfolders
+from fgr_accel.data._metadata import METADATA, Row, read_metadata
 
 SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -30,22 +30,21 @@ def split_role(name: str) -> str | None:
 
 def read_image_folder(root: Path, reading: Reading) -> dict[str, Table]:
     """Each split by its name. A metadata file's columns win over the `label` and `domain` that the folders give."""
-    search = ImageSearch()
-    files = search.below(root)
-    rows = read_metadata(search.metadata, files, reading)
-    tables = {}
+    found = files_below(root)
+    files, unreadable = images_among(found)
+    rows = read_metadata([file for file in found if file.name.lower() in METADATA], files, reading)
+    tables: dict[str, Table] = {}
     for name, folder in _split_folders(root, files, described=any(rows.values())).items():
         inside = {file: row for file, row in rows.items() if file.parts[: len(folder.parts)] == folder.parts}
-        column = find_column(next(iter(inside.values()), {}), ["split"])
+        column = find_column(next(iter(inside.values()), {}), ["split"]) or ""
         if folder != root or not any(split_role(str(value)) for value in {row.get(column) for row in inside.values()}):
-            column = None
-        splits = defaultdict(dict)
+            column = ""
+        splits: dict[str, dict[Path, Row]] = defaultdict(dict)
         for file, row in inside.items():
             splits[fold_case(str(row.get(column) or "unnamed")) if column else name][file] = row
-        tables |= {split: _table(folder, own, reading, search) for split, own in splits.items()}
+        tables |= {split: _table(folder, own, reading, unreadable) for split, own in splits.items()}
     if not tables:
         raise ValueError(f"No images in the subfolders of {root}. Arrange them as <class>/<image>.")
-    search.warn()
     return tables
 
 
@@ -77,14 +76,12 @@ def _split_folders(root: Path, files: Sequence[Path], described: bool) -> dict[s
     return {folder.name: folder for folder in named}
 
 
-def _table(folder: Path, rows: dict[Path, Row], reading: Reading, search: ImageSearch) -> Table:
+def _table(folder: Path, rows: dict[Path, Row], reading: Reading, unreadable: list[Path]) -> Table:
     """The images of one split, which lie below `folder`. A file that links repeat with the same labels counts once."""
     names = list(dict.fromkeys(name for row in rows.values() for name in row))
-    labels = LABEL_COLUMNS if reading.label_column is None else [reading.label_column]
+    column = find_column(names, LABEL_COLUMNS if reading.label_column is None else [reading.label_column])
     empty = None
-    if (column := find_column(names, labels)) and not find_column(
-        names, [*PLAIN_LABEL_COLUMNS, reading.label_column or ""]
-    ):
+    if column and reading.label_column is None and not find_column(names, PLAIN_LABEL_COLUMNS):
         _refuse_two_labellings(folder, column, {str(row.get(column)) for row in rows.values()}, reading)
     elif column is None and not class_columns(names, reading):
         by_domain = not find_column(names, [reading.domain_column or ""]) and _holds_domains(folder, reading)
@@ -93,7 +90,7 @@ def _table(folder: Path, rows: dict[Path, Row], reading: Reading, search: ImageS
         for file, row in rows.items():
             above = file.parent.relative_to(folder).parts if file.is_relative_to(folder) else ()
             row |= dict(zip(levels, above, strict=False)) if len(above) >= len(levels) else dict.fromkeys(levels)
-        names, empty = names + levels, [] if by_domain else _empty_classes(folder, rows, search)
+        names, empty = names + levels, [] if by_domain else _empty_classes(folder, rows, unreadable)
     distinct = {(os.path.realpath(file), str(row)): file for file, row in reversed(rows.items())}
     files = sorted(distinct.values())
     columns = {name: [rows[file].get(name) for file in files] for name in names}
@@ -132,18 +129,13 @@ def _holds_domains(folder: Path, reading: Reading) -> bool:
     return inner
 
 
-def _empty_classes(folder: Path, rows: dict[Path, Row], search: ImageSearch) -> list[str]:
+def _empty_classes(folder: Path, rows: dict[Path, Row], unreadable: list[Path]) -> list[str]:
     filled = {row["label"] for row in rows.values()}
     empty = [part for part in subfolders(folder) if part.name not in filled]
     for part in empty:
-        if unreadable := [file for file in search.unreadable if file.is_relative_to(part)]:
+        if own := [file for file in unreadable if file.is_relative_to(part)]:
             raise ValueError(
-                f"The class folder {part} has no readable image, only {len(unreadable):,} file(s) such as "
-                f"{unreadable[-1].name}. Convert them to PNG or JPEG, or remove the folder."
+                f"The class folder {part} has no readable image, only {len(own):,} file(s) such as "
+                f"{own[-1].name}. Convert them to PNG or JPEG, or remove the folder."
             )
     return [part.name for part in empty]
-
-
-def plain(name: str) -> str:
-    """The same for "Real World", "real_world" and "RealWorld"."""
-    return re.sub(r"[\W_]", "", fold_case(name))

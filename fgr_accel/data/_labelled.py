@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fgr_accel._core.arrays import IGNORE, NO_CLASS
-from fgr_accel._core.classes import ClassMatch, Order, find_classes, is_no_class, match_classes
+from fgr_accel._core.classes import ClassMatch, Order, as_imagenet, find_classes, is_no_class, match_classes
 from fgr_accel.data._catalogue import respelled
 from fgr_accel.data._class_files import ClassMap, read_class_map
 from fgr_accel.data._columns import Reading
@@ -76,9 +76,7 @@ def open_data(
     reading = Reading(known=known, **options)
     if labelled and multilabel:
         if class_map is not None:
-            raise ValueError(
-                "A class map is for models that give each image one class. Name the columns as the labels."
-            )
+            raise ValueError("A multi-label model takes no class map. Name the columns as it names its labels.")
         reading = dataclasses.replace(reading, known=known or [str(index) for index in range(outputs)])
         tables = tables_by_role(source, reading)
         split = _choose_split(source, list(tables), split, preferred)
@@ -123,6 +121,8 @@ def match_data(
     """The match of all of `data.names` to a model's outputs. The arguments are those of `match_classes`."""
     names = data.names if mapped else respelled(data.names, known or [])
     present = {names[label] for part in data.parts.values() for label in np.unique(part.labels)}
+    if known is None and order == "unknown":  # bare weights, which are most often a published model's
+        known = as_imagenet([name for name in names if name in present and name not in mapped], outputs)
     counted = names
     if data.ordered and len(names) > outputs and all(name.isdecimal() for name in names):
         counted = [name for name in names if name in present]  # labels that count from 1 leave the class 0 unused

@@ -12,8 +12,9 @@ from typing import Any
 from fgr_accel.data._columns import LABEL_COLUMNS, Reading, class_columns, find_column, require_column
 from fgr_accel.predictions._formats import read_table
 
-_FILE_COLUMNS = ("file_name", "image_file_name", "file", "file_path", "path", "image", "image_path", "image_name")
-_FILE_COLUMNS += ("image_id", "id")
+METADATA = {f"metadata.{suffix}" for suffix in ("csv", "tsv", "jsonl", "parquet", "xlsx")}
+_FILE_COLUMNS = ["file_name", "image_file_name", "file", "file_path", "path"]
+_FILE_COLUMNS += ["image", "image_path", "image_name", "image_id", "id"]
 Row = dict[str, Any]
 
 
@@ -73,11 +74,13 @@ def _finder(folder: Path, files: Sequence[Path]) -> Callable[[str], list[Path]]:
         for key in {whole, stem, posixpath.basename(whole), posixpath.basename(stem)}:
             loose[key].append(file)
 
+    own_name = _loose(folder.resolve().name) + "/"
+
     def find(name: str) -> list[Path]:
         name = posixpath.normpath(name.strip().replace("\\", "/"))
         if name in exact:
             return [exact[name]]
-        within = _loose(name).rpartition(_loose(folder.resolve().name) + "/")[2]  # a path from above the folder
+        within = _loose(name).rpartition(own_name)[2]  # a path from above the folder
         return loose[_loose(name)] or loose[within]
 
     return find

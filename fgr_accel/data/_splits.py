@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fgr_accel._core.classes import fold_case
+from fgr_accel._core.classes import find_classes, fold_case, spelling_key
 from fgr_accel.data._columns import Reading
-from fgr_accel.data._folders import plain
 from fgr_accel.data._images import IN_DOMAIN, Images, draw_share
 from fgr_accel.data._tables import Labelled, read_labelled
 
@@ -70,7 +69,7 @@ def load_splits(
     if train_domain is not None:
         names, own = _domain_names(parts), _match(parts, train_domain, source, "--train-domain")
         others = {name: _leave_out(parts, name) for name in names if name != own}
-        targets = [name for name in others if test_domain is None or plain(name) == plain(test_domain)]
+        targets = [name for name in others if test_domain is None or spelling_key(name) == spelling_key(test_domain)]
         if not targets:
             raise ValueError(f"There is no domain to test on beside {own!r}. Choose --test-domain from {list(others)}.")
         unseen = {f"{own} → {name}": others[name] for name in targets}
@@ -108,10 +107,9 @@ def _domain_names(parts: dict[str, Images]) -> list[str]:
 
 def _match(parts: dict[str, Images], domain: str, source: str, flag: str) -> str:
     names = _domain_names(parts)
-    matches = [name for name in names if name == domain] or [name for name in names if plain(name) == plain(domain)]
-    if len(matches) != 1:
+    if (found := find_classes([domain], names)[0]) is None:
         raise ValueError(f"{source} has no one domain {domain!r}. Choose {flag} from {names[:20]}.")
-    return matches[0]
+    return names[found]
 
 
 def _leave_out(parts: dict[str, Images], domain: str) -> Images:

@@ -184,7 +184,7 @@ def _digits() -> dict[str, Table]:
 
     digits = load_digits()
     pixels = np.round(digits.images * 255 / 16).astype(np.uint8)
-    images = np.stack([Image.fromarray(i).resize((16, 16), Image.Resampling.BICUBIC).convert("RGB") for i in pixels])
+    images = np.array([Image.fromarray(i).resize((16, 16), Image.Resampling.BICUBIC).convert("RGB") for i in pixels])
     test = draw_share(digits.target, 0.35)
     rest = np.flatnonzero(~test)
     validation = draw_share(digits.target[rest], 0.35)

@@ -15,10 +15,11 @@ from fgr_accel._core.inference import Outputs, run_model
 from fgr_accel.data._images import Images
 from fgr_accel.data._preprocessing import Preprocessing
 
-_MOST_IMAGES, _BATCH = 192, 16
+_MOST_IMAGES, _BATCH = 128, 16
 _SIZES = (32, 64, 128, 224, 320)
 _NORMALISATIONS = ((IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD), ((0.5,), (0.5,)), ((0.0,), (1.0,)))
 _STANDARD_ERRORS = 3
+_MOST_REPAIRED_BY_CHANCE = 0.3  # any change of the input turns some errors right, and as many right answers wrong
 
 
 def check_assumptions(model: nn.Module, preprocessing: Preprocessing, images: Images | None) -> list[str]:
@@ -45,7 +46,8 @@ def check_assumptions(model: nn.Module, preprocessing: Preprocessing, images: Im
         [{"mean": mean, "std": std} for mean, std in _NORMALISATIONS if len(mean) in (1, preprocessing.channels)],
         [{"crop_pct": 1.0}],
     ]
-    best, best_right = {}, right
+    best: dict[str, Any] = {}
+    best_right = right
     for group in choices:  # one kind of setting at a time, each beside the best of those before it
         for settings in [best | choice for choice in group if choice.keys() <= set(assumed)]:
             other = _if_better(model, preprocessing, settings, images, best_right)
@@ -68,7 +70,7 @@ def _if_better(
         return None
     try:
         result[~right] = _is_right(model, changed, images.subset(~right))
-        if result.sum() - right.sum() < _STANDARD_ERRORS:
+        if result[~right].mean() < _MOST_REPAIRED_BY_CHANCE:
             return None
         result[right] = _is_right(model, changed, images.subset(right))
     except (AssertionError, RuntimeError):  # the model cannot take that size

@@ -190,6 +190,8 @@ def _load_transformers(folder: Path, supplied: Sequence[str] = (), **options: An
         builder = transformers.AutoModelForSequenceClassification
     else:
         raise ValueError(f"{folder} holds a {config.model_type} model that classifies neither images nor text.")
+    if not supplied and all(name.endswith("Model") for name in config.architectures or [""]):
+        raise ValueError(f"{folder} {NO_HEAD}")
     if config.problem_type == "regression":
         raise ValueError(f"{folder} was trained for regression, so its outputs are no logits of classes.")
     with _building(folder):
@@ -197,7 +199,7 @@ def _load_transformers(folder: Path, supplied: Sequence[str] = (), **options: An
             folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
         )
     if missing := sorted(set(found["missing_keys"]) - set(supplied)):
-        lacks_head = any("classifier" in name for name in missing) and builder.__name__.endswith("ImageClassification")
+        lacks_head = all("classifier" in name for name in missing)
         raise ValueError(f"{folder} {NO_HEAD}" if lacks_head else f"{folder} lacks the weights {missing[:3]}.")
     # Weights mapped from the file are aligned as its header happens to leave them, which moves the last digit.
     return copy.deepcopy(model).eval()
@@ -229,7 +231,9 @@ def _load_adapter(folder: Path, token: str | None) -> Checkpoint:
         options = {"id2label": names, "label2id": None, "ignore_mismatched_sizes": True}
     model = _load_transformers(base_folder, list(whole), **options)
     with _building(folder):
-        adapted = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(str(folder)))
+        config = peft.PeftConfig.from_pretrained(str(folder))
+        config.base_model_name_or_path = model.name_or_path  # peft would warn that a Hub id has become a path
+        adapted = peft.get_peft_model(model, config)
         result: Any = peft.set_peft_model_state_dict(adapted, weights)
         if unused := result.unexpected_keys:
             raise ValueError(f"its base has no place for {unused[:3]}")

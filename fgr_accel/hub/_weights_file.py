@@ -83,7 +83,7 @@ def load_weights_file(
     names = class_names(built)
     if names is not None and not any(map(_IMAGENET.fullmatch, (data, reader.rpartition("/")[2]))):
         # timm takes any 1,000 outputs for ImageNet's, also in a saved copy, unless they have other names.
-        names, built.pretrained_cfg["label_names"] = None, list(labels or map(str, range(len(names))))
+        built.pretrained_cfg["label_names"], names = list(labels or map(str, range(built.num_classes))), None
     order = _FOLDER_ORDERS.get(reader, "text") if is_of_train_py else "unknown"
     return Checkpoint(built, preprocessing, names, folder_order=order, training_data=data or None)
 

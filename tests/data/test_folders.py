@@ -103,7 +103,7 @@ def test_a_class_of_unreadable_files_does_not_vanish(tmp_path):
     fill(tmp_path, "a", "b")
     (tmp_path / "c").mkdir()
     (tmp_path / "c" / "1.heic").write_bytes(b"?")
-    with pytest.raises(ValueError, match="no readable image, only 1 file"):
+    with pytest.warns(UserWarning, match="heic"), pytest.raises(ValueError, match="no readable image, only 1 file"):
         read(tmp_path)
 
 

@@ -8,7 +8,6 @@ import timm
 import torch
 import transformers
 from PIL import Image
-from safetensors.torch import save_file
 from torch import nn
 
 from fgr_accel import Calibrated, load_calibrated, save_calibrated
@@ -160,6 +159,31 @@ def test_an_adapter_folder_with_a_new_head(tmp_path):
     assert (checkpoint.num_classes, checkpoint.preprocessing.mean) == (3, (0.2, 0.3, 0.4))
 
 
+def test_an_adapter_on_sharded_weights_by_their_hub_ids(tmp_path, monkeypatch):
+    peft = pytest.importorskip("peft")
+    base, processor = make("transformers")
+    base.save_pretrained(tmp_path / "me" / "base", max_shard_size="1KB")
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
+    model.peft_config["default"].base_model_name_or_path = "me/base"
+    model.peft_config["default"].revision = "v1"
+    model.save_pretrained(tmp_path / "me" / "adapter", save_embedding_layers=False)
+    processor.save_pretrained(tmp_path / "me" / "adapter")
+    asked = {}
+
+    def download(name, *, revision, allow_patterns, **_):
+        asked[name] = revision
+        for file in (tmp_path / name).iterdir():
+            if not any(map(file.match, allow_patterns)):
+                file.unlink()
+        return tmp_path / name
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    loaded = load_checkpoint("me/adapter").model
+    torch.testing.assert_close(loaded(IMAGES).logits, model(IMAGES).logits, atol=1e-3, rtol=1e-3)
+    assert asked == {"me/adapter": None, "me/base": "v1"}
+    assert not (tmp_path / "me" / "base" / "model.safetensors").exists()
+
+
 def test_a_model_that_classifies_nothing_and_wrong_names_are_refused(tmp_path):
     shape = transformers.DistilBertConfig(vocab_size=9, dim=8, hidden_dim=8, n_layers=1, n_heads=1, num_labels=3)
     tagger = transformers.DistilBertForTokenClassification(shape)
@@ -193,9 +217,8 @@ def test_a_fixed_size_model_is_built_for_another_size(tmp_path):
 
 def test_predict_refuses_a_model_that_gives_nan(tmp_path, capsys):
     model, preprocessing = make("timm")
-    save_calibrated(model, fitted(), tmp_path, preprocessing=preprocessing)
     model.fc.bias.data[0] = torch.nan
-    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    timm.models.save_for_hf(model, tmp_path, safe_serialization=True, data_config=preprocessing)
     PHOTO.save(tmp_path / "photo.png")
     assert main(["predict", str(tmp_path), str(tmp_path / "photo.png"), "--json"]) == 1
     printed, messages = capsys.readouterr()

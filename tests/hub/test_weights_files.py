@@ -12,9 +12,10 @@ from PIL import Image
 from torch import nn
 
 from fgr_accel import save_calibrated
-from fgr_accel._core.classes import match_classes
 from fgr_accel._core.models import find_head
 from fgr_accel.data._images import Images
+from fgr_accel.data._labelled import match_data
+from fgr_accel.data._tables import Labelled
 from fgr_accel.hub import Preprocessing, load_checkpoint
 from fgr_accel.hub._assumptions import check_assumptions
 from tests.hub.models import fitted
@@ -82,11 +83,15 @@ def test_spare_outputs(reopen):
 
 
 def test_bare_weights_are_imagenets_only_if_the_data_is():
-    assert match_classes(["hen", "n01443537"], None, 1000, order="unknown").outputs.tolist() == [8, 1]
-    assert match_classes(["0", "1"], None, 1000, order="unknown").output_names is None
+    def match(names, order="unknown"):
+        data = Labelled({"test": Images.of_files("ab", [0, 1])}, names, names, ordered=False)
+        return match_data(data, None, 1000, order, {})
+
+    assert match(["hen", "n01443537"]).outputs.tolist() == [8, 1]
+    assert match(["0", "1"]).output_names is None
     for names, order in ((["hen", "yak"], "unknown"), (["hen", "goose"], "natural")):
         with pytest.raises(ValueError, match="--labels"):
-            match_classes(names, None, 1000, order=order)
+            match(names, order)
 
 
 def test_a_transformers_size_is_read_from_its_weights(tmp_path):

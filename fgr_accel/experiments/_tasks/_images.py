@@ -12,14 +12,13 @@ from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Dataset
 
 from fgr_accel._core.arrays import Array
-from fgr_accel._core.classes import ClassMatch
+from fgr_accel._core.classes import ClassMatch, spelling_key
 from fgr_accel._core.files import read_json
 from fgr_accel._core.limits import MOST_IMAGES
 from fgr_accel._core.models import weights_digest
 from fgr_accel.data._benchmarks import BENCHMARKS
 from fgr_accel.data._catalogue import find_folder, locate
 from fgr_accel.data._corrupted import Corrupted
-from fgr_accel.data._folders import plain
 from fgr_accel.data._images import Images, draw_share
 from fgr_accel.data._labelled import match_data
 from fgr_accel.data._pipeline import Pixels, Unshifted, normalise
@@ -162,7 +161,9 @@ class ImageTask(ClassificationTask):
             stored, keys = read_json(record, "run")["settings"], {"holdout", "test_domain", "train_domain"}
             now = config.model_dump(include=keys)
             changed = [
-                key for key, old in changed_settings(stored, now).items() if plain(f"{old}") != plain(f"{now[key]}")
+                key
+                for key, old in changed_settings(stored, now).items()
+                if spelling_key(f"{old}") != spelling_key(f"{now[key]}")
             ]
             if changed and data_name(stored["data"]) == name:
                 raise ValueError(
