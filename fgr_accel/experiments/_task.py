@@ -10,8 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from fgr_accel._core.messages import encodable
-from fgr_accel.data._augmentation import RandomShift
 from fgr_accel.data._benchmarks import BENCHMARKS
+from fgr_accel.data._pipeline import RandomShift
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._methods import Method
 from fgr_accel.experiments._objectives import Objective

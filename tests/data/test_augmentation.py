@@ -2,7 +2,7 @@ import pytest
 import torch
 from torchvision.transforms import functional as T
 
-from fgr_accel.data._augmentation import shift_for
+from fgr_accel.data._pipeline import shift_for
 
 
 @pytest.mark.parametrize(
