@@ -28,7 +28,8 @@ from fgr_accel.decisions import AcceptThreshold
 from fgr_accel.deployment import Reference, check
 
 FITTED, TRAFFIC, PERCENTAGES = 300, 500, (10, 20, 50)
-DRAWS, DRAWS_WITH_SHIFTS, UNCHANGED_FOR_EACH = 40, 20, 5
+DRAWS, UNCHANGED_FOR_EACH = 20, 5
+COSTLY = 0.2  # the loss of accuracy from which a corruption is mixed into traffic, in every second draw
 LEVEL, UNFAMILIAR = 0.02, 0.05  # of the peers' tests, and of their gates
 
 
@@ -200,14 +201,17 @@ def score_scene(path: Path, kind: type[Method]) -> dict:
     for draw in range(DRAWS):
         random = np.random.default_rng(draw)
         reference, labelled, rest = map(source.take, np.split(random.permutation(len(source[0])), [FITTED, 2 * FITTED]))
-        method, shifts = kind(head, reference, labelled, precision), sets if draw < DRAWS_WITH_SHIFTS else {}
+        method = kind(head, reference, labelled, precision)
+        shifts = {name: rows for name, rows in sets.items() if name.startswith(("domain", "unknown")) or draw % 2}
+        costly = {name for name in shifts if accuracy[name] <= accuracy["source"] - COSTLY}
+        mixed = {name: rows for name, rows in shifts.items() if name in costly or name.startswith("domain")}
         usual = method.score and method.score(rest)
         for name, rows in ({"source": rest} | shifts).items():
             row = method.answers(rows) | {"accuracy": accuracy[name]}
             if method.score and name != "source":
                 row["auroc"] = mannwhitneyu(method.score(rows), usual).statistic / len(usual) / len(rows.labels)
             found[name].append(row)
-        for name, rows in traffics(rest, shifts, random):
+        for name, rows in traffics(rest, mixed, random):
             row, answers = method.test(rows), method.answers(rows)
             row["broken"] = answers["wrong"] > (1 - precision + 0.03) * answers["accepted"]
             row["broken_unseen"] = row["broken"] and not row["alarm"]

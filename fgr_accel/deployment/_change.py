@@ -84,17 +84,19 @@ def find_change(reference: Reference, sample: Sample, looks: int = 1) -> Change:
     if familiarity is not None:
         bins = familiarity.bins(judged.recorded)
         style = _move_of_style(summary, familiarity, judged, shares, level) if has_means else None
-        scores = _p_of_scores(familiarity.counts, bins, shares)
+        # Changed images crowd into a few classes, so the new prevalence explains too much. It gets a laxer test.
+        now, old = (_p_of_scores(familiarity.counts, bins, each) for each in (shares, summary.class_counts))
+        scores = min(now, max(old, now / 4))
         has_changed |= (scores if style is None else _joint_p(scores, style.p_value)) <= _JOINT_LEVEL / looks
-        change.changed = _changed_share(familiarity.counts[:, 0], bins[:, 0], shares, has_changed)
+        change.changed = _changed_share(familiarity.counts[:, 0], bins[:, 0], has_changed)
         change.unjudged = 1 - len(judged) / len(sample)
         if has_changed and style is not None and familiarity.has_style:
             is_style = style.p_value < 0.05 and style.size > _STYLE_FOR_CONTENT * features.size
             change.looks_like = "style" if is_style else "content"
-    now = torch.bincount(logits.argmax(1), minlength=len(before))
+    counts = torch.bincount(logits.argmax(1), minlength=len(before))
     if has_changed:
         change.kind = "images"
-    elif counts_differ(summary.predicted_counts, now, level):
+    elif counts_differ(summary.predicted_counts, counts, level):
         change.kind = "class_shares"
     return change
 
@@ -177,17 +179,17 @@ def _joint_p(first: float, second: float) -> float:
     return float(chi2.sf(squares, 1) / 2 + chi2.sf(squares, 2) / 4)
 
 
-def _changed_share(counts: Tensor, bins: Tensor, shares: Tensor, has_changed: bool) -> Interval:
+def _changed_share(counts: Tensor, bins: Tensor, has_changed: bool) -> Interval:
     """From the excess of images beyond each edge. Changed images that lie below the median are never counted."""
-    before, images = _reweighted(counts, shares)
-    usual, now = ((1 - part.cumsum(0)[:-1]).clamp(0.005, 1) for part in (before, bins.mean(0)))
-    usual = usual.clamp_max(0.95)
+    images, middle = counts.sum(), TAILS.index(0.5)
+    usual = (1 - counts.sum(0).cumsum(0)[:-1] / images).clamp(0.005, 0.95)
+    now = (1 - bins.mean(0).cumsum(0)[:-1]).clamp(0, 1)
     excess = (now - usual) / (1 - usual)
     variance = (now * (1 - now) + 1 / len(bins)) / len(bins) + (1 - excess).square() * usual * (1 - usual) / images
     error = variance.sqrt() / (1 - usual)
-    # Each edge gives a lower estimate. The best is high and sure, and the lower limit allows for having chosen it.
-    value = float(excess[(excess - error).argmax()].clamp(0, 1)) if has_changed else 0.0
-    low, high = float((excess - 2.5 * error).max()), float((excess.clamp_min(0) + 1.96 * error)[TAILS.index(0.5)])
+    # Each edge gives an estimate that errs low. The lower limit allows for having taken the highest of them.
+    value = float(excess[middle + 1 :].max().clamp(0, 1)) if has_changed else 0.0
+    low, high = float((excess - 2.5 * error).max()), float((excess.clamp_min(0) + 1.96 * error)[middle])
     return Interval(value, min(max(low, 0), value), min(max(high, value), 1))
 
 
