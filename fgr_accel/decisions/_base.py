@@ -60,7 +60,6 @@ class Decision(ABC):
         is_of_no_class = given == NO_CLASS
         given[is_of_no_class] = 0 if self._counts_no_class else IGNORE
         scores = Scores(logits, given, from_logits=True).require_rows().check()
-        _refuse_sigmoids(as_tensor(logits, "logits"))
         rows = scores.source_rows(slice(None))
         matrix = scores.matrix[rows].cpu().float()
         truth = torch.tensor(scores.labels).masked_fill(torch.tensor(is_of_no_class)[rows], NO_CLASS)
@@ -168,15 +167,6 @@ class Decision(ABC):
     def _require_fitted(self) -> None:
         if self.num_classes is None:
             raise ValueError(f"{type(self).__name__} is not fitted. Call fit() first.")
-
-
-def _refuse_sigmoids(scores: Tensor) -> None:
-    """One column of logits that all lay in [0, 1] would mean a model that never predicts class 0."""
-    if scores.numel() == len(scores) > 4 and scores.min() >= 0 and scores.max() <= 1:
-        raise ValueError(
-            "This one column was given as logits, but all its values lie between 0 and 1, as probabilities do. Give "
-            "torch.logit(probabilities), here and when the rule is used."
-        )
 
 
 def checked_share(name: str, value: float, example: float) -> float:

@@ -21,6 +21,7 @@ from fgr_accel.reference._summary import Summary
 FEWEST_FOR_REFERENCE = 30
 _BIAS_PULL = 0.4  # a class with one image or none then moves its bias by little
 _MOST_IN_FULL_PRECISION = 1 << 18  # entries of a stored tensor
+_EXTREME = 10  # times the median length
 _PREFIX = "familiarity."
 
 
@@ -151,7 +152,7 @@ def reference_of(network: nn.Module, outputs: Outputs | Sample) -> Reference:
     if isinstance(outputs, Outputs):
         head.check_gives(outputs.logits, outputs.recorded.get("features"))
         outputs = Sample.drawn([Sample.of(outputs)])
-    sample, layer = outputs.with_labels(), head.read()
+    sample, layer = _without_extremes(outputs.with_labels()), head.read()
     if len(sample) < FEWEST_FOR_REFERENCE:
         raise ValueError(f"A reference needs {FEWEST_FOR_REFERENCE} labelled images, got {len(sample)}. Give more.")
 
@@ -168,6 +169,15 @@ def reference_of(network: nn.Module, outputs: Outputs | Sample) -> Reference:
     reference.familiarity = Familiarity.fit(unbiased, sample[is_hidden], groups[is_hidden])
     reference.backbone_digest = head.backbone_digest()
     return reference
+
+
+def _without_extremes(sample: Sample) -> Sample:
+    """An image of far too large a scale would make up the means and the variances by itself."""
+    for name in ("features", "style"):
+        lengths = getattr(sample, name).norm(dim=1)
+        if len(sample) and lengths.median() > 0:
+            sample = sample[lengths <= _EXTREME * lengths.median()]
+    return sample
 
 
 def _summarise(layer: Linear, scale: float, bias: Tensor, sample: Sample, has_mean: Tensor, rows: Tensor) -> Summary:
@@ -198,6 +208,7 @@ def _summarise(layer: Linear, scale: float, bias: Tensor, sample: Sample, has_me
 
 
 def _compact(tensor: Tensor) -> Tensor:
-    """A large tensor in half precision, if that holds its values to a thousandth of the largest."""
-    is_in_range = tensor.numel() > _MOST_IN_FULL_PRECISION and 1e-3 < tensor.abs().max() < 6e4
-    return tensor.half() if is_in_range else tensor
+    """A large tensor in half precision: float16, which has more digits, if its values are within that one's range."""
+    if tensor.numel() <= _MOST_IN_FULL_PRECISION:
+        return tensor
+    return tensor.half() if 1e-3 < tensor.abs().max() < 6e4 else tensor.bfloat16()

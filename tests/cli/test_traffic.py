@@ -11,10 +11,12 @@ import timm
 import torch
 from PIL import Image
 
-from fgr_accel import load_calibrated, save_calibrated
+from fgr_accel import load_calibrated, open_images, save_calibrated
 from fgr_accel.calibrators import TemperatureScaling, load_calibrator
 from fgr_accel.cli import main
+from fgr_accel.data._to_label import write_to_label
 from fgr_accel.decisions import AcceptThreshold
+from fgr_accel.deployment import check
 from fgr_accel.predictions import Predictions
 from tests.cli.helpers import json_lines
 from tests.experiments.common import NAMES, OWN, perfect_model, picture, write_photos
@@ -166,20 +168,69 @@ def test_a_plain_checkpoint_is_never_written_into(run):
 
 def test_check_gives_a_status_for_each_verdict(run):
     run("threshold model --data fresh --precision 0.9")
-    assert "threshold still applies" in run("check model fresh")
+    assert "Nothing was found against the stored accept threshold" in run("check model fresh --min-accuracy 0.8")
+    assert "below the lowest accuracy" in run("check model fresh --min-accuracy 0.999", 6)
     assert "class0 from 25% to 8" in run("check model skewed", 3)
-    Path("tinted/<b>.png").write_bytes(Path("tinted/0.png").read_bytes())
-    Path("tinted/cut.png").write_bytes(b"cut")
-    printed = run("check model tinted --html page.html --to-label chosen", 4)
-    assert "fgr-accel adapt model tinted --labelled chosen --out adapted" in printed
-    assert len(list(Path("chosen").iterdir())) == 50
-    assert "exists" in run("check model tinted --to-label chosen", 1)
-    page = Path("page.html").read_text(encoding="utf-8")
-    assert (page.count("<img"), "<b>" in page) == (24, False)
-    verdict = json.loads(run("check model tinted --labelled few --json", 4))
+    verdict = json.loads(run("check model tinted --labelled few --json", 5))
     assert (verdict["format_version"], verdict["images"], verdict["threshold_holds"]) == (2, 120, False)
     assert verdict["measured_accuracy"]["value"] == pytest.approx(true_accuracy("model"), abs=0.1)
     assert all(Path(file).is_file() for file in verdict["to_label"])
+
+
+def test_check_lists_and_shows_the_changed_files(run):
+    for row in range(25):
+        Path(f"tinted/{row}.png").rename(f"fresh/<b>{row}.png")
+    verdict = json.loads(run("check model fresh --json --html page.html", 4))
+    assert verdict["changed_share"] == pytest.approx(0.2, abs=0.1)
+    assert set(verdict["unfamiliar"][:25]) == {f"fresh/<b>{row}.png" for row in range(25)}
+    page = Path("page.html").read_text(encoding="utf-8")
+    assert (page.count("<img"), "<b>" in page) == (24 + 8, False)
+
+
+def test_unreadable_files_are_a_change(run):
+    for row in range(25):
+        Path(f"fresh/cut{row}.png").write_bytes(Path(f"skewed/{row}.png").read_bytes()[:60])
+    verdict = json.loads(run("check model fresh --json", 4))
+    assert (len(verdict["unreadable"]), verdict["changed_share"]) == (25, pytest.approx(0.2))
+
+
+def test_several_folders_get_a_verdict_each(run):
+    table = run("check model fresh skewed tinted few --html weeks.html", 4).split("| Folder")[1].splitlines()[2:6]
+    found = ["no change", "moved prevalence", "changed images", "too few images to test"]
+    assert [row.split("|")[2].strip() for row in table] == found
+    assert Path("weeks.html").read_text(encoding="utf-8").count("data:image/png") == 1
+    model = load_calibrated("model")
+    verdict = check(model, model.reference, ["fresh", "tinted"])
+    assert (verdict.images, verdict.parts["fresh"].images) == (220, 100)
+    assert {file.parent.name for file in verdict.unfamiliar[:100]} == {"tinted"}
+
+
+def test_the_models_guesses_are_no_labels_until_someone_has_checked_them(run):
+    assert "adapt model tinted --labelled chosen --out adapted" in run("check model tinted --to-label chosen", 4)
+    assert "exists" in run("check model tinted --to-label chosen", 1)
+    model, files = load_calibrated("model"), sorted(Path("chosen").glob("*/*.png"))
+    guesses = model(torch.stack([model.transform(Image.open(file)) for file in files])).argmax(1)
+    assert (len(files), [file.parent.name for file in files]) == (50, [NAMES[guess] for guess in guesses])
+    for command in ("check model tinted --labelled", "adapt model tinted --labelled", "measure model --data"):
+        assert "still in the folder that the model guessed" in run(f"{command} chosen", 1)
+
+    truths = [NAMES[int(file.stem.partition("-")[2]) % 4] for file in files]
+    truths[0] = "_none"
+    for file, truth in zip(files, truths, strict=True):
+        file.rename(Path("chosen", truth, file.name))
+    right = [file.parent.name == truth for file, truth in zip(files, truths, strict=True)]
+    verdict = json.loads(run("check model tinted --labelled chosen --json", 4))
+    assert verdict["measured_accuracy"]["value"] == pytest.approx(np.mean(right))
+
+
+@pytest.mark.parametrize("classes", [["../up", "b"], ["crane", "Crane"]], ids=str)
+def test_classes_that_cannot_name_a_folder_are_numbered(classes, prepared, tmp_path):
+    write_to_label([prepared / "tinted" / f"{row}.png" for row in (0, 1)], [0, 1], classes, tmp_path / "few")
+    assert sorted(str(file.relative_to(tmp_path)) for file in tmp_path.rglob("*.png")) == [
+        str(Path("few", name)) for name in ("0/01-0.png", "1/02-1.png")
+    ]
+    (tmp_path / "few" / "UNCHECKED.txt").unlink()
+    assert sorted(next(iter(open_images(tmp_path / "few", prepared / "model")))[1].tolist()) == [0, 1]
 
 
 def test_a_checkpoint_without_a_reference_gets_one_from_data(run):
@@ -196,7 +247,7 @@ def test_adapt(run):
     assert true_accuracy("adapted") == before
     assert load_calibrated("adapted").accept is None
     assert "temperature was fitted to 120 unlabelled images of tinted" in Path("adapted/README.md").read_text("utf-8")
-    assert "traffic is unchanged" in run("check adapted tinted")
+    assert "No change was found" in run("check adapted tinted")
 
     assert "the accuracy goes from" in run("adapt model tinted --labelled few --fold --out folded")
     assert true_accuracy("folded") > 0.95

@@ -136,3 +136,30 @@ def test_the_guarantees_on_real_scores(shared):
     assert missed <= binom.ppf(0.99, 100, 0.1) / 100
     assert accepted > 2 / 3 * benchmark["best_in_hindsight"](logits, labels)
     assert covered == pytest.approx(0.9, abs=0.005)
+
+
+def test_a_joint_rule_keeps_its_precision_with_and_without_the_mask(tmp_path):
+    """A fifth of the images show no class, and most of those are unfamiliar."""
+    unknown = torch.arange(len(LABELS)) % 5 == 0
+    labels, familiar = LABELS.masked_fill(unknown, -1), torch.rand(len(LABELS)) < torch.where(unknown, 0.1, 0.95)
+    AcceptThreshold(0.7).fit(LOGITS, labels, familiar=familiar).save(tmp_path / "accept.safetensors")
+    accept = AcceptThreshold.load(tmp_path / "accept.safetensors")
+    jointly, alone = accept(LOGITS, familiar), accept(LOGITS)
+    for accepted in (jointly, alone):
+        assert 0.7 < (LOGITS.argmax(1) == labels)[accepted].double().mean() < 0.75
+    assert accept.joint
+    assert not jointly[~familiar].any()
+    assert jointly.sum() > 1.5 * alone.sum()
+    assert accept.measured["accepted"] == pytest.approx(jointly.double().mean())
+
+
+def test_sets_leave_out_images_of_no_class():
+    of_no_class, ignored = (LABELS[:500].masked_fill(torch.arange(500) < 100, label) for label in (-1, -100))
+    first, second = (PredictionSets().fit(LOGITS[:500], labels) for labels in (of_no_class, ignored))
+    assert torch.equal(first(LOGITS), second(LOGITS))
+
+
+@pytest.mark.parametrize("rule", [AcceptThreshold, PredictionSets])
+def test_one_column_of_probabilities_is_not_taken_for_logits(rule):
+    with pytest.raises(ValueError, match="probabilities"):
+        rule().fit(LOGITS[:500, 0].sigmoid(), LABELS[:500] == 0)
