@@ -22,14 +22,16 @@ MOST_MEANS = 256  # which keeps the file small
 UNFAMILIAR = 0.05  # the fraction of ordinary images that count as unfamiliar
 TAILS = (0.7, 0.5, 0.35, 0.2, 0.1, UNFAMILIAR, 0.025, 0.01)  # the fractions of them that lie beyond each bin's edge
 _FOLDS, _MOST_DIRECTIONS, _IMAGES_FOR_EACH_DIRECTION = 10, 32, 8
-_SHAPES = {"centre": "D", "scale": "D", "directions": "DR", "shrink": "R", "means": "GD", "radius": ""}
+_FEWEST_FOR_A_WIDTH = 8
+_SHAPES = {"centre": "D", "scale": "D", "directions": "DR", "shrink": "R", "means": "GD", "widths": "G", "radius": ""}
 
 
 class Gaussians(nn.Module):
     """Vectors [N, D] about the means of a few groups, with one covariance for all.
 
     The covariance has a few leading directions and one variance for the rest. A full one would span the very images
-    that it was fitted to. `means` [G, D] are whitened, and `radius` bounds what one image can add to a mean.
+    that it was fitted to. `means` [G, D] are whitened, and `radius` bounds what one image can add to a mean. A
+    group's entry in `widths` [G] is the logarithm of how much wider it is than most, or 0.
     """
 
     centre: Tensor
@@ -37,6 +39,7 @@ class Gaussians(nn.Module):
     directions: Tensor
     shrink: Tensor
     means: Tensor
+    widths: Tensor
     radius: Tensor
 
     def __init__(self, **tensors: Tensor) -> None:
@@ -69,7 +72,13 @@ class Gaussians(nn.Module):
         means = group_means(whitened, groups)
         radius = 1.3 * (whitened - means[groups]).norm(dim=1).median()
         fitted = cls(
-            centre=centre, scale=scale * rest, directions=directions, shrink=shrink, means=means, radius=radius
+            centre=centre,
+            scale=scale * rest,
+            directions=directions,
+            shrink=shrink,
+            means=means,
+            widths=torch.zeros(len(means)),
+            radius=radius,
         )
         fitted.means = group_means(fitted.bounded(whitened), groups)
         return fitted
@@ -81,19 +90,21 @@ class Gaussians(nn.Module):
         values = (values - centre) / scale
         return values - values @ directions * shrink @ directions.T
 
-    def residuals(self, whitened: Tensor) -> Tensor:
-        """Each row less its nearest mean."""
+    def residuals(self, whitened: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row less its nearest mean, and that mean's group."""
         means = self.means.to(whitened)
-        return whitened - means[(whitened @ means.T - means.square().sum(1) / 2).argmax(1)]
+        nearest = (whitened @ means.T - means.square().sum(1) / 2).argmax(1)
+        return whitened - means[nearest], nearest
 
     def bounded(self, whitened: Tensor) -> Tensor:
         """The rows, each pulled to within `radius` of its nearest mean."""
-        residuals = self.residuals(whitened)
+        residuals, _ = self.residuals(whitened)
         return whitened - residuals + _clipped(residuals, self.radius)
 
     def forward(self, values: Tensor) -> Tensor:
-        """The logarithm of the squared Mahalanobis distance to the nearest mean, [N]."""
-        return (self.residuals(self.whitened(values)).square().mean(1) + 1e-3).log()
+        """The logarithm of the squared Mahalanobis distance to the nearest mean, less that group's width, [N]."""
+        residuals, nearest = self.residuals(self.whitened(values))
+        return (residuals.square().mean(1) + 1e-3).log() - self.widths.to(values)[nearest]
 
 
 class Familiarity(nn.Module):
@@ -147,6 +158,9 @@ class Familiarity(nn.Module):
                 others = Gaussians.fit(values[~held], groups[~held], ~held[~held], standardise=name == "style")
                 scores[held, column] = others(values[held])
             kept = Gaussians.fit(values, groups, folds > 0, standardise=name == "style")
+            nearest = kept.residuals(kept.whitened(values))[1]
+            kept.widths = _widths(scores[:, column], nearest, len(kept.means))
+            scores[:, column] -= kept.widths[nearest]
             tensors |= kept.state_dict(prefix=f"{name}.")
 
         middle = scores.quantile(0.5, dim=0)
@@ -198,6 +212,14 @@ def group_means(values: Tensor, groups: Tensor) -> Tensor:
     """The mean [G, D] of the rows of each group that has any, in the groups' order."""
     _, groups, counts = groups.unique(return_inverse=True, return_counts=True)
     return torch.zeros(len(counts), values.shape[1]).index_add_(0, groups, values) / counts[:, None]
+
+
+def _widths(scores: Tensor, groups: Tensor, count: int) -> Tensor:
+    """A group that is far wider than most would set the limit for all. Evening out the others only loses power."""
+    widths = torch.zeros(count)
+    for group in (torch.bincount(groups) >= _FEWEST_FOR_A_WIDTH).nonzero()[:, 0]:
+        widths[group] = scores[groups == group].median() - scores.quantile(0.4)
+    return widths * (widths > 1)
 
 
 def _clipped(rows: Tensor, radius: Tensor) -> Tensor:
