@@ -3,8 +3,9 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
+import pydantic
 import timm.loss
 from torch import Tensor, nn
 
@@ -26,30 +27,15 @@ from fgr_accel.training import CAGrad, PCGrad, RandomPerturbation, WeightedSum
 
 
 class Setting(NamedTuple):
-    """A value that `method_args` may change. `expected` completes the sentence "It must be ..."."""
+    """A value that `method_args` may change: its default, and the type that pydantic checks it against."""
 
     default: Any
-    accepts: Callable[[Any], bool]
-    expected: str
+    annotation: Any
 
 
-def number(
-    default: float, expected: str = "a number of at least 0", test: Callable[..., bool] | None = None
-) -> Setting:
-    """A setting that is not negative, and passes `test` if there is one."""
-
-    def accepts(value: Any) -> bool:
-        return type(value) in (int, float) and 0 <= value < 1e9 and (test is None or test(value))
-
-    return Setting(default, accepts, expected)
-
-
-def fraction(default: float) -> Setting:
-    return number(default, "a number of at least 0 and below 1", lambda value: value < 1)
-
-
-def switch(default: bool) -> Setting:
-    return Setting(default, lambda value: isinstance(value, bool), "true or false")
+def number(default: float, **limits: Any) -> Setting:
+    """A setting that is not negative, within any other `limits` of pydantic's `Field`."""
+    return Setting(default, Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False, **limits)])
 
 
 class View(NamedTuple):
@@ -148,19 +134,14 @@ def _perturbation(task: Any, settings: Mapping[str, Any]) -> tuple[nn.Module, fl
     return RandomPerturbation(task.preprocessing.mean, task.preprocessing.std, settings["kinds"]), settings["rho"]
 
 
-def _are_kinds(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(kind in RandomPerturbation.KINDS for kind in value)
-
-
 _LOW_PASS = View(_low_pass, frozenset({"rho", "quality", "fgr_start"}), filters=True)
 _NO_VIEW = View(_no_view, frozenset({"fgr_start"}))
 _WIDE = View(_perturbation, frozenset(), cacheable=False)
 _WIDE_SETTINGS = {
-    "rho": number(RandomPerturbation._default_rho, "a share of the images, from 0 to 1", lambda value: value <= 1),
-    "start": number(0, "an epoch, counted from 0", lambda value: isinstance(value, int)),
-    "kinds": Setting(list(RandomPerturbation.KINDS), _are_kinds, f"a list from {', '.join(RandomPerturbation.KINDS)}"),
+    "rho": number(RandomPerturbation._default_rho, le=1),
+    "start": Setting(0, pydantic.NonNegativeInt),
+    "kinds": Setting(list(RandomPerturbation.KINDS), pydantic.conlist(Literal[RandomPerturbation.KINDS], min_length=1)),
 }
-_MOMENTS = Setting("mean", lambda value: isinstance(value, str), "a name such as mean")
 
 _on_dual_focal = functools.partial(Method, base="dual_focal", view=_LOW_PASS, searches_gamma=True)
 _with_wide_views = functools.partial(Method, base="ce", view=_WIDE, settings=_WIDE_SETTINGS)
@@ -171,13 +152,13 @@ _RECORDS = [
         "label_smoothing",
         "Label smoothing",
         of_loss(timm.loss.LabelSmoothingCrossEntropy),
-        settings={"smoothing": fraction(0.05)},
+        settings={"smoothing": number(0.05, lt=1)},
     ),
     Method(
         "mixup",
         "Mixup",
         _objectives.mixup,
-        settings={"alpha": number(0.2, "a number above 0", lambda value: value > 0)},
+        settings={"alpha": number(0.2, gt=0)},
         mixes_images=True,
     ),
     Method(
@@ -192,8 +173,8 @@ _RECORDS = [
     Method("flsd53", "FLSD-53", of_loss(losses.FLSD53Loss)),
     Method("dual_focal", "Dual focal", dual_focal, searches_gamma=True),
     Method("brier", "Brier", of_loss(losses.BrierLoss)),
-    Method("mmce", "MMCE", _objectives.mmce, settings={"weight": number(2.0), "weighted": switch(True)}),
-    Method("maxent", "MaxEnt", _objectives.maxent, settings={"moments": _MOMENTS, "gamma": number(2.0)}),
+    Method("mmce", "MMCE", _objectives.mmce, settings={"weight": number(2.0), "weighted": Setting(True, bool)}),
+    Method("maxent", "MaxEnt", _objectives.maxent, settings={"moments": Setting("mean", str), "gamma": number(2.0)}),
     Method("bsce_gra", "BSCE-GRA", of_loss(losses.BSCEGRALoss), settings={"gamma": number(4.0)}),
     _on_dual_focal("fgr", "FGR", dual_focal),
     Method("fgr_ce", "FGR on cross-entropy", cross_entropy, base="ce", view=_LOW_PASS),
@@ -203,11 +184,15 @@ _RECORDS = [
     _on_dual_focal("projection_only", "Projection only", dual_focal, view=_NO_VIEW),
     _on_dual_focal("weighted_sum", "Weighted sum", dual_focal_with(WeightedSum), settings={"weight": number(1.0)}),
     _on_dual_focal("pcgrad", "PCGrad", dual_focal_with(PCGrad)),
-    _on_dual_focal("cagrad", "CAGrad", dual_focal_with(CAGrad), settings={"c": fraction(0.5)}),
+    _on_dual_focal("cagrad", "CAGrad", dual_focal_with(CAGrad), settings={"c": number(0.5, lt=1)}),
     Method("coral", "DeepCORAL", cross_entropy, settings={"weight": number(0.1)}, penalty="coral"),
     Method("irmv1", "IRMv1", cross_entropy, settings={"weight": number(1.0)}, penalty="irmv1"),
     Method(
-        "clove", "CLOvE", cross_entropy, settings={"weight": number(10.0), "classwise": switch(False)}, penalty="clove"
+        "clove",
+        "CLOvE",
+        cross_entropy,
+        settings={"weight": number(10.0), "classwise": Setting(False, bool)},
+        penalty="clove",
     ),
     Method("ce_clove", "Cross-entropy, then CLOvE", cross_entropy, base="ce", penalty="clove"),
     Method("coral_clove", "DeepCORAL, then CLOvE", cross_entropy, base="coral", penalty="clove"),
@@ -234,5 +219,7 @@ def check_method_args(method_args: Mapping[str, Mapping[str, Any]]) -> None:
             if key not in known:
                 tunable = ", ".join(f"{record.name}.{setting}" for record in _RECORDS for setting in record.settings)
                 raise ValueError(f"method_args has no {name}.{key}; choose from {tunable}")
-            if not known[key].accepts(value):
-                raise ValueError(f"{name}.{key} must be {known[key].expected}, got {value!r}")
+            try:
+                pydantic.TypeAdapter(known[key].annotation).validate_python(value, strict=True)
+            except pydantic.ValidationError as error:
+                raise ValueError(f"{name}.{key}: {error.errors()[0]['msg'].lower()}, got {value!r}") from None

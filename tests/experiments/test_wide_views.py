@@ -39,9 +39,9 @@ def test_wide_views_change_their_share_of_the_rows_from_their_start(photos, tmp_
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"method_args": {"fgr_wide": {"rho": 1.5}}}, "from 0 to 1"),
+        ({"method_args": {"fgr_wide": {"rho": 1.5}}}, "fgr_wide.rho: input should be less than or equal to 1"),
         ({"method_args": {"fgr_wide": {"start": 10}}}, "from 0 to 9"),
-        ({"method_args": {"fgr_wide": {"kinds": ["rain"]}}}, "a list from"),
+        ({"method_args": {"fgr_wide": {"kinds": ["rain"]}}}, "kinds: input should be .*'noise'"),
         ({"cache_features": True}, "turn cache_features off"),
     ],
 )

@@ -1,8 +1,9 @@
 """A sweep's runs, gathered into the rows of its table."""
 
 import dataclasses
+import itertools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import scipy.stats
@@ -17,7 +18,6 @@ from fgr_accel.experiments._tasks import task_class
 
 Record = Mapping[str, Any]  # a sweep's results.json
 Selection = Callable[[str], bool]  # chooses test sets by their names
-DOMAINS = ("test_domain", "train_domain")
 
 
 def shifted(test_set: str) -> bool:
@@ -71,76 +71,68 @@ class Row:
         return spread(values, digits_of(metric.removesuffix("_after_temperature"))) if len(values) else ""
 
 
-def macro_f1_column(rows: list[Row]) -> dict[str, tuple[str, Selection]]:
-    """The column for a benchmark that is scored by it. Runs of version 0.1.0 did not record it."""
-    recorded = all("macro_f1" in row.table and row.table.macro_f1.notna().all() for row in rows)
-    return {"Macro F1": ("macro_f1", shifted)} if recorded else {}
+class Sweep:
+    """What a grid's record has to show.
 
+    Attributes:
+        rows: One for each method and scanned value. A seed counts once all its test domains are finished.
+        averages_domains: Whether the setting that varies is a domain, over which each row takes the mean.
+        post_hoc_names: The methods that were asked for: those to compare, and a `calibrator` that is not the default.
+        unseen_domains: The test sets from other domains, by name.
+    """
 
-def is_regression(record: Record) -> bool:
-    return task_class(record["config"]["data"]).is_regression
+    def __init__(self, record: Record) -> None:
+        self.record, self.config, self.runs = record, record["config"], record["runs"]
+        self._task = task_class(self.config["data"])
+        self.is_regression = self._task.is_regression
+        self.averages_domains = record["varies"] in ("test_domain", "train_domain")
+        own = self.config.get("calibrator", "temperature")
+        self.post_hoc_names = [*self.config.get("compare", []), *([] if own == "temperature" else [own])]
+        self.compares_post_hoc = bool(self.post_hoc_names) or self.is_regression
+        names = [test_set for run in self.runs for test_set in run["test"] if test_set.startswith(UNSEEN)]
+        self.unseen_domains: dict[str, Selection] = {name.removeprefix(f"{UNSEEN}/"): name.__eq__ for name in names}
+        self.rows = list(self._rows())
 
+    def _rows(self) -> Iterator[Row]:
+        averaged, varies = self.averages_domains, self.record["varies"]
+        groups: dict[tuple[str, str], list[Record]] = {}
+        for run in sorted(self.runs, key=lambda run: self.config["method"].index(run["method"])):
+            groups.setdefault((run["method"], "" if averaged else repr(run["variant"])), []).append(run)
+        for (method, _), runs in groups.items():
+            seeds = [run["seed"] for run in runs]
+            whole = [run for run in runs if not averaged or seeds.count(run["seed"]) == len(self.record["variants"])]
+            value, title = None if averaged else runs[0]["variant"], self._task.title_of(method_info(method))
+            if value is not None:
+                title += f", {varies} {' '.join(map(str, value)) if isinstance(value, list) else value}"
+            if whole:
+                yield Row(method, value, title, whole, tidy_runs(whole))
 
-def rows_of(record: Record) -> list[Row]:
-    """A seed counts once all its test domains are finished."""
-    averaged = record["varies"] in DOMAINS
-    groups: dict[tuple[str, str], list[Record]] = {}
-    for run in sorted(record["runs"], key=lambda run: record["config"]["method"].index(run["method"])):
-        groups.setdefault((run["method"], "" if averaged else repr(run["variant"])), []).append(run)
-
-    rows = []
-    for (method, _), runs in groups.items():
-        seeds = [run["seed"] for run in runs]
-        whole = [run for run in runs if not averaged or seeds.count(run["seed"]) == len(record["variants"])]
-        if whole:
-            value = None if averaged else whole[0]["variant"]
-            rows.append(Row(method, value, _title(record, method, value), whole, tidy_runs(whole)))
-    return rows
-
-
-def _title(record: Record, method: str, value: Any) -> str:
-    title = task_class(record["config"]["data"]).title_of(method_info(method))
-    if value is None:
-        return title
-    return f"{title}, {record['varies']} {' '.join(map(str, value)) if isinstance(value, list) else value}"
-
-
-def compared(record: Record, rows: list[Row]) -> list[Row]:
-    """Each row once for each post-hoc method."""
-    always = [UNCALIBRATED] if is_regression(record) else [UNCALIBRATED, "temperature"]
-    lines = []
-    for row in rows:
-        for name in dict.fromkeys([*always, *post_hoc_names(record)]):
+    def compared(self, rows: list[Row]) -> list[Row]:
+        """Each row once for each post-hoc method."""
+        always = [UNCALIBRATED] if self.is_regression else [UNCALIBRATED, "temperature"]
+        lines = []
+        for row, name in itertools.product(rows, dict.fromkeys([*always, *self.post_hoc_names])):
             title = f"{row.title}: {post_hoc_title(name)}" if len(rows) > 1 else post_hoc_title(name)
             lines.append(dataclasses.replace(row, post_hoc=name, title=title))
-    return lines
+        return lines
 
+    def macro_f1_column(self) -> dict[str, tuple[str, Selection]]:
+        """The column for a benchmark that is scored by it, if every run recorded it."""
+        recorded = all("macro_f1" in row.table and row.table.macro_f1.notna().all() for row in self.rows)
+        return {"Macro F1": ("macro_f1", shifted)} if recorded else {}
 
-def post_hoc_names(record: Record) -> list[str]:
-    """The post-hoc methods that were asked for: those to compare, and a `calibrator` that is not the default."""
-    config = record["config"]
-    own = config.get("calibrator", "temperature")
-    return [*config.get("compare", []), *([] if own == "temperature" else [own])]
+    def headline(self) -> str:
+        """The metric to plot: a benchmark's own where post-hoc methods are compared on it, and else ECE."""
+        has_groups = "worst_group" in list(self.runs[0]["test"].values())[-1]
+        return "worst_group" if has_groups and self.compares_post_hoc else "ece"
 
-
-def headline(record: Record) -> str:
-    """The metric to plot: a benchmark's own where post-hoc methods are compared on it, and else ECE."""
-    has_groups = "worst_group" in list(record["runs"][0]["test"].values())[-1]
-    return "worst_group" if has_groups and (post_hoc_names(record) or is_regression(record)) else "ece"
-
-
-def unseen_domains(record: Record) -> dict[str, Selection]:
-    names = [test_set for run in record["runs"] for test_set in run["test"] if test_set.startswith(UNSEEN)]
-    return {name.removeprefix(f"{UNSEEN}/"): name.__eq__ for name in names}
-
-
-def shifted_caption(record: Record) -> str:
-    run, config = record["runs"][0], record["config"]
-    if not run["corruptions"]:
-        return f"The mean of {len(unseen_domains(record))} unseen test set(s)"
-    count = min(filter(None, (config["shift_images"], config["max_images"])), default=None)
-    each = f", of at most {count:,} images each" if count else ""
-    return f"The mean of {sum(map(shifted, run['test']))} test sets of {run['corruptions']} corruptions{each}"
+    def shifted_caption(self) -> str:
+        run = self.runs[0]
+        if not run["corruptions"]:
+            return f"The mean of {len(self.unseen_domains)} unseen test set(s)"
+        count = min(filter(None, (self.config["shift_images"], self.config["max_images"])), default=None)
+        each = f", of at most {count:,} images each" if count else ""
+        return f"The mean of {sum(map(shifted, run['test']))} test sets of {run['corruptions']} corruptions{each}"
 
 
 def difference(first: Any, second: Any, digits: int = 1) -> str:

@@ -8,51 +8,38 @@ from matplotlib.figure import Figure
 
 from fgr_accel.calibrators._registry import inside_cord
 from fgr_accel.experiments._methods import method_info
-from fgr_accel.experiments._sweeps._gather import (
-    DOMAINS,
-    Record,
-    Row,
-    Selection,
-    clean,
-    compared,
-    headline,
-    is_regression,
-    post_hoc_names,
-    rows_of,
-    shifted,
-    unseen_domains,
-)
+from fgr_accel.experiments._sweeps._gather import Row, Selection, Sweep, clean, shifted
 
 
-def sweep_figure(record: Record) -> Figure:
-    rows = rows_of(record)
-    if post_hoc_names(record) or is_regression(record):
-        return _comparison_figure(record, rows)
+def sweep_figure(sweep: Sweep) -> Figure:
+    rows = sweep.rows
+    if sweep.compares_post_hoc:
+        return _comparison_figure(sweep, rows)
     scan = [row for row in rows if row.value is not None]
-    severities = record["config"]["severities"] if record["config"]["shifts"] else []
-    domains = record["variants"] if record["varies"] in DOMAINS else []
+    severities = sweep.config["severities"] if sweep.config["shifts"] else []
+    domains = sweep.record["variants"] if sweep.averages_domains else []
     second = bool(scan) or len(severities) > 1 or len(domains) > 1
     figure = Figure(figsize=(11 if second else 6.5, max(3.8, 1.6 + 0.3 * len(rows))), layout="constrained")
     first, *others = figure.subplots(1, 1 + second, squeeze=False)[0]
-    _by_method(first, record, rows)
+    _by_method(first, sweep, rows)
     for ax in others:
         if scan:
-            _along_scan(ax, rows, record["varies"])
+            _along_scan(ax, rows, sweep.record["varies"])
         else:
-            _by_test_sets(ax, record, rows, "ece")
+            _by_test_sets(ax, sweep, rows, "ece")
         _finish(ax, "ece")
     first.spines[["top", "right"]].set_visible(False)
     return figure
 
 
-def _by_method(ax: Any, record: Record, rows: list[Row]) -> None:
+def _by_method(ax: Any, sweep: Sweep, rows: list[Row]) -> None:
     kinds = [("Clean", "ece", clean, "o"), ("Shifted", "ece", shifted, "s")]
     kinds.append(("Shifted, after T", "ece_after_temperature", shifted, "^"))
     for offset, (label, metric, test_sets, marker) in enumerate(kinds):
         means, spreads = zip(*(_summary(row, metric, test_sets) for row in rows), strict=True)
         places = [place + (offset - 1) * 0.18 for place in range(len(rows))]
         ax.errorbar(means, places, xerr=spreads, fmt=marker, markersize=5, label=label)
-    papers = {place: record["published"].get(row.method, {}).get("ece") for place, row in enumerate(rows)}
+    papers = {place: sweep.record["published"].get(row.method, {}).get("ece") for place, row in enumerate(rows)}
     papers = {place: value for place, value in papers.items() if value is not None}
     if papers:
         ax.plot(list(papers.values()), list(papers), "kx", label="Shifted, in the paper")
@@ -62,19 +49,19 @@ def _by_method(ax: Any, record: Record, rows: list[Row]) -> None:
     ax.legend(frameon=False, fontsize="small", ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
 
 
-def _comparison_figure(record: Record, rows: list[Row]) -> Figure:
+def _comparison_figure(sweep: Sweep, rows: list[Row]) -> Figure:
     """A panel for each training method. A study of CORD is about changed predictions, and any other about ECE."""
-    cord = any(map(inside_cord, post_hoc_names(record)))
-    metric = "tpcr" if cord else headline(record)
+    cord = any(map(inside_cord, sweep.post_hoc_names))
+    metric = "tpcr" if cord else sweep.headline()
     across = min(len(rows), 3)
     down = math.ceil(len(rows) / across)
     figure = Figure(figsize=(2.5 + max(4.5 * across, 7), 4.2 * down), layout="constrained")
     axes = figure.subplots(down, across, squeeze=False, sharey=True).ravel()
     for ax, row in zip(axes, rows, strict=False):
-        lines = compared(record, [row])
+        lines = sweep.compared([row])
         if cord:
             lines = [line for line in lines if line.by_seed("tpcr").any()] + lines[-1:]
-        _by_test_sets(ax, record, list({line.title: line for line in lines}.values()), metric)
+        _by_test_sets(ax, sweep, list({line.title: line for line in lines}.values()), metric)
         ax.set_title(row.title)
     for ax in axes:
         _finish(ax, metric, legend=False)
@@ -96,16 +83,16 @@ def _finish(ax: Any, metric: str, legend: bool = True) -> None:
         ax.legend(frameon=False, fontsize="small")
 
 
-def _by_test_sets(ax: Any, record: Record, rows: list[Row], metric: str) -> None:
+def _by_test_sets(ax: Any, sweep: Sweep, rows: list[Row], metric: str) -> None:
     test_sets: dict[str, Any] = {"clean": clean}
-    if record["config"]["shifts"]:
+    if sweep.config["shifts"]:
         label, line, width = "Severity", "-", 0.0
         test_sets |= {
-            str(s): lambda name, s=s: shifted(name) and name.endswith(f"/{s}") for s in record["config"]["severities"]
+            str(s): lambda name, s=s: shifted(name) and name.endswith(f"/{s}") for s in sweep.config["severities"]
         }
     else:
         label, line, width = "Test set", "none", 0.4
-        test_sets |= unseen_domains(record)
+        test_sets |= sweep.unseen_domains
     colours = matplotlib.color_sequences["Dark2" if len(rows) <= 8 else "tab20"]
     for index, row in enumerate(rows):
         means, spreads = zip(*(_summary(row, metric, own) for own in test_sets.values()), strict=True)

@@ -8,23 +8,7 @@ from fgr_accel.calibrators import list_calibrators
 from fgr_accel.calibrators._registry import inside_cord
 from fgr_accel.experiments._methods import method_info
 from fgr_accel.experiments._post_hoc_methods import post_hoc_baseline
-from fgr_accel.experiments._sweeps._gather import (
-    DOMAINS,
-    Record,
-    Row,
-    Selection,
-    clean,
-    compared,
-    difference,
-    headline,
-    is_regression,
-    macro_f1_column,
-    post_hoc_names,
-    rows_of,
-    shifted,
-    shifted_caption,
-    unseen_domains,
-)
+from fgr_accel.experiments._sweeps._gather import Record, Row, Selection, Sweep, clean, difference, shifted
 from fgr_accel.experiments._sweeps._plan import STUDIES
 from fgr_accel.experiments._sweeps._plot import sweep_figure
 
@@ -65,10 +49,12 @@ def write_report(record: Record, stem: Path) -> str:
 
 def draw(record: Record, path: Path) -> bool:
     """Write the plot. Returns whether there was anything to plot."""
-    study = STUDIES.get(record.get("study", ""))
-    if not (record["runs"] if study else any(len(row.by_seed(headline(record))) for row in rows_of(record))):
+    if "study" in record and record["runs"]:
+        figure = STUDIES[record["study"]].figure(record)
+    elif "study" not in record and (sweep := Sweep(record)).rows and len(sweep.rows[0].by_seed(sweep.headline())):
+        figure = sweep_figure(sweep)
+    else:
         return False
-    figure = (study.figure if study else sweep_figure)(record)
     figure.suptitle(f"{record['title']} ({record['scale']} scale)", parse_math=False)
     with atomic(path) as scratch:
         figure.savefig(scratch, dpi=100)
@@ -88,19 +74,19 @@ def describe(record: Record) -> str:
     if "study" in record:
         if runs:
             took = _duration(sum(run["seconds"] for run in runs))
-            parts.append(f"{len(runs)} jobs took {took} on {_hardware(record)}.")
+            parts.append(f"{len(runs)} jobs took {took} on {_hardware(runs)}.")
         parts += STUDIES[record["study"]].describe(record)
-    elif rows := rows_of(record):
-        parts += [_what_ran(record, rows), *_early_epochs(record)]
-        if post_hoc_names(record) or is_regression(record):
-            parts += _comparison_tables(record, rows)
+    elif rows := (sweep := Sweep(record)).rows:
+        parts += [_what_ran(sweep, rows), *_early_epochs(sweep)]
+        if sweep.compares_post_hoc:
+            parts += _comparison_tables(sweep, rows)
         else:
-            parts += [*_shifted_tables(record, rows), *_domains_table(record, rows), *_clean_table(rows)]
+            parts += [*_shifted_tables(sweep, rows), *_domains_table(sweep, rows), *_clean_table(rows)]
     return "\n\n".join(parts) + "\n"
 
 
-def _what_ran(record: Record, rows: list[Row]) -> str:
-    runs, config = record["runs"], record["config"]
+def _what_ran(sweep: Sweep, rows: list[Row]) -> str:
+    runs, config = sweep.runs, sweep.config
     took = _duration(sum(run["training_seconds"] - run["shared_seconds"] + run["scoring_seconds"] for run in runs))
     size = f" at {config['image_size']} px" if config["image_size"] else ""
     caching = ", besides the pass that caches the features" if config["cache_features"] else ""
@@ -109,13 +95,13 @@ def _what_ran(record: Record, rows: list[Row]) -> str:
     over = "of one seed" if max(counts) == 1 else f"as the mean ± standard deviation over {seeds} seeds"
     return (
         f"`{config['model']}`{size} for {config['epochs']} epochs. {len(runs)} runs took {took} on "
-        f"{_hardware(record)}, with torch {record['versions']['torch']}{caching}. Metrics are percentages, {over}."
+        f"{_hardware(runs)}, with torch {sweep.record['versions']['torch']}{caching}. Metrics are percentages, {over}."
     )
 
 
-def _early_epochs(record: Record) -> list[str]:
-    config, titles = record["config"], []
-    for run in record["runs"]:
+def _early_epochs(sweep: Sweep) -> list[str]:
+    config, titles = sweep.config, []
+    for run in sweep.runs:
         method = method_info(run["method"])
         epoch = next(entry["epoch"] for entry in run["validation"] if entry["gamma"] == run["gamma"])
         if method.base and epoch <= method.start(config.get("method_args", {}), config["fgr_start"]):
@@ -128,24 +114,24 @@ def _early_epochs(record: Record) -> list[str]:
     ]
 
 
-def _shifted_tables(record: Record, rows: list[Row]) -> list[str]:
-    names = list(filter(shifted, record["runs"][0]["test"]))
+def _shifted_tables(sweep: Sweep, rows: list[Row]) -> list[str]:
+    names = list(filter(shifted, sweep.runs[0]["test"]))
     if not names:
         return []
     columns: dict[str, tuple[str, Selection]] = {title: (metric, shifted) for title, metric in _SHIFTED.items()}
-    columns |= macro_f1_column(rows)
+    columns |= sweep.macro_f1_column()
     if 0 < sum(map(_shifted_without_jpeg, names)) < len(names):
         columns["ECE without JPEG"] = "ece", _shifted_without_jpeg
     table = []
     for row in rows:
-        published = record["published"].get(row.method, {}) if row.value is None else {}
+        published = sweep.record["published"].get(row.method, {}) if row.value is None else {}
         table.append([row.title])
         for metric, test_sets in columns.values():
             in_paper = f" [{published[metric]:g}]" if metric in published and test_sets is shifted else ""
             table[-1].append(row.text(metric, test_sets) + in_paper)
-    caption = shifted_caption(record)
-    if any(row.method in record["published"] for row in rows):
-        caption += f". In brackets, the paper's results for {record['published_for']}"
+    caption = sweep.shifted_caption()
+    if any(row.method in sweep.record["published"] for row in rows):
+        caption += f". In brackets, the paper's results for {sweep.record['published_for']}"
     return [f"{caption}:", markdown_table(["Method", *columns], table), *_differences_table(rows)]
 
 
@@ -168,10 +154,10 @@ def _differences_table(rows: list[Row]) -> list[str]:
     return [caption, markdown_table(["Difference", *columns], table)]
 
 
-def _domains_table(record: Record, rows: list[Row]) -> list[str]:
-    if record["varies"] not in DOMAINS:
+def _domains_table(sweep: Sweep, rows: list[Row]) -> list[str]:
+    if not sweep.averages_domains:
         return []
-    domains = unseen_domains(record)
+    domains = sweep.unseen_domains
     table = [
         [row.title, *(f"{row.text('accuracy', domain)} / {row.text('ece', domain)}" for domain in domains.values())]
         for row in rows
@@ -187,8 +173,8 @@ def _clean_table(rows: list[Row]) -> list[str]:
     return ["Test images like the training images:", markdown_table(["Method", "γ", *_CLEAN], table)]
 
 
-def _hardware(record: Record) -> str:
-    return " and ".join(sorted({run["hardware"] for run in record["runs"]}))
+def _hardware(runs: list[Record]) -> str:
+    return " and ".join(sorted({run["hardware"] for run in runs}))
 
 
 def _duration(seconds: float) -> str:
@@ -199,33 +185,33 @@ def _unlike(test_set: str) -> bool:
     return test_set.split("/")[0] in _UNLIKE
 
 
-def _comparison_tables(record: Record, rows: list[Row]) -> list[str]:
+def _comparison_tables(sweep: Sweep, rows: list[Row]) -> list[str]:
     """Captions and tables, in turn."""
-    lines = compared(record, rows)
-    if is_regression(record):
+    lines = sweep.compared(rows)
+    if sweep.is_regression:
         table = [[line.title, *map(line.text, _REGRESSION.values())] for line in lines]
-        caption = f"{shifted_caption(record)}; the squared error is no percentage."
+        caption = f"{sweep.shifted_caption()}; the squared error is no percentage."
         return [caption, markdown_table(["Method", *_REGRESSION], table)]
 
-    parts, domains = _post_hoc_table(record, lines), unseen_domains(record)
+    parts, domains = _post_hoc_table(sweep, lines), sweep.unseen_domains
     if len(domains) > _MOST_DOMAIN_COLUMNS:
         table = [[name, *(line.text("ece", domain) for line in lines)] for name, domain in domains.items()]
         parts += ["ECE on each:", markdown_table(["Test images", *(line.title for line in lines)], table)]
     return parts + _post_hoc_differences(lines)
 
 
-def _post_hoc_table(record: Record, lines: list[Row]) -> list[str]:
-    caption, domains = f"{shifted_caption(record)}; NLL is in nats.", unseen_domains(record)
+def _post_hoc_table(sweep: Sweep, lines: list[Row]) -> list[str]:
+    caption, domains = f"{sweep.shifted_caption()}; NLL is in nats.", sweep.unseen_domains
     columns: dict[str, tuple[str, Selection]] = {
         "Accuracy": ("accuracy", shifted),
         "ECE": ("ece", shifted),
         "NLL": ("nll", shifted),
     }
-    if headline(record) == "worst_group":
+    if sweep.headline() == "worst_group":
         columns["Worst group"] = "worst_group", shifted
-    columns |= macro_f1_column(lines)
-    reads_model = set(post_hoc_names(record)) & set(list_calibrators(reads_model=True))
-    if reads_model and any(map(_unlike, record["runs"][0]["test"])):
+    columns |= sweep.macro_f1_column()
+    reads_model = set(sweep.post_hoc_names) & set(list_calibrators(reads_model=True))
+    if reads_model and any(map(_unlike, sweep.runs[0]["test"])):
         columns["ECE, unlike"] = "ece", _unlike
         caption += f' "Unlike" is {", ".join(_UNLIKE)}.'
     if 1 < len(domains) <= _MOST_DOMAIN_COLUMNS:
