@@ -137,10 +137,11 @@ def _perturbation(task: Any, settings: Mapping[str, Any]) -> tuple[nn.Module, fl
 _LOW_PASS = View(_low_pass, frozenset({"rho", "quality", "fgr_start"}), filters=True)
 _NO_VIEW = View(_no_view, frozenset({"fgr_start"}))
 _WIDE = View(_perturbation, frozenset(), cacheable=False)
+_KIND: Any = Literal[RandomPerturbation.KINDS]
 _WIDE_SETTINGS = {
     "rho": number(RandomPerturbation._default_rho, le=1),
     "start": Setting(0, pydantic.NonNegativeInt),
-    "kinds": Setting(list(RandomPerturbation.KINDS), pydantic.conlist(Literal[RandomPerturbation.KINDS], min_length=1)),
+    "kinds": Setting(list(RandomPerturbation.KINDS), pydantic.conlist(_KIND, min_length=1)),
 }
 
 _on_dual_focal = functools.partial(Method, base="dual_focal", view=_LOW_PASS, searches_gamma=True)

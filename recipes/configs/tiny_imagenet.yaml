@@ -1,4 +1,4 @@
-# The paper's figures for Tiny-ImageNet-C were not available.
+# The paper's results for Tiny-ImageNet-C were not available.
 extends: cifar10.yaml
 data: tiny_imagenet
 model: cifar_resnet50

@@ -253,7 +253,7 @@ class ImageTask(ClassificationTask):
         missing = max(GOOD_REFERENCE - len(self.validation), 0)
         from_test = np.random.default_rng(0).permutation(len(self.test))[:missing]
         parts = self.validation.images.sample(MOST_IMAGES), self.test.images.subset(from_test)
-        images = ConcatDataset([_Pairs(part, self.preprocessing.channels) for part in parts])
+        images: Any = ConcatDataset([_Pairs(part, self.preprocessing.channels) for part in parts])
 
         shifts = f"; {self.corruptions} shifts: {', '.join(config.shifts)}" if config.shifts else ""
         calibrated = calibrate(
