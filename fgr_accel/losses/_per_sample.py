@@ -149,15 +149,6 @@ class DualFocalLoss(_Weighted):
         self.rival = rival
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        """Compute the mean loss of a batch.
-
-        Args:
-            logits: logits [N, K], or one column that scores class 1.
-            target: class indices [N], or probabilities [N, K] as mixup makes them.
-
-        Returns:
-            A scalar in float32, or in float64 for float64 input.
-        """
         hard_labels = logits.ndim == 2 and target.shape == logits.shape[:1] and target.dtype == torch.int64
         usual = hard_labels and logits.shape[1] > 1 and self.rival == "largest" and self.gamma >= 1
         if not (usual and closed_form_applies(logits) and closed_form_applies(target)):

@@ -29,9 +29,7 @@ def nll(
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
         labels: class indices [N]. Samples labelled −100 are left out.
-        from_logits: whether `probs` holds logits.
-        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
+        from_logits, task, ignore_index: as for `ece`.
 
     Returns:
         The mean in nats, 0 or more. Lower is better.
@@ -66,9 +64,7 @@ def brier(
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
         labels: class indices [N]. Samples labelled −100 are left out.
-        from_logits: whether `probs` holds logits.
-        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
+        from_logits, task, ignore_index: as for `ece`.
 
     Returns:
         A number from 0 to 2. Lower is better.
@@ -119,10 +115,7 @@ def classwise_ece(
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
         labels: class indices [N]. Samples labelled −100 are left out.
-        bins: the number of bins.
-        from_logits: whether `probs` holds logits.
-        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
+        bins, from_logits, task, ignore_index: as for `ece`.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
@@ -180,10 +173,7 @@ def ace(
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
         labels: class indices [N]. Samples labelled −100 are left out.
-        bins: the number of bins.
-        from_logits: whether `probs` holds logits.
-        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
+        bins, from_logits, task, ignore_index: as for `ece`.
 
     Returns:
         A fraction from 0 to 1. Lower is better.

@@ -120,10 +120,8 @@ def paired_interval(
         first: one model's scores and labels.
         second: the other's, on the same samples. They are matched by `row_names` if both have them, and else by order.
         metric: any metric that `interval` takes.
-        bins: the number of bins of an ECE.
         level: the share of such intervals that should hold the true difference.
-        resamples: the number of bootstrap resamples.
-        seed: the seed of the resamples.
+        bins, resamples, seed: as for `interval`.
 
     Returns:
         The metric of `first` minus that of `second`, and the ends of the interval.
@@ -151,12 +149,9 @@ def ece_floor(
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
         labels: class indices [N]. Samples labelled −100 are left out.
-        bins: the number of bins.
-        from_logits: whether `probs` holds logits.
-        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
-        correct: whether each prediction was right, [N].
         level: the share of the simulated ECEs that the range holds.
         seed: the seed of the simulation.
+        bins, from_logits, confidence, correct: as for `ece`.
 
     Returns:
         The mean of the simulated ECEs, and the ends of their range.

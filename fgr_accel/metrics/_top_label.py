@@ -131,11 +131,7 @@ def accuracy(
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
         labels: class indices [N]. Samples labelled −100 are left out.
-        from_logits: whether `probs` holds logits.
-        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
-        correct: whether each prediction was right, [N].
-        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
+        from_logits, confidence, correct, task, ignore_index: as for `ece`.
 
     Returns:
         A fraction from 0 to 1. A tie for the top class goes to the lowest index.
@@ -166,11 +162,7 @@ def overconfidence(
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
         labels: class indices [N]. Samples labelled −100 are left out.
-        from_logits: whether `probs` holds logits.
-        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
-        correct: whether each prediction was right, [N].
-        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
+        from_logits, confidence, correct, task, ignore_index: as for `ece`.
 
     Returns:
         A number from −1 to 1: positive for an over-confident model, and negative for an under-confident one.
@@ -249,13 +241,7 @@ def adaptive_ece(
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
         labels: class indices [N]. Samples labelled −100 are left out.
-        bins: the number of bins.
-        from_logits: whether `probs` holds logits.
-        norm: how the gaps of the bins are combined: "l1", "l2" or "max".
-        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
-        correct: whether each prediction was right, [N].
-        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
+        bins, from_logits, norm, confidence, correct, task, ignore_index: as for `ece`.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
@@ -284,12 +270,7 @@ def debiased_ece(
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
         labels: class indices [N]. Samples labelled −100 are left out.
-        bins: the number of bins.
-        from_logits: whether `probs` holds logits.
-        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
-        correct: whether each prediction was right, [N].
-        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
+        bins, from_logits, confidence, correct, task, ignore_index: as for `ece`.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
@@ -324,11 +305,7 @@ def smooth_ece(
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
         labels: class indices [N]. Samples labelled −100 are left out.
-        from_logits: whether `probs` holds logits.
-        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
-        correct: whether each prediction was right, [N].
-        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
+        from_logits, confidence, correct, task, ignore_index: as for `ece`.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
@@ -375,11 +352,7 @@ def mmce(
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
         labels: class indices [N]. Samples labelled −100 are left out.
-        from_logits: whether `probs` holds logits.
-        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
-        correct: whether each prediction was right, [N].
-        task: "binary" scores the probability of class 1, and "multilabel" each of K sigmoids against labels [N, K].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
+        from_logits, confidence, correct, task, ignore_index: as for `ece`.
 
     Returns:
         A fraction from 0 to 1. Lower is better.
@@ -411,10 +384,7 @@ def aurc(
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
         labels: class indices [N]. Samples labelled −100 are left out.
-        from_logits: whether `probs` holds logits.
-        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
-        correct: whether each prediction was right, [N].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
+        from_logits, confidence, correct, ignore_index: as for `ece`.
 
     Returns:
         A fraction from 0 to 1.
@@ -440,10 +410,7 @@ def error_auroc(
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
         labels: class indices [N]. Samples labelled −100 are left out.
-        from_logits: whether `probs` holds logits.
-        confidence: the top class's probability [N]. Give it with `correct`, in place of `probs` and `labels`.
-        correct: whether each prediction was right, [N].
-        ignore_index: another label to leave out, or several. Score maps [N, K, H, W] count each pixel as a sample.
+        from_logits, confidence, correct, ignore_index: as for `ece`.
 
     Returns:
         A fraction from 0 to 1, where 0.5 means that confidence tells nothing about errors.

@@ -82,10 +82,7 @@ def plot_confidence(
 
     Args:
         predictions: the scores and labels.
-        ax: the matplotlib axes to draw on. By default a new figure is made.
-        label: the model's name in the legend.
-        bins: the number of equal-width bins.
-        color: any matplotlib colour.
+        ax, label, bins, color: as for `plot_reliability`.
 
     Returns:
         The axes that were drawn on.
@@ -117,11 +114,8 @@ def plot_severity(
 
     Args:
         predictions: scores and labels with domains.
-        ax: the matplotlib axes to draw on. By default a new figure is made.
-        label: the model's name in the legend.
         metric: one of `list_metrics()`.
-        bins: the number of equal-width bins.
-        color: any matplotlib colour.
+        ax, label, bins, color: as for `plot_reliability`.
 
     Returns:
         The axes that were drawn on.
@@ -161,9 +155,8 @@ def plot_worst_classes(predictions: Predictions, *, ax: Axes | None = None, coun
 
     Args:
         predictions: the scores and labels.
-        ax: the matplotlib axes to draw on. By default a new figure is made.
         count: the most classes to show.
-        color: any matplotlib colour.
+        ax, color: as for `plot_reliability`.
 
     Returns:
         The axes that were drawn on.
