@@ -19,12 +19,11 @@ from fgr_accel._core.arrays import (
 )
 
 Task = Literal["multiclass", "binary", "multilabel"]
-TASKS: tuple[Task, ...] = get_args(Task)
 MULTILABEL_PROBLEM = "multi_label_classification"  # the `problem_type` of a transformers config
 
 
 def check_task(task: Any) -> Task:
-    if task not in TASKS:
+    if task not in get_args(Task):
         raise ValueError(f'task must be "multiclass", "binary" or "multilabel", got {task!r}.')
     return task
 

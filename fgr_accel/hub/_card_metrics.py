@@ -67,7 +67,7 @@ class Evaluation:
     @functools.cached_property
     def metrics(self) -> dict[str, Any]:
         """What calibration.json stores under "evaluation"."""
-        from fgr_accel.report._findings import describe_trust  # the package loads matplotlib
+        from fgr_accel.report._findings import judge  # the package loads matplotlib
 
         groups = {}
         for name, (*sides, averaged) in self.groups().items():
@@ -80,9 +80,9 @@ class Evaluation:
                 if table.task != "multiclass" and not averaged:
                     ends = {m: table_interval(table, m)[1:] for m in shown if METRICS[m].of_risks}
                     group[f"intervals_{key}"] = {m: list(map(_or_none, pair)) for m, pair in ends.items()}
-                    group[f"finding_{key}"] = describe_trust(table)
+                    group[f"finding_{key}"] = judge(table).sentence
             if new.task == "multiclass" and name in ("all", "clean"):
-                group["finding_after"] = describe_trust(new)
+                group["finding_after"] = judge(new).sentence
             groups[name] = group | count_changes(old.prediction, new.prediction, old.label)
         return {"data": self.data, "cross_validated": self.cross_validated, "groups": groups}
 
@@ -138,14 +138,12 @@ def _show(info: MetricInfo, values: dict[str, Any]) -> str:
 
 
 def _risk_results(group: dict[str, Any], title: str, as_text: Callable[[str], str]) -> list[str]:
-    from fgr_accel.report._summary import show_range
-
     rows = []
     for info in (info for info in _SHOWN if info.of_risks):
         rows.append([info.title])
         for side in ("before", "after"):
             ends = group.get(f"intervals_{side}", {}).get(info.name, [None])
-            rows[-1] += [_show(info, group[side]), "" if None in ends else show_range(info.name, ends)]
+            rows[-1] += [_show(info, group[side]), "" if None in ends else info.format_range(ends)]
     findings = [
         f"{word} the calibrator: {as_text(group[key])}"
         for word, key in (("Without", "finding_before"), ("With", "finding_after"))

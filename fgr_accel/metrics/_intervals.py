@@ -8,13 +8,13 @@ import numpy as np
 from fgr_accel._core.arrays import IGNORE, Array, Values
 from fgr_accel.metrics._bins import width_edges
 from fgr_accel.metrics._registry import METRICS, metric_info
-from fgr_accel.metrics._statistics import Statistic, calibrated_errors, tails
+from fgr_accel.metrics._statistics import Statistic, calibrated_errors, interval_ends, tails
 from fgr_accel.metrics._table import Table
 from fgr_accel.metrics._top_label import forecasts
 from fgr_accel.predictions import Predictions
 from fgr_accel.predictions._predictions import in_sample_order
 
-# A resample has at most this many rows. Its deviation is scaled down to that of the whole by the root of their ratio.
+# The largest size of a resample. Its deviation is scaled to that of all samples by the root of the two sizes' ratio.
 _MOST_ROWS = 50_000
 
 
@@ -41,17 +41,12 @@ class Bootstrap(NamedTuple):
 
     def ends(self, statistic: Statistic, rows: int) -> tuple[float, float]:
         """The ends of the interval, or NaN if no resample gives a finite value."""
-        lower, upper = tails(self.level)
         if self.resamples < 1:
             raise ValueError(f"resamples must be at least 1, got {self.resamples!r}.")
         generator, size = np.random.default_rng(self.seed), min(rows, _MOST_ROWS // min(statistic.width, 10))
         draws = np.array([statistic.excess(generator.integers(rows, size=size)) for _ in range(self.resamples)])
-        draws = draws[np.isfinite(draws).all(1)] * np.sqrt(size / rows)
-        if not len(draws):  # an infinite NLL, or an AUROC without errors
-            return np.nan, np.nan
-        low = statistic.value - np.quantile(draws[:, 1], upper)
-        high = statistic.value - np.quantile(draws[:, 0], lower)
-        return float(min(low, statistic.value)), float(max(high, statistic.value))
+        least, most = draws.T * np.sqrt(size / rows)
+        return interval_ends(statistic.value, least, most, self.level)
 
 
 _USUAL = Bootstrap()
@@ -178,9 +173,8 @@ def table_interval(table: Table, metric: str, bootstrap: Bootstrap = _USUAL) -> 
     else:
         low, high = table.once((metric, bootstrap), lambda: bootstrap.ends(statistic, len(table)))
     if statistic.if_calibrated is not None:
-        _, upper = tails(bootstrap.level)
-        if statistic.value <= np.quantile(statistic.if_calibrated(bootstrap.seed), upper):
-            low = 0
+        floor = _mean_and_range(statistic.if_calibrated(bootstrap.seed), bootstrap.level)
+        low = 0 if statistic.value <= floor.high else low
     return Interval(statistic.value, *np.clip([low, high], *METRICS[metric].bounds).tolist())
 
 

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple
@@ -16,16 +16,7 @@ from fgr_accel.metrics._bins import Bins, mass_edges, width_edges
 from fgr_accel.metrics._full_scores import ace_of, classwise_error
 from fgr_accel.metrics._statistics import Statistic
 from fgr_accel.metrics._table import Table
-from fgr_accel.metrics._top_label import (
-    accuracy,
-    adaptive_ece,
-    aurc,
-    debiased_ece,
-    error_auroc,
-    mmce,
-    overconfidence,
-    smooth_ece,
-)
+from fgr_accel.metrics._top_label import adaptive_ece, aurc, debiased_ece, error_auroc, mmce, smooth_ece
 
 Place = Literal["intervals", "domains", "card"]
 
@@ -115,6 +106,28 @@ class MetricInfo:
         sign = "+" if signed or self.better == "zero" else ""
         return f"{value:{sign}.2%}" if self.percent else f"{value:{sign}.4f}"
 
+    def format_range(self, ends: Sequence[float] | None, *, signed: bool = False) -> str:
+        """An interval as text, which is empty if there is none."""
+        if ends is None or math.isnan(ends[0]):
+            return ""
+        return " to ".join(self.format(end, signed=signed) for end in ends)
+
+
+# Each of these functions returns the fields of a `MetricInfo` that say how a kind of metric is computed.
+
+
+def _streamed(streaming: Streaming) -> dict[str, Any]:
+    """The metric of a whole table is that of a stream with one batch."""
+    return {"compute": lambda table: streaming.value(streaming.sums(table), len(table)), "streaming": streaming}
+
+
+def _sample_mean(values: Callable[[Table], Array]) -> dict[str, Any]:
+    return _streamed(Streaming.mean(values)) | {"interval": lambda table: _statistics.mean(values(table))}
+
+
+def _binned_error(norm: str) -> dict[str, Any]:
+    return _streamed(Streaming(lambda table: np.array(table.binned), lambda sums, _: Bins(*sums).error(norm)))
+
 
 def _estimated(estimate: Callable[[Label], _risk.Estimate]) -> dict[str, Any]:
     def over_labels(table: Table) -> _risk.Estimate:
@@ -126,19 +139,18 @@ def _estimated(estimate: Callable[[Label], _risk.Estimate]) -> dict[str, Any]:
     }
 
 
-def _mean(values: _risk.RowValues, **others: Any) -> dict[str, Any]:
+def _risk_mean(values: _risk.RowValues, **others: Any) -> dict[str, Any]:
     streaming = Streaming(
         lambda table: _risk.row_sums(table.risks, values), lambda sums, _: _risk.mean_of_row_sums(sums)
     )
     return _estimated(_risk.mean_of(values)) | {"streaming": streaming} | others
 
 
-def _binned(above: float = -1.0) -> dict[str, Any]:
-    streaming = Streaming(
-        lambda table: _risk.bin_sums(table.risks, table.bins, above=above),
-        lambda sums, _: _risk.mean_binned_error(sums),
-    )
-    return {"compute": lambda table: streaming.value(streaming.sums(table), len(table)), "streaming": streaming}
+def _binned_risk(above: float = -1.0) -> dict[str, Any]:
+    def sums(table: Table) -> Array:
+        return _risk.bin_sums(table.risks, table.bins, above=above)
+
+    return _streamed(Streaming(sums, lambda total, _: _risk.mean_binned_error(total)))
 
 
 def _prevalence_interval(table: Table) -> _statistics.Statistic:
@@ -155,7 +167,7 @@ _OF_RISKS = (
         meaning="The share of samples that are positive.",
         better="neither",
         shown_in=("intervals", "domains", "card"),
-        **_mean(lambda label: label.present, interval=_prevalence_interval),
+        **_risk_mean(lambda label: label.present, interval=_prevalence_interval),
     ),
     MetricInfo(
         name="mean_risk",
@@ -163,7 +175,7 @@ _OF_RISKS = (
         meaning="The mean predicted probability of a positive. It should equal the prevalence.",
         better="neither",
         shown_in=("intervals", "domains", "card"),
-        **_mean(lambda label: label.risk),
+        **_risk_mean(lambda label: label.risk),
     ),
     MetricInfo(
         name="risk_gap",
@@ -172,7 +184,7 @@ _OF_RISKS = (
         better="zero",
         bounds=(-1, 1),
         shown_in=("intervals",),
-        **_mean(lambda label: label.risk - label.present),
+        **_risk_mean(lambda label: label.risk - label.present),
     ),
     MetricInfo(
         name="calibration_intercept",
@@ -200,13 +212,13 @@ _OF_RISKS = (
         meaning="The mean gap between the risk and the prevalence, over bins of equal width.",
         interval=_statistics.risk_error,
         shown_in=("intervals", "domains", "card"),
-        **_binned(),
+        **_binned_risk(),
     ),
     MetricInfo(
         name="high_risk_ece",
         title="ECE of risks above 50%",
         meaning="The same gap among the samples that are called positive, where easy negatives cannot hide it.",
-        **_binned(above=0.5),
+        **_binned_risk(above=0.5),
     ),
     MetricInfo(
         name="risk_brier",
@@ -214,7 +226,7 @@ _OF_RISKS = (
         meaning="The mean squared difference between the risk and the outcome.",
         percent=False,
         shown_in=("intervals", "card"),
-        **_mean(_risk.squared_errors),
+        **_risk_mean(_risk.squared_errors),
     ),
     MetricInfo(
         name="risk_nll",
@@ -223,7 +235,7 @@ _OF_RISKS = (
         percent=False,
         bounds=(0, math.inf),
         shown_in=("intervals", "card"),
-        **_mean(_risk.log_losses),
+        **_risk_mean(_risk.log_losses),
     ),
     MetricInfo(
         name="auroc",
@@ -235,44 +247,35 @@ _OF_RISKS = (
     ),
 )
 
-
-def _from_bin_sums(norm: str) -> Streaming:
-    return Streaming(lambda table: np.array(table.binned, np.float64), lambda sums, _: Bins(*sums).error(norm))
-
-
 _OF_CLASSES = (
     MetricInfo(
         name="accuracy",
         title="Accuracy",
         meaning="The share of samples whose top class is the label.",
-        compute=lambda table: accuracy(**table.top),
         better="higher",
-        interval=lambda table: _statistics.proportion(table.correct),
-        streaming=Streaming.mean(lambda table: table.correct),
         recorded="every_epoch",
         shown_in=("intervals", "domains", "card"),
+        interval=lambda table: _statistics.proportion(table.correct),
+        **_streamed(Streaming.mean(lambda table: table.correct)),
     ),
     MetricInfo(
         name="ece",
         title="ECE",
         meaning="Expected calibration error: the mean gap between confidence and accuracy, over bins of equal width.",
-        compute=lambda table: table.binned.error("l1"),
         interval=lambda table: _statistics.binned_error(table, width_edges(table.bins)),
-        streaming=_from_bin_sums("l1"),
         recorded="every_epoch",
         shown_in=("intervals", "domains", "card"),
+        **_binned_error("l1"),
     ),
     MetricInfo(
         name="overconfidence",
         title="Confidence - accuracy",
         meaning="Positive if the model is over-confident on the whole, and negative if it is under-confident.",
-        compute=lambda table: overconfidence(**table.top),
         better="zero",
         bounds=(-1, 1),
-        interval=lambda table: _statistics.mean(table.confidence - table.correct),
-        streaming=Streaming.mean(lambda table: table.confidence - table.correct),
         recorded="every_epoch",
         shown_in=("intervals", "domains", "card"),
+        **_sample_mean(lambda table: table.confidence - table.correct),
     ),
     MetricInfo(
         name="adaptive_ece",
@@ -286,39 +289,34 @@ _OF_CLASSES = (
         name="nll",
         title="NLL",
         meaning="Negative log-likelihood, or cross-entropy. It punishes confident mistakes most.",
-        compute=lambda table: float(table.full.nll.mean()),
         percent=False,
         digits=3,
         bounds=(0, math.inf),
         needs_all_scores=True,
-        interval=lambda table: _statistics.mean(table.full.nll),
-        streaming=Streaming.mean(lambda table: table.full.nll),
         recorded="every_epoch",
         shown_in=("intervals", "domains", "card"),
+        **_sample_mean(lambda table: table.full.nll),
     ),
     MetricInfo(
         name="brier",
         title="Brier",
         meaning="The squared error of the probabilities, summed over the classes.",
-        compute=lambda table: float(table.full.brier.mean()),
         percent=False,
         digits=3,
         bounds=(0, 2),
         needs_all_scores=True,
-        interval=lambda table: _statistics.mean(table.full.brier),
-        streaming=Streaming.mean(lambda table: table.full.brier),
         recorded="at_end",
         shown_in=("intervals", "card"),
+        **_sample_mean(lambda table: table.full.brier),
     ),
     MetricInfo(
         name="classwise_ece",
         title="Class-wise ECE",
         meaning="The ECE of each class's probability, averaged. It shrinks as the number of classes grows.",
-        compute=lambda table: classwise_error(table.full.class_gaps, len(table)),
         digits=2,
         needs_all_scores=True,
-        streaming=Streaming(lambda table: table.full.class_gaps, classwise_error),
         recorded="at_end",
+        **_streamed(Streaming(lambda table: table.full.class_gaps, classwise_error)),
     ),
     MetricInfo(
         name="ace",
@@ -333,8 +331,7 @@ _OF_CLASSES = (
         name="ece_l2",
         title="ECE (L2)",
         meaning="The root mean square of the gaps between confidence and accuracy, so large gaps count for more.",
-        compute=lambda table: table.binned.error("l2"),
-        streaming=_from_bin_sums("l2"),
+        **_binned_error("l2"),
     ),
     MetricInfo(
         name="debiased_ece",
@@ -346,8 +343,7 @@ _OF_CLASSES = (
         name="mce",
         title="Largest bin gap (MCE)",
         meaning="The gap between confidence and accuracy in the worst bin, however few samples it holds.",
-        compute=lambda table: table.binned.error("max"),
-        streaming=_from_bin_sums("max"),
+        **_binned_error("max"),
     ),
     MetricInfo(
         name="smooth_ece",

@@ -132,6 +132,16 @@ def proportion_interval(hits: Array, count: Array | int, level: float = 0.95) ->
     return np.where(hits > 0, low, 0), np.where(hits < count, high, 1)
 
 
+def interval_ends(value: float, least: Array, most: Array, level: float) -> tuple[float, float]:
+    """The interval around `value`, from each resample's `Statistic.excess`. It is NaN if none of them is finite."""
+    lower, upper = tails(level)
+    finite = np.isfinite(least) & np.isfinite(most)
+    if not finite.any():  # an infinite NLL, or an AUROC without errors
+        return np.nan, np.nan
+    low, high = value - np.quantile(most[finite], upper), value - np.quantile(least[finite], lower)
+    return float(min(low, value)), float(max(high, value))
+
+
 def tails(level: float) -> tuple[float, float]:
     """The two quantiles between which `level` of a distribution lies."""
     if not 0 < level < 1:

@@ -14,13 +14,15 @@ from fgr_accel.metrics._intervals import Interval
 from fgr_accel.metrics._measure import measure
 from fgr_accel.metrics._registry import METRICS, MetricInfo, metric_info
 from fgr_accel.metrics._risk import mean_binned_error
-from fgr_accel.metrics._statistics import gap_excess, tails
+from fgr_accel.metrics._statistics import gap_excess, interval_ends
 from fgr_accel.metrics._table import Table, map_table
 from fgr_accel.metrics._top_label import given_top_label
 from fgr_accel.predictions import Predictions
 
 _RESAMPLES, _FEWEST_IMAGES = 1000, 10
 _BINNED = ("ece", "risk_ece")
+
+Sums = dict[str, Array]  # the count of "rows", and the `Streaming.sums` of each metric
 
 
 class Accumulator:
@@ -66,9 +68,9 @@ class Accumulator:
 
     def reset(self) -> None:
         """Forget all samples."""
-        self._sums: dict[str, Array] = {}
+        self._sums: Sums = {}
         self._kept: list[dict[str, torch.Tensor]] = []
-        self._resamples = ImageResamples()
+        self._resampled: Sums = {}
 
     def update(
         self,
@@ -107,7 +109,7 @@ class Accumulator:
                 sums = self._add_table(map_table(image, mask, self._from_logits, self._bins), {})
             else:
                 sums = self._add_rows(*as_rows(image[None], mask[None], self._task, self._ignore_index))
-            self._resamples.add_image(sums)
+            self._resampled = _added(self._resampled, _resampled(sums))
 
     def merge(self, other: "Accumulator") -> Self:
         """Add the rows of another accumulator.
@@ -120,8 +122,7 @@ class Accumulator:
         """
         if any(vars(self)[name] != vars(other)[name] for name in ("_bins", "_from_logits", "_keep_scores", "_task")):
             raise ValueError("Only accumulators with the same bins, from_logits, keep_scores and task can be merged.")
-        self._add(other._sums, other._kept)
-        self._resamples.merge(other._resamples)
+        self._add(other._sums, other._kept, other._resampled)
         return self
 
     def compute(self) -> dict[str, float]:
@@ -168,7 +169,7 @@ class Accumulator:
             The metric on all pixels, and the ends of the interval.
         """
         whole = self._gathered()
-        return whole._resamples.interval(metric_info(metric, self._task), whole._sums, level)
+        return _image_interval(metric_info(metric, self._task), whole._sums, whole._resampled, level)
 
     def _gathered(self) -> "Accumulator":
         whole = self
@@ -176,14 +177,13 @@ class Accumulator:
             from accelerate.utils import gather_object
 
             whole = Accumulator(self._bins)
-            for sums, kept, resamples in gather_object([(self._sums, self._kept, self._resamples)]):
-                whole._add(sums, kept)
-                whole._resamples.merge(resamples)
+            for state in gather_object([(self._sums, self._kept, self._resampled)]):
+                whole._add(*state)
         if not whole._sums.get("rows", 0):
             raise ValueError(f"There is no sample to measure. Call update() first, with labels other than {IGNORE}.")
         return whole
 
-    def _add_rows(self, scores: torch.Tensor, labels: torch.Tensor) -> dict[str, Array]:
+    def _add_rows(self, scores: torch.Tensor, labels: torch.Tensor) -> Sums:
         table = Table.of_task(scores, labels, self._from_logits, self._task, self._bins)
         if self._task != "multilabel":
             scores, labels = table.full.scores.matrix, labels.reshape(-1)
@@ -198,19 +198,19 @@ class Accumulator:
         columns = {"confidences": table.confidence, "predictions": table.prediction, "labels": table.label}
         self._add_table(table, {name: torch.from_numpy(column) for name, column in columns.items()})
 
-    def _add_table(self, table: Table, kept: dict[str, torch.Tensor]) -> dict[str, Array]:
+    def _add_table(self, table: Table, kept: dict[str, torch.Tensor]) -> Sums:
         sums = {"rows": np.array(len(table))}
         for name, info in METRICS.items():
             if info.streaming is not None and info.applies_to(table):
                 sums[name] = info.streaming.sums(table)
-        self._add(sums, [{k: v.to("cpu", copy=True) for k, v in kept.items()}] if self._keep_scores else [])
+        self._add(sums, [{k: v.to("cpu", copy=True) for k, v in kept.items()}] if self._keep_scores else [], {})
         return sums
 
-    def _add(self, sums: dict[str, Array], kept: list[dict[str, torch.Tensor]]) -> None:
+    def _add(self, sums: Sums, kept: list[dict[str, torch.Tensor]], resampled: Sums) -> None:
         shapes = [{name: values.shape for name, values in side.items()} for side in (self._sums, sums)]
         if all(shapes) and shapes[0] != shapes[1]:
             raise ValueError("These samples have another class count, or another form of input, than the earlier ones.")
-        self._sums |= {name: self._sums.get(name, 0) + values for name, values in sums.items()}
+        self._sums, self._resampled = _added(self._sums, sums), _added(self._resampled, resampled)
         self._kept += kept
 
     def _real_rows(self, rows: int) -> int:
@@ -224,54 +224,43 @@ class Accumulator:
         return max(state.remainder - accelerator.process_index * rows, 0)
 
 
-class ImageResamples:
-    """A bootstrap over whole images: the streamed sums of every metric that has an interval, once for each resample.
+def _added(total: Sums, sums: Sums) -> Sums:
+    return total | {name: total.get(name, 0) + values for name, values in sums.items()}
 
-    Each image joins each resample a Poisson(1) number of times, which needs no knowledge of the other images.
+
+def _resampled(sums: Sums) -> Sums:
+    """What one image adds to each resample of a bootstrap over whole images, and to the count of images and pixels.
+
+    It joins each resample a Poisson(1) number of times, which needs no knowledge of the other images.
     """
+    kept = {name: values for name, values in sums.items() if name == "rows" or METRICS[name].interval is not None}
+    # The image seeds its own counts, so neither the order nor the division among processes matters.
+    seed = zlib.crc32(b"".join(values.tobytes() for values in kept.values()))
+    counts = np.random.default_rng(seed).poisson(1, _RESAMPLES)
+    with np.errstate(invalid="ignore"):  # an infinite NLL
+        resampled = {name: np.multiply.outer(counts, values) for name, values in kept.items()}
+    return resampled | {"images": np.sign(sums["rows"]), "pixels": sums["rows"]}
 
-    def __init__(self) -> None:
-        self.images = 0
-        self.pixels = 0
-        self.sums: dict[str, Array] = {}
 
-    def add_image(self, sums: dict[str, Array]) -> None:
-        kept = {name: values for name, values in sums.items() if name == "rows" or METRICS[name].interval is not None}
-        # The image seeds its own counts, so neither the order nor the division among processes matters.
-        seed = zlib.crc32(b"".join(values.tobytes() for values in kept.values()))
-        counts = np.random.default_rng(seed).poisson(1, _RESAMPLES)
-        with np.errstate(invalid="ignore"):  # an infinite NLL
-            self._add({name: np.multiply.outer(counts, values) for name, values in kept.items()})
-        self.images += int(sums["rows"] > 0)
-        self.pixels += int(sums["rows"])
-
-    def merge(self, other: "ImageResamples") -> None:
-        self._add(other.sums)
-        self.images, self.pixels = self.images + other.images, self.pixels + other.pixels
-
-    def interval(self, info: MetricInfo, totals: dict[str, Array], level: float) -> Interval:
-        """`totals` are the sums of all images, each taken once."""
-        if self.pixels != totals["rows"] or self.images < _FEWEST_IMAGES:
-            raise ValueError(
-                f"This interval resamples score maps. It needs {_FEWEST_IMAGES} of them or more, and nothing else; "
-                f"there are {self.images}. For other scores, use fgr_accel.metrics.interval."
-            )
-        if info.streaming is None or info.name not in self.sums:
-            raise ValueError(f"There is no interval for {info.name!r}. Choose one of {list(self.sums)[1:]}.")
-        value, filled = info.streaming.value(totals[info.name], self.pixels), self.sums["rows"] > 0
-        resamples, rows = self.sums[info.name][filled], self.sums["rows"][filled]
-        if info.name in _BINNED:
-            gaps, drawn = _gaps(totals[info.name]), np.array([_gaps(sums) for sums in resamples])
-            standard_errors = drawn.std(0)
-            least, most = np.array([gap_excess(gaps, one, standard_errors) for one in drawn]).T
-        else:
-            least = most = value - np.array(list(map(info.streaming.value, resamples, rows)))
-        lower, upper = tails(level)
-        ends = min(value - np.quantile(most, upper), value), max(value - np.quantile(least, lower), value)
-        return Interval(value, *np.clip(ends, *info.bounds).tolist())
-
-    def _add(self, sums: dict[str, Array]) -> None:
-        self.sums |= {name: self.sums.get(name, 0) + values for name, values in sums.items()}
+def _image_interval(info: MetricInfo, totals: Sums, resampled: Sums, level: float) -> Interval:
+    """`totals` are the sums of all images, each taken once, and `resampled` is the total of `_resampled`."""
+    images, pixels = resampled.get("images", 0), int(resampled.get("pixels", 0))
+    if pixels != totals["rows"] or images < _FEWEST_IMAGES:
+        raise ValueError(
+            f"This interval resamples score maps. It needs {_FEWEST_IMAGES} of them or more, and nothing else; "
+            f"there are {images}. For other scores, use fgr_accel.metrics.interval."
+        )
+    if info.streaming is None or info.name not in resampled:
+        raise ValueError(f"There is no interval for {info.name!r}. Choose one of {sorted(METRICS.keys() & resampled)}.")
+    value, filled = info.streaming.value(totals[info.name], pixels), resampled["rows"] > 0
+    resamples, rows = resampled[info.name][filled], resampled["rows"][filled]
+    if info.name in _BINNED:
+        gaps, drawn = _gaps(totals[info.name]), np.array([_gaps(sums) for sums in resamples])
+        standard_errors = drawn.std(0)
+        least, most = np.array([gap_excess(gaps, one, standard_errors) for one in drawn]).T
+    else:
+        least = most = value - np.array(list(map(info.streaming.value, resamples, rows)))
+    return Interval(value, *np.clip(interval_ends(value, least, most, level), *info.bounds).tolist())
 
 
 def _gaps(sums: Array) -> Array:

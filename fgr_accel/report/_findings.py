@@ -22,16 +22,11 @@ class Judgement(NamedTuple):
     verdict: Literal["calibrated", "doubted", "unknown"] = "doubted"
 
 
-def describe_trust(table: Table) -> str:
+def judge(table: Table) -> Judgement:
     """One sentence on whether the confidence is right or, for a binary or multi-label task, the risk.
 
     It vouches for no model that is significantly over-confident, or that is not shown to be better than chance.
     """
-    return judge(table).sentence
-
-
-def judge(table: Table) -> Judgement:
-    """The sentence of `describe_trust`, with its verdict."""
     return _judge_confidence(table) if table.task == "multiclass" else _judge_risk(table)
 
 
@@ -128,11 +123,8 @@ def findings(table: Table, summary: dict[str, Any]) -> list[str]:
     if len(summary.get("domains", ())) > 1:
         return _over_domains(summary["domains"])
     if table.task != "multiclass":
-        return [
-            summary["finding"],
-            _ranking(summary),
-            _worst_label(summary) if "labels" in summary else _worst_bin(summary),
-        ]
+        worst = _worst_label(summary) if "labels" in summary else _worst_bin(summary)
+        return [summary["finding"], _ranking(summary), worst]
     low, high = summary["intervals"]["accuracy"]
     accuracy = f"It is right on {summary['accuracy']:.1%} of {_samples(table)} ({low:.1%} to {high:.1%})."
     return [accuracy, summary["finding"], _worst_class(table)]

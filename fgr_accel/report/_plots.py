@@ -61,8 +61,7 @@ def diagram_bins(rows: int) -> int:
 def draw_reliability(table: Table, ax: Axes, label: str | None, color: Any) -> Axes:
     """`plot_reliability`, for a table that is already built."""
     if table.task != "multiclass":
-        draw_risk_curve(table, ax, _plain(label), color)
-        return _finish(ax, label, "")
+        return _draw_risk_curve(table, ax, label, color)
     binned = table.binned
     count, score, hits = (values[binned.count > 0] for values in binned)
     x, y, solid = score / count, hits / count, count >= _FEW_ROWS
@@ -168,7 +167,7 @@ def draw_worst_classes(table: Table, ax: Axes, color: Any, count: int = 10) -> A
     """`plot_worst_classes`, for a table that is already built."""
     _require_top_class(table)
     worst = worst_classes(table, count)
-    ticks = [_plain(f"{entry.name[:24]} ({entry.rows:,})") or "" for entry in worst]
+    ticks = [_plain(f"{entry.name[:24]} ({entry.rows:,})") for entry in worst]
     places, accuracy, mean = np.arange(len(worst)), [c.accuracy for c in worst], [c.confidence for c in worst]
     ax.hlines(places, accuracy, mean, color="0.7", zorder=1)
     ax.plot(accuracy, places, "o", color="0.15", label="Accuracy")
@@ -194,7 +193,7 @@ def draw_precision(table: Table, ax: Axes, label: str | None, color: Any) -> Axe
 def draw_label(table: Table, column: int, ax: Axes, color: Any) -> None:
     """The calibration curve of one label, under its name."""
     draw_reliability(table.of_label(column), ax, None, color).set(xlabel="", ylabel="")
-    ax.set_title(_plain(table.label_names[column][:24]) or "", fontsize="medium")
+    ax.set_title(_plain(table.label_names[column][:24]), fontsize="medium")
     ax.tick_params(labelsize="x-small")
 
 
@@ -211,11 +210,9 @@ def _axes(ax: Axes | None) -> Axes:
     return ax
 
 
-def _plain(text: str | None) -> str | None:
+def _plain(text: str | None) -> str:
     """A name as matplotlib must be given it: dollars would start maths, and a leading underscore would hide it."""
-    if text is None:
-        return None
-    text = "".join(character if character.isprintable() else " " for character in text)
+    text = "".join(character if character.isprintable() else " " for character in text or "")
     return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
@@ -230,7 +227,7 @@ def _finish(ax: Axes, label: str | None, percent_axes: str, legend: Any = "upper
     return ax
 
 
-def draw_risk_curve(table: Table, ax: Axes, label: str | None, color: Any) -> None:
+def _draw_risk_curve(table: Table, ax: Axes, label: str | None, color: Any) -> Axes:
     """A risk's calibration curve, on log-odds axes, which spread out rare events. Several labels are pooled."""
     known = table.risks.outcome != IGNORE
     _, (count, score, hits) = risk_curve(table.risks.risk[known], table.risks.outcome[known])
@@ -240,7 +237,7 @@ def draw_risk_curve(table: Table, ax: Axes, label: str | None, color: Any) -> No
         shown += [value for line in ax.lines[1:] for value in np.ravel(line.get_xydata())]
     else:
         ax.plot([_LEAST / 2, 1 - _LEAST / 2], [_LEAST / 2, 1 - _LEAST / 2], color="0.6", linestyle="--", linewidth=1)
-    (line,) = ax.plot(x, y, marker="o", markersize=4, color=color, label=label)
+    (line,) = ax.plot(x, y, marker="o", markersize=4, color=color, label=_plain(label))
     ax.vlines(x, low, high, color=line.get_color(), alpha=0.5)
     limits = min(shown) / 1.6, 1 - (1 - max(shown)) / 1.6
     ax.set(xscale="logit", yscale="logit", xlim=limits, ylim=limits, xlabel="Predicted risk", ylabel="Share positive")
@@ -248,3 +245,4 @@ def draw_risk_curve(table: Table, ax: Axes, label: str | None, color: Any) -> No
         axis.set_major_locator(FixedLocator(_TICKS))
         axis.set_minor_locator(NullLocator())
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%"))
+    return _finish(ax, label, "")

@@ -112,16 +112,10 @@ def _with_intervals(table: Table, names: Sequence[str]) -> dict[str, Any]:
 def _curve(table: Table) -> list[dict[str, Any]]:
     label = table.risks.label(0)
     edges, (count, score, hits) = risk_curve(label.risk, label.present)
-    keys = ("rows", "from", "to", "mean_risk", "prevalence", "low", "high")
-    columns = (
-        count.tolist(),
-        [0.0, *edges],
-        [*edges, 1.0],
-        score / count,
-        hits / count,
-        *proportion_interval(hits, count),
-    )
-    return [dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True)]
+    columns: dict[str, Any] = {"rows": count.tolist(), "from": [0.0, *edges], "to": [*edges, 1.0]}
+    low, high = proportion_interval(hits, count)
+    columns |= {"mean_risk": score / count, "prevalence": hits / count, "low": low, "high": high}
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
 def compare(table: Table, baseline: Table) -> dict[str, Any]:
@@ -129,18 +123,6 @@ def compare(table: Table, baseline: Table) -> dict[str, Any]:
     baseline = require_pairing(baseline, table)
     differences = {name: table_difference(table, baseline, name)._asdict() for name in _compared(table, baseline)}
     return {"differences": differences, **count_changes(baseline.prediction, table.prediction, table.label)}
-
-
-def show(metric: str, value: float | None, *, signed: bool = False) -> str:
-    """A metric's value as text."""
-    return METRICS[metric].format(value, signed=signed)
-
-
-def show_range(metric: str, ends: Sequence[float] | None, *, signed: bool = False) -> str:
-    """An interval as text, which is empty if there is none."""
-    if ends is None or math.isnan(ends[0]):
-        return ""
-    return " to ".join(show(metric, end, signed=signed) for end in ends)
 
 
 def risk_table(summary: dict[str, Any]) -> TextTable:
@@ -164,7 +146,7 @@ def risk_table(summary: dict[str, Any]) -> TextTable:
 def _metric_table(summary: dict[str, Any], *, of_risks: bool) -> TextTable:
     """Every metric of the top class, or of the risk, with its interval and the direction in which it is better."""
     rows = [
-        [info.title, info.format(summary[name]), show_range(name, summary["intervals"].get(name)), info.direction]
+        [info.title, info.format(summary[name]), info.format_range(summary["intervals"].get(name)), info.direction]
         for name, info in METRICS.items()
         if name in summary and info.of_risks == of_risks
     ]
@@ -174,12 +156,13 @@ def _metric_table(summary: dict[str, Any], *, of_risks: bool) -> TextTable:
 def domain_table(summary: dict[str, Any]) -> TextTable:
     """The main metrics of each domain, with their mean and worst values."""
     of_risks = "risk_ece" in summary
-    error = "risk_ece" if of_risks else "ece"
+    error = METRICS["risk_ece" if of_risks else "ece"]
     shown = [info for info in metrics_shown_in("domains") if info.name in summary and info.of_risks == of_risks]
     header = ["Domain", "Samples", *(info.title for info in shown), "ECE, 95% interval", "ECE if calibrated"]
     rows = []
     for domain, metrics in summary["domains"].items():
-        noise = [show_range(error, metrics["intervals"][error]), show(error, metrics[f"{error}_floor"]["value"])]
+        ends, floor = metrics["intervals"][error.name], metrics[f"{error.name}_floor"]["value"]
+        noise = [error.format_range(ends), error.format(floor)]
         rows.append([domain, f"{metrics['rows']:,}", *(info.format(metrics[info.name]) for info in shown), *noise])
     for title, key in (("Mean of domains", "mean"), ("Worst", "worst")):
         rows.append([title, "", *(info.format(summary[key][info.name]) for info in shown), "", ""])
@@ -190,9 +173,9 @@ def difference_table(comparison: dict[str, Any]) -> TextTable:
     """The paired differences of `compare`, each with what it amounts to."""
     rows = []
     for name, difference in comparison["differences"].items():
-        ends = show_range(name, (difference["low"], difference["high"]), signed=True)
-        finding = _finding(METRICS[name].better, **difference)
-        rows.append([METRICS[name].title, show(name, difference["value"], signed=True), ends, finding])
+        info, (value, *ends) = METRICS[name], difference.values()
+        shown = info.format(value, signed=True), info.format_range(ends, signed=True)
+        rows.append([info.title, *shown, _finding(info.better, **difference)])
     return ["Metric", "Difference", "95% interval", "Finding"], rows
 
 

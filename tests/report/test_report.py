@@ -13,7 +13,7 @@ from PIL import Image
 from fgr_accel import metrics, report
 from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
-from fgr_accel.report._findings import describe_trust
+from fgr_accel.report._findings import judge
 from fgr_accel.report._plots import draw_precision
 from fgr_accel.report._summary import measure_text
 from tests.helpers import synthetic
@@ -124,7 +124,7 @@ def test_no_model_is_vouched_for_if_its_interval_shows_over_confidence(task):
         margin = 2 * random.normal(size=500)
         labels = random.random(500) < 1 / (1 + np.exp(-margin))
         predictions = Predictions(logits=(1 + seed % 2 * 0.3) * margin, labels=labels, task=task)
-        vouches = "is calibrated" in describe_trust(Table.of(predictions))
+        vouches = "is calibrated" in judge(Table.of(predictions)).sentence
         too_high = metrics.interval(predictions, "overconfidence").low > 0
         assert not (vouches and too_high)
         vouched, significant = vouched + (vouches and seed % 2 == 0), significant + too_high
@@ -139,7 +139,7 @@ def test_a_calibrated_guess_is_not_vouched_for(task):
         guess = Predictions(probs=np.full((3000, 2), 0.3), labels=labels, task=task)
     else:
         guess = Predictions(probs=[[0.7, 0.3]] * 3000, labels=labels[:, 0], task=task)
-    assert "chance" in describe_trust(Table.of(guess))
+    assert "chance" in judge(Table.of(guess)).sentence
 
 
 def test_measure_does_not_vouch_for_domains_whose_errors_cancel():
