@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fgr_accel._core.arrays import two_columns
+from fgr_accel._core.devices import at_least_float32
 
 
 def standardise(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -15,7 +16,7 @@ def standardise(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tens
         raise ValueError(
             f"Expected logits [N, K] and a target with N rows, got {list(logits.shape)} and {list(target.shape)}."
         )
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = at_least_float32(logits)
     if target.shape[1:] == (1,):
         target = target[:, 0]
     single = logits.shape[1:] in ((), (1,))
@@ -36,18 +37,18 @@ def standardise(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tens
     return logits, target, keep.to(logits.dtype)
 
 
-def checked(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`standardise`, with the target's values checked where that needs no wait for a device."""
+def checked(logits: Tensor, target: Tensor, ignore_index: int, *, wait: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """`standardise`, which also refuses wrong labels. A target on a device is checked only if `wait` allows that."""
     logits, target, weight = standardise(logits, target, ignore_index)
-    if target.is_cpu and not torch.compiler.is_compiling():
-        _check_values(target, logits.shape[1], ignore_index)
+    if wait or (target.is_cpu and not torch.compiler.is_compiling()):
+        if target.ndim == 1:
+            check_labels(target[(target < 0) | (target >= logits.shape[1])], logits.shape[1], ignore_index)
+        elif (target < 0).any() or ((target.sum(1) - 1).abs() > 0.02).any():
+            raise ValueError(
+                "Each row of the target must be a distribution over the classes. For a multi-label task, "
+                'GradientRectifier and SoftECE take task="multilabel"; the other losses do not support one.'
+            )
     return logits, target, weight
-
-
-def check_target(logits: Tensor, target: Tensor, ignore_index: int) -> None:
-    """Refuse labels that are no class of these logits, and multi-label targets. Reads from the device."""
-    logits, target, _ = standardise(logits.detach(), target, ignore_index)
-    _check_values(target, logits.shape[1], ignore_index)
 
 
 def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
@@ -60,16 +61,6 @@ def check_labels(labels: Tensor, classes: int, ignore_index: int) -> None:
             )
 
 
-def _check_values(target: Tensor, classes: int, ignore_index: int) -> None:
-    if target.ndim == 1:
-        check_labels(target[(target < 0) | (target >= classes)], classes, ignore_index)
-    elif (target < 0).any() or ((target.sum(1) - 1).abs() > 0.02).any():
-        raise ValueError(
-            "Each row of the target must be a distribution over the classes. For a multi-label task, GradientRectifier "
-            'and SoftECE take task="multilabel"; the other losses do not support one.'
-        )
-
-
 def label_targets(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
     """For a multi-label task: logits in float32 or better, targets and weights, each [N, K]. It does not wait."""
     if logits.ndim != 2 or target.shape != logits.shape:
@@ -77,7 +68,7 @@ def label_targets(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Te
             f"A multi-label task needs logits and a target of one shape [N, K], got {list(logits.shape)} and "
             f"{list(target.shape)}."
         )
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = at_least_float32(logits)
     target = target.to(logits.dtype)
     weight = (target != ignore_index).to(logits.dtype)
     return logits, target * weight, weight

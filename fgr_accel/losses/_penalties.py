@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed as dist, nn
 
-from fgr_accel._core.devices import to_device
+from fgr_accel._core.devices import at_least_float32, to_device
 from fgr_accel.losses._inputs import checked, top_label
 
 
@@ -81,7 +81,7 @@ class CLOvE(_OverDomains):
     Args:
         classwise: take the mean over the classes of the MMCE of each one's probability, and not the MMCE of the
             top-label confidence. On Colored MNIST, this form leaves the spurious feature more readily.
-        across_processes: in training mode, take the rows of all processes. All must then call it.
+        across_processes: in training mode, use the samples of all processes. Every process must then call it.
         ignore_index: samples with this label are left out.
     """
 
@@ -127,7 +127,7 @@ class IRMv1(_OverDomains):
         unbiased: multiply only the gradients of different samples, which suits small batches. The result can be
             negative, and a domain with a single sample is left out.
         regression: the loss is the squared error of one output, and not cross-entropy.
-        across_processes: in training mode, take the rows of all processes. All must then call it.
+        across_processes: in training mode, use the samples of all processes. Every process must then call it.
         ignore_index: samples with this label are left out.
     """
 
@@ -166,7 +166,7 @@ class IRMv1(_OverDomains):
                 raise ValueError(
                     f"Regression takes one output and target a row, got {list(logits.shape)} and {list(target.shape)}."
                 )
-            output = logits.to(torch.promote_types(logits.dtype, torch.float32)).reshape(-1, 1)
+            output = at_least_float32(logits).reshape(-1, 1)
             return 2 * (output - target.reshape(-1, 1)) * output, output.new_ones(len(output))
         logits, target, weight = checked(logits, target, self.ignore_index)
         logits = logits.log_softmax(1).clamp_min(-1e30)  # a shift of the logits leaves the gradient as it is
@@ -182,7 +182,7 @@ class DeepCORAL(_OverDomains):
     is left out, and with fewer than two domains it is 0.
 
     Args:
-        across_processes: in training mode, take the rows of all processes. All must then call it.
+        across_processes: in training mode, use the samples of all processes. Every process must then call it.
     """
 
     def __init__(self, *, across_processes: bool = True) -> None:
@@ -200,7 +200,7 @@ class DeepCORAL(_OverDomains):
         """
         if features.ndim != 2:
             raise ValueError(f"DeepCORAL takes features [N, D], got {list(features.shape)}. Pool or flatten them.")
-        features = features.to(torch.promote_types(features.dtype, torch.float32))
+        features = at_least_float32(features)
         features, member = self._global_batch(features, domains)
         parts = [features[to_device(mask.nonzero()[:, 0], features.device)] for mask in member.T if mask.sum() > 1]
         if len(parts) < 2:
@@ -219,7 +219,7 @@ def _covariance(rows: Tensor) -> Tensor:
 
 def _numbers(domains: Any, rows: int) -> Tensor:
     if domains is None:
-        raise ValueError("This penalty needs each row's domain. Pass one number or name for each row.")
+        raise ValueError("This penalty needs each sample's domain. Pass one number or name for each sample.")
     if not isinstance(domains, Tensor):
         # A name's checksum is the same in every process.
         domains = torch.tensor([zlib.crc32(name.encode()) if isinstance(name, str) else name for name in domains])

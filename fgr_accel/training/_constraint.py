@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from fgr_accel._core.devices import at_least_float32, to_device
 from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1, SoftECE
-from fgr_accel.losses._inputs import check_label_targets, check_target
+from fgr_accel.losses._inputs import check_label_targets, checked
 from fgr_accel.losses._soft_ece import SoftBins
 from fgr_accel.training._distributed import sum_each_over_processes
 
@@ -43,7 +44,7 @@ class Constraints:
             )
         if any(isinstance(loss, SoftECE) and (loss.task == "multilabel") != multilabel for loss in self._losses):
             raise ValueError('Give task="multilabel" to both the rectifier and its SoftECE, or to neither.')
-        self._check_target = check_label_targets if multilabel else check_target
+        self._check_target = check_label_targets if multilabel else partial(checked, wait=True)
         self.domains, self.count = domains, len(self._losses) * (1 if domains is None else domains)
         self.name = "soft_ece" if all(isinstance(loss, SoftECE) for loss in self._losses) else "constraint"
         self._ignore_index = getattr(criterion, "ignore_index", -100)
@@ -63,7 +64,7 @@ class Constraints:
             target = target.long().masked_fill(target == self._ignore_index, -100)
         domains = None if self.domains is None else self._checked_domains(domains, self.domains, len(logits))
         if not self._checked_first_batch:
-            self._check_target(logits, target, -100)
+            self._check_target(logits.detach(), target, -100)
             self._checked_first_batch = True
         return None if clean is None else Rows(logits.detach(), target, clean, domains)
 

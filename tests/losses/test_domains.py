@@ -108,7 +108,7 @@ def test_names_single_rows_and_bad_domains(penalty):
     assert logits.grad.isfinite().all()
     assert (alone == 0) == (penalty in PENALTIES[3:])  # these need two rows
     for wrong, message in (
-        (None, "needs each row's domain"),
+        (None, "needs each sample's domain"),
         (domains[:5], "each of the 21 rows"),
         (domains / 2, "whole"),
     ):
