@@ -16,9 +16,10 @@ from fgr_accel.calibrators._rows import matching_rows
 from fgr_accel.calibrators._tensors import fold_numbers
 from fgr_accel.metrics import accuracy, ece
 from fgr_accel.metrics._measure import by_domain
-from fgr_accel.metrics._table import Table, scores_of
+from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
 from fgr_accel.predictions._collect import as_task_logits
+from fgr_accel.predictions._predictions import scores_of
 
 
 def fit_on(calibrator: Calibrator, predictions: Predictions) -> Calibrator:

@@ -23,6 +23,7 @@ from fgr_accel._core.tasks import Risks, Task
 from fgr_accel.metrics._bins import Bins, width_edges
 from fgr_accel.metrics._full_scores import add_class_gaps, row_brier, row_nll
 from fgr_accel.predictions import Predictions
+from fgr_accel.predictions._predictions import scores_of
 
 _Result = TypeVar("_Result")
 _SUM_TOLERANCE = 0.01
@@ -176,11 +177,6 @@ class Table:
                 record.confidences[kept].numpy(), record.predictions[kept].numpy(), record.labels[kept].numpy(), bins
             )
         return replace(table, classes=record.classes, row_names=record.row_names)
-
-
-def scores_of(record: Predictions) -> tuple[Any, bool]:
-    """The record's matrix, if it has one, and whether that holds logits."""
-    return (record.probs, False) if record.logits is None else (record.logits, True)
 
 
 def map_table(scores: Tensor, labels: Tensor, from_logits: bool, bins: int) -> Table:

@@ -60,6 +60,14 @@ class Column:
         return self._as_numbers
 
     @property
+    def is_readable(self) -> bool:
+        """False for a pickled array or lists of unequal length. That is no fault in a column that nothing needs."""
+        try:
+            return self.values is not None
+        except ValueError:
+            return False
+
+    @property
     def is_numeric(self) -> bool:
         """Whether every cell that is filled in holds numbers."""
         return self._as_numbers is not None

@@ -141,7 +141,7 @@ def find_prediction(columns: Sequence[Column], labels: Column, options: FileOpti
     """The column of predicted classes, if there is one. `columns` lacks the labels and the scores."""
     if options.prediction_column is not None:
         return named(columns, options.prediction_column)
-    candidates = [column for column in with_role(columns, "prediction") if _holds_classes(column)]
+    candidates = [c for c in with_role(columns, "prediction") if c.is_readable and not c.has_fractions]
     if candidates:
         return preferred(candidates, "--prediction-column")
     # timm's inference.py writes `index` and `label`, or index_0, index_1, ... from the most probable class down.
@@ -150,13 +150,6 @@ def find_prediction(columns: Sequence[Column], labels: Column, options: FileOpti
     candidates = [column for name in names for column in columns if fold_case(column.name) == name]
     candidates = [column for column in candidates if not column.has_fractions and not _numbers_the_rows(column)]
     return min(candidates, key=lambda column: column.is_numeric != labels.is_numeric, default=None)
-
-
-def _holds_classes(column: Column) -> bool:
-    try:
-        return not column.has_fractions
-    except ValueError:  # it cannot be read, and the scores may not need it
-        return False
 
 
 def _numbers_the_rows(column: Column) -> bool:
@@ -327,7 +320,4 @@ def _candidates(columns: Sequence[Column], label_names: list[str]) -> Iterator[t
 
 
 def _is_a_column_of_numbers(column: Column) -> bool:
-    try:
-        return column.is_numeric and column.numbers.ndim == 1
-    except ValueError:  # pickled, or with gaps
-        return False
+    return column.is_readable and column.is_numeric and column.values.ndim == 1 and not column.gaps.any()

@@ -210,13 +210,12 @@ def _possible_ids(columns: Sequence[Column], options: FileOptions) -> list[Colum
     def is_possible(column: Column) -> bool:
         if column.meaning.role not in (None, "index", "domain") or fold_case(column.name) in no_ids:
             return False
-        try:
-            if column.values.ndim != 1 or names_samples(column.name):
-                return column.values.ndim == 1
-            is_score = column.has_fractions and not _GROUPED.fullmatch(max(column.strings[:20], key=len))
-            return not is_score and len(set(column.strings)) > 2 * column.is_numeric
-        except ValueError:  # a pickled array
+        if not column.is_readable or column.values.ndim != 1:
             return False
+        if names_samples(column.name):
+            return True
+        is_score = column.has_fractions and not _GROUPED.fullmatch(max(column.strings[:20], key=len))
+        return not is_score and len(set(column.strings)) > 2 * column.is_numeric
 
     no_ids = {*CLASS_LISTS, *map(fold_case, [options.label_column or "", options.prediction_column or ""])}
     return list(filter(is_possible, columns))
@@ -256,11 +255,8 @@ class _Pair(NamedTuple):
         share = self.wanted.isin(self.offered).mean() * (self.offered.nunique() > len(self.offered) / 2)
         if not self.ours.is_numeric:
             return share > 0
-        return (
-            share >= 0.5
-            and self.wanted.nunique() > len(self.wanted) / 2
-            and UNNAMED not in (self.ours.name, self.theirs.name)
-        )
+        mostly_distinct = self.wanted.nunique() > len(self.wanted) / 2
+        return share >= 0.5 and mostly_distinct and UNNAMED not in (self.ours.name, self.theirs.name)
 
     @property
     def strength(self) -> int:

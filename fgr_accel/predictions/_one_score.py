@@ -13,6 +13,8 @@ from fgr_accel.predictions._labels import NEGATIVE_AND_POSITIVE, distinct, has_n
 from fgr_accel.predictions._names import number_of
 from fgr_accel.predictions._options import Kind
 
+_AS_CONFIDENCE = "the confidence in the predicted class, which is in {}"
+
 
 @dataclass
 class OneScore:
@@ -41,10 +43,10 @@ class OneScore:
         if self.prediction is None or self.stated or settled or (self.kind == "logits" and not has_names(self.labels)):
             return self._binary(values)
         fields = self._top_label(values, self.prediction)
-        predicted = _of_two_classes(fields)
+        pair, predicted = _of_two_classes(fields)
         like_a_confidence = predicted is None or (values.min() >= 0.5 and not predicted.all())
         if self.kind == "probs" and self.member is None and like_a_confidence:
-            return fields, self._as_confidence()
+            return fields, _AS_CONFIDENCE.format(self.prediction.name)
         if predicted is None:
             return self._binary(values)
         if (scored := _scored_class(values, predicted, 0.5 if self.kind == "probs" else 0)) is None:
@@ -52,7 +54,7 @@ class OneScore:
                 f"{self.score.name} does not agree with {self.prediction.name}. Give --scores probs if it is the "
                 "probability of class 1, or --scores confidence if it is that of the predicted class."
             )
-        return self._two_columns(values, _class_pair(fields), scored)
+        return self._two_columns(values, pair, scored)
 
     def _confidence(self, values: Array) -> tuple[dict[str, Any], str]:
         if self.prediction is None:
@@ -61,22 +63,18 @@ class OneScore:
                 "--prediction-column, or give --scores probs if it is the probability of class 1."
             )
         fields = self._top_label(values, self.prediction)
-        predicted = _of_two_classes(fields)
+        pair, predicted = _of_two_classes(fields)
         if not self.stated and predicted is not None and values.min() < 0.49:
             # Of two classes, the predicted one has at least half of the probability.
             scored = _scored_class(values, predicted, 0.5)
             if scored is not None and len(values) >= 20 and 0 < predicted.mean() < 1:
                 self.kind = "probs"
-                return self._two_columns(values, _class_pair(fields), scored)
+                return self._two_columns(values, pair, scored)
             raise ValueError(
                 f"Only two classes occur, yet {self.score.name} is below 0.5 in {(values < 0.5).sum():,} rows. Give "
                 "--scores probs if it is the probability of class 1, or --scores confidence if there are more classes."
             )
-        return fields, self._as_confidence()
-
-    def _as_confidence(self) -> str:
-        assert self.prediction is not None
-        return f"the confidence in the predicted class, which is in {self.prediction.name}"
+        return fields, _AS_CONFIDENCE.format(self.prediction.name)
 
     def _top_label(self, values: Array, prediction: Column) -> dict[str, Any]:
         if prediction.classes.shape != self.labels.classes.shape:
@@ -150,23 +148,12 @@ class OneScore:
         return fields, f"the {'logit' if self.kind == 'logits' else 'probability'} of class {pair[scored]}"
 
 
-def _classes_in(fields: dict[str, Any]) -> list[int]:
-    return [int(index) for index in np.union1d(fields["labels"], fields["predictions"]) if index != IGNORE]
-
-
-def _class_pair(fields: dict[str, Any]) -> list[str]:
-    found = _classes_in(fields)
-    if fields["classes"] is not None:
-        return fields["classes"]
-    return ["0", "1"] if set(found) <= {0, 1} else [str(index) for index in found]
-
-
-def _of_two_classes(fields: dict[str, Any]) -> Array | None:
-    """Whether each prediction is the second of two classes, or None if the classes are not two."""
-    found = _classes_in(fields)
-    if len(_class_pair(fields)) != 2:
-        return None
-    return fields["predictions"] == (1 if set(found) <= {0, 1} else found[-1])
+def _of_two_classes(fields: dict[str, Any]) -> tuple[list[str], Array | None]:
+    """The class names, and whether each prediction is the second class. That is None if the classes are not two."""
+    found = [int(index) for index in np.union1d(fields["labels"], fields["predictions"]) if index != IGNORE]
+    found = [0, 1] if set(found) <= {0, 1} else found
+    names = fields["classes"] or [str(index) for index in found]
+    return names, fields["predictions"] == found[-1] if len(names) == 2 else None
 
 
 def _scored_class(values: Array, second: Array, middle: float) -> int | None:

@@ -243,6 +243,11 @@ class Predictions:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
+def scores_of(predictions: Predictions) -> tuple[Any, bool]:
+    """The matrix of scores, or None if there are only confidences, and whether it holds logits."""
+    return (predictions.probs, False) if predictions.logits is None else (predictions.logits, True)
+
+
 def in_class_order(predictions: Predictions, classes: Sequence[str] | None) -> Predictions:
     """The predictions with their columns in the order of `classes`. They are unchanged if either side has no names."""
     ours = predictions.classes
@@ -253,12 +258,12 @@ def in_class_order(predictions: Predictions, classes: Sequence[str] | None) -> P
     order, labels = torch.tensor(column_order(ours, classes)), predictions.labels
     ordered = copy.copy(predictions)
     ordered.classes = list(classes)
-    ordered.logits, ordered.probs = (
-        None if m is None else m[:, order] for m in (predictions.logits, predictions.probs)
-    )
-    ordered.labels = (
-        labels[:, order] if labels.ndim == 2 else labels.where(labels < 0, order.argsort()[labels.clamp_min(0)])
-    )
+    matrix, from_logits = scores_of(predictions)
+    ordered.logits, ordered.probs = (matrix[:, order], None) if from_logits else (None, matrix[:, order])
+    if labels.ndim == 2:
+        ordered.labels = labels[:, order]
+    else:
+        ordered.labels = labels.where(labels < 0, order.argsort()[labels.clamp_min(0)])
     return ordered
 
 
@@ -273,7 +278,7 @@ def in_sample_order(predictions: Predictions, other: Predictions) -> Predictions
 
 def binary_if_two_classes(predictions: Predictions) -> Predictions:
     """The predictions as reports take them: scores of two classes are the risk of class 1."""
-    matrix = predictions.probs if predictions.logits is None else predictions.logits
+    matrix, _ = scores_of(predictions)
     if predictions.task != "multiclass" or matrix is None or matrix.shape[1] != 2:
         return predictions
     binary = copy.copy(predictions)

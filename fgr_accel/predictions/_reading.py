@@ -18,7 +18,7 @@ from fgr_accel.predictions import _columns, _labels
 from fgr_accel.predictions._cells import Column, stack
 from fgr_accel.predictions._columns import ScoreColumns
 from fgr_accel.predictions._formats import Layout, read_columns, reading_file
-from fgr_accel.predictions._labels import class_numbers, has_names, indices_among
+from fgr_accel.predictions._labels import class_numbers, distinct, has_names, indices_among
 from fgr_accel.predictions._multilabel import multilabel_fields
 from fgr_accel.predictions._names import UNNAMED, given_order, meaning_of, names_samples, unquoted
 from fgr_accel.predictions._one_score import OneScore
@@ -35,7 +35,8 @@ def read_fields(path: Path, options: FileOptions) -> tuple[dict[str, Any], str]:
         return is_domain or names_samples(name)
 
     columns = read_columns(path, Layout(options.encoding, options.sheet, options.named_columns(), holds_names))
-    if (metadata := _own_metadata(path)) is not None:
+    metadata = read_tensors(path)[1] if path.suffix.lower() == ".safetensors" else {}
+    if metadata.get("format", "").startswith("fgr-accel/"):
         return _own_fields(columns, metadata, options)
     _columns.complete_families(columns)
     truth, source = columns, ""
@@ -60,9 +61,8 @@ def read_fields(path: Path, options: FileOptions) -> tuple[dict[str, Any], str]:
         parts.append(f"{domains.name} as the domain")
     classes = fields["classes"] and [*map(unquoted, fields["classes"])]
     rows = len(next(fields[kind] for kind in ("logits", "probs", "confidences") if kind in fields))
-    return fields | {"task": task, "classes": classes, "row_names": _row_names(columns, rows)}, _sentence(
-        parts, classes
-    )
+    fields |= {"task": task, "classes": classes, "row_names": _row_names(columns, rows)}
+    return fields, _sentence(parts, classes)
 
 
 def _stated_task(columns: list[Column]) -> str:
@@ -91,7 +91,7 @@ def _single_label_fields(
     classes = _class_list(columns, labels, options)
     if classes is None and scores.members and class_numbers(scores.members) is None and not has_names(labels):
         spelled = _columns.labels_by_name(labels, truth)
-        if None not in find_classes(_labels.distinct(spelled) if has_names(spelled) else [], scores.members):
+        if None not in find_classes(distinct(spelled) if has_names(spelled) else [], scores.members):
             labels = spelled
 
     if prediction is not None and _is_ranked(scores, prediction):
@@ -155,19 +155,9 @@ def _sentence(parts: list[str], classes: Sequence[str] | None) -> str:
     return f"{sentence} The classes, in order: {separator.join(shown)}."
 
 
-def _own_metadata(path: Path) -> dict[str, str] | None:
-    """The header of a file that this library wrote, or None for any other file."""
-    if path.suffix.lower() != ".safetensors":
-        return None
-    metadata = read_tensors(path)[1]
-    if not metadata.get("format", "").startswith("fgr-accel/"):
-        return None
-    check_stamp(metadata, "predictions", "It")
-    return metadata
-
-
 def _own_fields(columns: list[Column], metadata: dict[str, str], options: FileOptions) -> tuple[dict[str, Any], str]:
     """Our own format says all that there is to say, so no option applies to it."""
+    check_stamp(metadata, "predictions", "It")
     known = ("logits", "probs", "confidences", "predictions", "labels", "domains")
     fields = {column.name: column.stored for column in columns if column.name in known}
     if "labels" not in fields:
@@ -234,10 +224,8 @@ def _matrix_fields(
 ) -> dict[str, Any]:
     """The fields of a file that has a score for every class."""
     matrix, members = stack(scores.columns), scores.members
-    count, columns_have_names = matrix.shape[1], members is not None and class_numbers(members) is None
-    if prediction is not None and (
-        prediction.meaning.role != "prediction" or prediction.values.shape != matrix.shape[:1]
-    ):
+    (rows, count), columns_have_names = matrix.shape, members is not None and class_numbers(members) is None
+    if prediction is not None and (prediction.meaning.role != "prediction" or prediction.values.shape != (rows,)):
         prediction = None
     # The predicted classes can show which column is which class.
     implied = None
@@ -249,11 +237,7 @@ def _matrix_fields(
         if columns_have_names and (order := given_order(members or [], classes)) is not None:
             matrix = matrix[:, order]
         indices = indices_among(labels, classes)
-    elif (
-        implied is not None
-        and has_names(labels) != columns_have_names
-        and {*map(str, _labels.distinct(labels))} <= {*implied}
-    ):
+    elif implied and has_names(labels) != columns_have_names and {*map(str, distinct(labels))} <= {*implied}:
         indices, classes = indices_among(labels, implied), members if columns_have_names else implied
         prediction = None
     else:
