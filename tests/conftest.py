@@ -26,6 +26,12 @@ def _last_words_stay_in_the_captured_log():
     gc.collect()  # rectifiers that a test left unused say so when they are collected
 
 
+@pytest.fixture
+def unrendered(monkeypatch):
+    """For tests of a report's text. Its plots are still drawn, but not laid out as SVG, which is slow."""
+    monkeypatch.setattr("fgr_accel.report._page._embed", lambda figure: "data:,")
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():

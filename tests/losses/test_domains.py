@@ -2,6 +2,7 @@ import itertools
 import math
 from collections import Counter
 from fractions import Fraction
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch.nn import functional as F
 from fgr_accel.data import DomainBatchSampler
 from fgr_accel.data._benchmarks.domainbed import colour
 from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1
-from tests.helpers import python
+from tests.helpers import in_two_processes
+from tests.losses import two_processes
 
 PENALTIES = [CLOvE(), CLOvE(classwise=True), IRMv1(), IRMv1(unbiased=True), lambda z, _, d: DeepCORAL()(z, d)]
 
@@ -127,8 +129,8 @@ def test_ignored_rows_soft_targets_and_half_precision(penalty):
     assert penalty((1e4 * logits).half(), labels, domains).isfinite()
 
 
-def test_two_processes_give_the_gradient_of_one():
-    assert "all agree" in python("-m", "tests.losses.two_processes", processes=2)
+def test_two_processes_give_the_gradient_of_one(tmp_path):
+    in_two_processes(partial(two_processes.check, two_processes.in_one_process()), tmp_path)
 
 
 def test_the_sampler_balances_domains_and_repeats_only_by_epoch():

@@ -1,15 +1,15 @@
-"""Under torchrun: with uneven shares of a batch, each penalty and FGR must end with one process's gradient."""
+"""In two processes with uneven parts of a batch, each penalty and FGR must end with one process's gradient."""
 
 import torch
-from accelerate import Accelerator
 from torch import nn
 
 from fgr_accel import GradientRectifier
 from fgr_accel.data import DomainBatchSampler
 from fgr_accel.losses import CLOvE, DeepCORAL, IRMv1
 
-torch.manual_seed(0)
-inputs, labels, names = torch.randn(12, 5).double(), torch.randint(3, (12,)), list("aaaaabbbccab")
+generator = torch.Generator().manual_seed(0)
+inputs, labels = torch.randn(12, 5, generator=generator).double(), torch.randint(3, (12,), generator=generator)
+names = list("aaaaabbbccab")
 penalties = [CLOvE(), CLOvE(classwise=True), IRMv1(), IRMv1(unbiased=True), lambda z, _, d: DeepCORAL()(z, d)]
 
 
@@ -24,16 +24,19 @@ def gradient(penalty, rows, wrap):
     return model.weight.grad
 
 
-expected = [gradient(penalty, slice(None), lambda model: model) for penalty in penalties]
-accelerator = Accelerator()
-own = slice(5) if accelerator.is_main_process else slice(5, None)  # the first process has a single domain
-for penalty, whole in zip(penalties, expected, strict=True):
-    assert torch.allclose(gradient(penalty, own, nn.parallel.DistributedDataParallel), whole), penalty
+def in_one_process():
+    return [gradient(penalty, slice(None), lambda model: model) for penalty in penalties]
 
-domains = torch.arange(64) % 4
-loader = accelerator.prepare(torch.utils.data.DataLoader(range(64), batch_sampler=DomainBatchSampler(domains, 8, 4)))
-epochs = [torch.cat([accelerator.gather(rows) for rows in loader]) for _ in range(2)]
-assert all(rows.sort().values.tolist() == list(range(64)) for rows in epochs)
-assert not torch.equal(*epochs)
-print("all agree")
-accelerator.end_training()
+
+def check(expected, accelerator, _):
+    own = slice(5) if accelerator.is_main_process else slice(5, None)  # the first process has a single domain
+    for penalty, whole in zip(penalties, expected, strict=True):
+        assert torch.allclose(gradient(penalty, own, nn.parallel.DistributedDataParallel), whole), penalty
+
+    domains = torch.arange(64) % 4
+    loader = accelerator.prepare(
+        torch.utils.data.DataLoader(range(64), batch_sampler=DomainBatchSampler(domains, 8, 4))
+    )
+    epochs = [torch.cat([accelerator.gather(rows) for rows in loader]) for _ in range(2)]
+    assert all(rows.sort().values.tolist() == list(range(64)) for rows in epochs)
+    assert not torch.equal(*epochs)

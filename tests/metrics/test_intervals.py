@@ -9,7 +9,7 @@ from tests.helpers import synthetic
 
 def model(rng, rows, gap, luck=None):
     """Its true ECE is `gap`, and each row is right if its `luck` is below its confidence minus that."""
-    confidence = rng.uniform(0.3, 1, rows)
+    confidence = rng.uniform(0.3, 1, rows).round(2)  # few distinct values make the simulated floor quick
     right = (rng.random(rows) if luck is None else luck) < confidence - gap
     return Predictions(confidences=confidence, predictions=right, labels=np.ones(rows))
 

@@ -15,6 +15,7 @@ LOGITS, LABELS = synthetic(200)
 SAMPLE = Predictions(logits=LOGITS, labels=LABELS, domains=["a", "b"] * 100)
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_new_record_reaches_every_reader(monkeypatch, tmp_path, capsys):
     info = MetricInfo(
         name="sharpness",
@@ -70,6 +71,7 @@ def test_an_unknown_name_gets_the_nearest():
         metrics.measure(SAMPLE, names=["Briar"])
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_scores_are_read_once_a_file(monkeypatch, tmp_path):
     build, calls = Table.of_scores, []
     monkeypatch.setattr(Table, "of_scores", lambda *arguments: calls.append(1) or build(*arguments))

@@ -5,7 +5,8 @@ import torch
 
 from fgr_accel.metrics import Accumulator, measure
 from fgr_accel.predictions import Predictions
-from tests.helpers import python, synthetic
+from tests.helpers import in_two_processes, synthetic
+from tests.metrics import two_processes
 
 LOGITS, LABELS = synthetic()
 LABELS[:70] = -100
@@ -52,4 +53,4 @@ def test_refusals():
 
 
 def test_two_processes_count_each_row_once(tmp_path):
-    assert python("tests/metrics/two_processes.py", tmp_path, processes=2).count("all agree") == 2
+    in_two_processes(two_processes.check, tmp_path)

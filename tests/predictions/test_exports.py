@@ -303,6 +303,7 @@ def test_a_file_that_is_something_else_gets_one_line(suffix, content, capsys):
 
 
 @pytest.mark.parametrize("command", ["measure", "report"])
+@pytest.mark.usefixtures("unrendered")
 def test_accuracy_near_chance_draws_a_warning(command, capsys):
     warnings.simplefilter("always")
     PLAIN.assign(label=np.roll(Y, 2)).to_csv("p.csv")

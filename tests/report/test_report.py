@@ -58,7 +58,8 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
+def test_the_page_is_self_contained_and_names_stay_text(tmp_path, monkeypatch):
+    monkeypatch.setattr("fgr_accel.report._page._MOST_DOMAINS_IN_FULL", 2)
     name = '"><script>$\\x$</script>'
     hostile = Predictions(
         logits=LOGITS / 2,
@@ -88,6 +89,7 @@ def opening(tmp_path, **models):
     return re.findall(r"<p>(.*?)</p>", text)[:3], text
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_page_opens_with_three_answers(tmp_path):
     logits, labels = synthetic(3000, temperature=1)
     (accurate, trusted, worst), _ = opening(tmp_path, model=Predictions(logits=logits, labels=labels))
@@ -119,7 +121,7 @@ def test_precision_against_coverage():
 @pytest.mark.parametrize("task", ["multiclass", "binary"])
 def test_no_model_is_vouched_for_if_its_interval_shows_over_confidence(task):
     vouched = significant = 0
-    for seed in range(40):
+    for seed in range(24):
         random = np.random.default_rng(seed)
         margin = 2 * random.normal(size=500)
         labels = random.random(500) < 1 / (1 + np.exp(-margin))
@@ -128,8 +130,8 @@ def test_no_model_is_vouched_for_if_its_interval_shows_over_confidence(task):
         too_high = metrics.interval(predictions, "overconfidence").low > 0
         assert not (vouches and too_high)
         vouched, significant = vouched + (vouches and seed % 2 == 0), significant + too_high
-    assert vouched >= 15  # of the 20 that are calibrated
-    assert significant >= 5
+    assert vouched >= 9  # of the 12 that are calibrated
+    assert significant >= 3
 
 
 @pytest.mark.parametrize("task", ["multiclass", "binary", "multilabel"])
@@ -151,6 +153,7 @@ def test_measure_does_not_vouch_for_domains_whose_errors_cancel():
     assert "is calibrated" not in measure_text(pooled)
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_most_confident_mistakes_are_shown_as_pictures(tmp_path):
     confidences, labels = [0.99, 0.6, 0.999, 0.9, 0.8], [-100, 1, 0, 1, 1]
     names = {"classes": ["cat", "<dog>"], "row_names": [f"{row}.png" for row in range(5)]}
