@@ -124,7 +124,7 @@ def are_probabilities(matrix: Array) -> bool:
 
 
 class Scores:
-    """Logits or probabilities and, optionally, their labels. Rows labelled `IGNORE` are left out."""
+    """Logits or probabilities and, optionally, their labels. Samples labelled `IGNORE` are left out."""
 
     def __init__(self, values: Values, labels: Values | None, from_logits: bool, doubt: bool = True) -> None:
         self.doubt_logits = doubt and from_logits

@@ -76,7 +76,7 @@ def interval(
         metric: "accuracy", "ece", "adaptive_ece", "overconfidence", "nll", "brier", "aurc" or "error_auroc"; or, for a
             binary or multi-label task, any metric of the risk but "high_risk_ece".
         bins: the number of bins of an ECE.
-        level: the share of such intervals that should hold the true value.
+        level: the fraction of such intervals that should hold the true value.
         resamples: the number of bootstrap resamples.
         seed: the seed of the resamples.
 
@@ -115,7 +115,7 @@ def paired_interval(
         first: one model's scores and labels.
         second: the other's, on the same samples. They are matched by `row_names` if both have them, and else by order.
         metric: any metric that `interval` takes.
-        level: the share of such intervals that should hold the true difference.
+        level: the fraction of such intervals that should hold the true difference.
         bins, resamples, seed: as for `interval`.
 
     Returns:
@@ -144,7 +144,7 @@ def ece_floor(
     Args:
         probs: probabilities [N, K], or one column [N] that scores class 1.
         labels: class indices [N]. Samples labelled −100 are left out.
-        level: the share of the simulated ECEs that the range holds.
+        level: the fraction of the simulated ECEs that the range holds.
         seed: the seed of the simulation.
         bins, from_logits, confidence, correct: as for `ece`.
 

@@ -1,4 +1,4 @@
-"""One record for each metric of `measure`, which says what it needs and offers."""
+"""One record for each metric of `measure`: how it is computed, resampled, streamed and shown."""
 
 import difflib
 import math

@@ -112,7 +112,7 @@ class Accumulator:
             self._resampled = _added(self._resampled, _resampled(sums))
 
     def merge(self, other: "Accumulator") -> Self:
-        """Add the rows of another accumulator.
+        """Add the samples of another accumulator.
 
         Args:
             other: an accumulator with the same `bins`, `from_logits` and `keep_scores`. It is not changed.

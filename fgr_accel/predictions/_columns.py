@@ -224,6 +224,7 @@ def find_scores(columns: Sequence[Column], labels: Column, options: FileOptions)
 
 
 def matching(columns: Sequence[Column], pattern: str) -> list[Column]:
+    """The column with this name, or those that match a pattern such as "out_*"."""
     if "*" not in pattern:
         return [named(columns, pattern)]
     if not (found := [column for column in columns if fnmatchcase(fold_case(column.name), fold_case(pattern))]):

@@ -19,7 +19,7 @@ from fgr_accel.predictions._writing import write_csv
 
 
 class Predictions:
-    """Checked scores of a classifier with, optionally, a label and a domain for each row.
+    """Checked scores of a classifier with, optionally, a label and a domain for each sample.
 
     Give exactly one of `logits` [N, K], `probs` [N, K], or `confidences` [N] together with `predictions` [N].
     The last form serves the top-label metrics alone. A single column is the score of class 1, and is widened to
@@ -27,14 +27,14 @@ class Predictions:
     `reading` says how the file was read.
 
     Args:
-        labels: class indices [N]; −100 marks a row without a label, which metrics and fits ignore. Left
-            out, every row is marked so.
+        labels: class indices [N]; −100 marks a sample without a label, which metrics and fits ignore. By
+            default, no sample has a label.
         logits: logits [N, K].
         probs: probabilities [N, K].
         confidences: the predicted class's probability [N].
         predictions: the predicted class indices [N].
-        domains: a name or number for each row, kept as a NumPy array of strings or integers. A name such as "fog/3" is
-            a shift and its severity.
+        domains: a name or number for each sample, kept as a NumPy array of strings or integers. A name such as "fog/3"
+            is a shift and its severity.
         classes: the class names, in order.
         task: "binary" adds the metrics of the risk of class 1. With "multilabel", each column is a sigmoid of its
             own, and `labels` is [N, K] of 0, 1 or −100.
@@ -99,7 +99,7 @@ class Predictions:
 
     @property
     def labelled(self) -> Tensor:
-        """A mask [N] of the rows that have a label."""
+        """A mask [N] of the samples that have a label."""
         return (self.labels != IGNORE).reshape(len(self), -1).any(1)
 
     def __repr__(self) -> str:
@@ -111,7 +111,7 @@ class Predictions:
         return f"Predictions({shapes})"
 
     def __getitem__(self, rows: Any) -> "Predictions":
-        """The rows that a slice, a mask or a list of indices selects."""
+        """The samples that a slice, a mask or a list of indices selects."""
         if isinstance(rows, Tensor):
             rows = rows.cpu()
         index = np.atleast_1d(np.arange(len(self))[rows if isinstance(rows, slice) else np.asarray(rows)])
