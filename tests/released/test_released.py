@@ -1,6 +1,7 @@
 """Every name, argument and flag that the last release documented still exists. Additions need no change here."""
 
 import argparse
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -46,7 +47,9 @@ def test_names_and_arguments():
         if found is None or not all(hasattr(found, attribute) for attribute in member):
             lost.append(name)
         elif arguments:
-            parameters = inspect.signature(functools.reduce(getattr, member, found)).parameters
+            parameters = [*inspect.signature(functools.reduce(getattr, member, found)).parameters]
+            if dataclasses.is_dataclass(found) and not member:  # a result's field may become a property
+                parameters += dir(found)
             lost += [f"{name}({argument}=)" for argument in arguments.split() if argument not in parameters]
     assert lost == []
 
