@@ -60,6 +60,7 @@ def main(args: argparse.Namespace) -> None:
     set_seed(0)
     accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(non_blocking=torch.cuda.is_available()))
     pairs, classes = load_images(args.data)
+    held_out: Any
     train, held_out = random_split(pairs, [0.75, 0.25], torch.Generator().manual_seed(0))
 
     settings = timm.models.resolve_model_input_args(args.model, {"img_size": args.size}, num_classes=len(classes))
@@ -93,7 +94,7 @@ def main(args: argparse.Namespace) -> None:
         plain = timm.create_model(**settings)
         plain.load_state_dict(timm.models.clean_state_dict(weights))
         trained = Checkpoint(plain, preprocessing, classes)
-        trained.digests = ImageDigests(trained=ImageDigests.of(image for image, _ in train))
+        trained.digests = ImageDigests(trained=ImageDigests.of(pairs[row][0] for row in train.indices))
 
         # This fits the calibrator and the reference for `check`, and measures by cross-validation.
         calibrated = calibrate(trained, held_out, device=accelerator.device)
