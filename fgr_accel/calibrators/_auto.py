@@ -54,11 +54,6 @@ class Trial:
     def ece(self) -> float:
         return ece(confidence=torch.cat(self.confidences), correct=torch.cat(self.correct))
 
-    @property
-    def hits(self) -> int:
-        """How many held-out samples it classifies correctly."""
-        return int(torch.cat(self.correct).sum())
-
     def gain_over(self, other: "Trial") -> tuple[float, float]:
         """By how much the mean NLL is lower than that of `other`, and the standard error of that paired difference."""
         gains = other.losses - self.losses
@@ -205,10 +200,11 @@ def _sharpens(trial: Trial, scores: Tensor, from_logits: bool) -> bool:
 
 def _choose(trials: Sequence[Trial], errors: int, default_sharpens: bool) -> tuple[Trial, str]:
     none, default, *_ = trials
+    hits = {trial: int(torch.cat(trial.correct).sum()) for trial in trials}
     allowed = [
         trial
         for trial in trials
-        if (trial.info.preserves_prediction or trial.hits >= none.hits) and not _is_better(none, trial, errors)
+        if (trial.info.preserves_prediction or hits[trial] >= hits[none]) and not _is_better(none, trial, errors)
     ]
     better = [trial for trial in trials if _is_better(trial, default, errors, _MIN_RELATIVE_GAIN * default.nll)]
     if winners := [trial for trial in better if trial in allowed]:

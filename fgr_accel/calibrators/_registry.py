@@ -77,14 +77,12 @@ class CalibratorInfo:
         )
 
 
-_COPIED = [field.name for field in dataclasses.fields(CalibratorInfo) if hasattr(Calibrator, field.name)]
-
-
 def _record(name: str, title: str, factory: Callable[..., Any], auto: SizeRule | None = None) -> CalibratorInfo:
     calibrator = factory()
     if not isinstance(calibrator, Calibrator):
         raise ValueError(f"{name} is not a calibrator. It must be a subclass of fgr_accel.calibrators.Calibrator.")
-    copied = {name: getattr(calibrator, name) for name in _COPIED}
+    fields = [field.name for field in dataclasses.fields(CalibratorInfo) if hasattr(Calibrator, field.name)]
+    copied = {field: getattr(calibrator, field) for field in fields}
     return CalibratorInfo(name, title, factory, auto=auto, **copied)
 
 
