@@ -69,7 +69,7 @@ class Comparison:
     Attributes:
         predictions: all the samples.
         held_out: a mask [N] for each fold that was run.
-        trials: a trial for each candidate.
+        trials: a trial for each candidate, after that of no calibrator.
         chosen: the trial of the method to use.
         reason: why `auto` chose it, as a sentence. It is empty if the method was given.
     """
@@ -79,10 +79,6 @@ class Comparison:
     trials: list[Trial]
     chosen: Trial
     reason: str = ""
-
-    @property
-    def uncalibrated(self) -> Trial:
-        return self.trials[0]
 
     @property
     def default(self) -> Trial:

@@ -46,7 +46,7 @@ def test_an_extreme_row_is_reported_but_does_not_choose():
     logits[0, labels[0]], labels[1] = -math.inf, -100
     comparison = compared(logits, labels)
     assert (comparison.chosen.info.name, len(comparison.chosen.losses)) == ("temperature", 98)
-    assert math.isfinite(comparison.uncalibrated.nll)
+    assert math.isfinite(comparison.trials[0].nll)
     assert len(comparison.before_and_after()[1]) == 100
 
 
