@@ -78,7 +78,7 @@ def find_change(reference: Reference, sample: Sample, looks: int = 1) -> Change:
 
     features = _move_of_features(summary, judged.features, shares, level)
     change = Change("unchanged", features.distance, features.limit, posterior.mean(0))
-    # Without means for most classes, another prevalence would move the mean as changed images do.
+    # Without means for most classes, another prevalence moves the mean too, and is taken to be the cause.
     has_means = bool(shares[summary.has_mean].sum() > 0.9)
     has_changed = features.distance > features.limit and (has_means or familiarity is None)
     if familiarity is not None:
@@ -86,7 +86,7 @@ def find_change(reference: Reference, sample: Sample, looks: int = 1) -> Change:
         style = _move_of_style(summary, familiarity, judged, shares, level) if has_means else None
         # Changed images crowd into a few classes, so the new prevalence explains too much. It gets a laxer test.
         now, old = (_p_of_scores(familiarity.counts, bins, each) for each in (shares, summary.class_counts))
-        scores = min(now, max(old, now / 4))
+        scores = max(old, now) if _is_thin(summary) else min(now, max(old, now / 4))
         has_changed |= (scores if style is None else _joint_p(scores, style.p_value)) <= _JOINT_LEVEL / looks
         change.changed = _changed_share(familiarity.counts[:, 0], bins[:, 0], has_changed)
         change.unjudged = 1 - len(judged) / len(sample)
@@ -96,7 +96,7 @@ def find_change(reference: Reference, sample: Sample, looks: int = 1) -> Change:
     counts = torch.bincount(logits.argmax(1), minlength=len(before))
     if has_changed:
         change.kind = "images"
-    elif counts_differ(summary.predicted_counts, counts, level):
+    elif features.distance > features.limit or counts_differ(summary.predicted_counts, counts, level):
         change.kind = "class_shares"
     return change
 
@@ -141,9 +141,14 @@ def is_other_traffic(reference: Reference, traffic: Sample, few: Sample) -> bool
     return bool(test.pvalue < 1e-4 and abs(test.statistic / (len(traffic) * len(few)) - 0.5) > 0.15)
 
 
+def _is_thin(summary: Summary) -> bool:
+    """Whether many of the reference's images are the only ones of their class."""
+    return bool((summary.class_counts == 1).sum() >= 0.1 * summary.images)
+
+
 def _is_judged(summary: Summary, familiarity: Familiarity | None, classes: Tensor) -> Tensor:
-    """Leave out the images of classes that the reference lacks, unless it is a thin sample of very many classes."""
-    if familiarity is not None and (summary.class_counts == 1).sum() < 0.1 * summary.images:
+    """Leave out the images of classes that the reference lacks, unless it lacks them by chance."""
+    if familiarity is not None and not _is_thin(summary):
         is_judged = familiarity.counts.sum((1, 2))[classes] > 0
         if is_judged.sum() >= _FEWEST_JUDGED:
             return is_judged
