@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
+import torch
+
 from fgr_accel._core.files import StrPath
 from fgr_accel._core.plugins import is_plugin_name, load_plugin, source_digest
 from fgr_accel.calibrators._base import Calibrator
@@ -215,6 +217,17 @@ def load_calibrator(path: StrPath) -> Calibrator:
         temperature 3.641
     """
     return cast(Calibrator, read_calibrator(path))
+
+
+def no_calibrator(task: str, classes: int) -> Calibrator:
+    """A fitted calibrator that leaves the probabilities of this task as they are."""
+    if task == "multilabel":
+        calibrator = create_calibrator("platt", task=task)
+        calibrator.set_fitted({"scale": torch.ones(classes), "bias": torch.zeros(classes)}, classes)
+    else:
+        calibrator = create_calibrator("none")
+        calibrator.set_fitted({"inverse_temperature": 1.0}, classes)
+    return calibrator
 
 
 def list_calibrators(pattern: str = "*", **required: bool) -> list[str]:

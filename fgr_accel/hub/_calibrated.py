@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import torch
 from torch import Tensor, nn
 
 from fgr_accel._core.files import StrPath
 from fgr_accel._core.inference import Outputs, Recorder, run_model
 from fgr_accel._core.models import unwrap
-from fgr_accel.calibrators import Calibrator, create_calibrator
+from fgr_accel.calibrators import Calibrator
 from fgr_accel.calibrators._base import Folded
+from fgr_accel.calibrators._registry import no_calibrator
 from fgr_accel.data._digests import ImageDigests
 from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.decisions import AcceptThreshold, PredictionSets
@@ -410,16 +410,10 @@ def _identity(checkpoint: Checkpoint) -> Calibrator:
     classes = checkpoint.num_classes
     if classes is None:
         raise ValueError("The number of this model's classes is not known. Call calibrate() on it first.")
-    calibrator: Calibrator
-    if folded_weights(checkpoint.model) is not None:  # its calibrator's file was not copied along
-        calibrator = Folded("unknown", checkpoint.task)
-        calibrator.num_classes = classes
-    elif checkpoint.task == "multilabel":
-        calibrator = create_calibrator("platt", task="multilabel")
-        calibrator.set_fitted({"scale": torch.ones(classes), "bias": torch.zeros(classes)}, classes)
-    else:
-        calibrator = create_calibrator("none")
-        calibrator.set_fitted({"inverse_temperature": 1.0}, classes)
+    if folded_weights(checkpoint.model) is None:
+        return no_calibrator(checkpoint.task, classes)
+    calibrator = Folded("unknown", checkpoint.task)  # its calibrator's file was not copied along
+    calibrator.num_classes = classes
     return calibrator
 
 

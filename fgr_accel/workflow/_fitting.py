@@ -12,8 +12,8 @@ from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel._core.inference import Outputs, run_model, split_batch
 from fgr_accel._core.text import markdown_table, printable
 from fgr_accel.calibrators import Calibrator, PlattScaling, PriorShift, cross_validate, list_calibrators
-from fgr_accel.calibrators._auto import Comparison, compare_calibrators
-from fgr_accel.calibrators._registry import CalibratorInfo, calibrator_info
+from fgr_accel.calibrators._auto import Comparison, compare_calibrators, harms_labels
+from fgr_accel.calibrators._registry import CalibratorInfo, calibrator_info, no_calibrator
 from fgr_accel.calibrators._validation import fit_on, full_scores
 from fgr_accel.data import corrupt
 from fgr_accel.data._preprocessing import Preprocessing
@@ -94,9 +94,8 @@ def fit_on_predictions(predictions: Predictions, method: Method, data: str, unla
 
     method.check_task(predictions.task)
     if predictions.task != "multilabel":
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # the fit warns too, but only here can a refusal name the classes
+        # The fit warns too, but only here can a refusal name the classes.
+        with warnings.catch_warnings(action="ignore"):
             predicted = full_scores(predictions)[0].argmax(1)
             warn_if_near_chance(predicted, predictions.labels, predictions.classes, fitting=True)
     if method.method == "prior_shift":
@@ -106,7 +105,12 @@ def fit_on_predictions(predictions: Predictions, method: Method, data: str, unla
         with warnings.catch_warnings(action="ignore"):  # the final fit gives the warnings that hold for all samples
             sides = predictions, cross_validate(calibrator, predictions, method.folds)
         name, choice = calibrator.kind, []
-        fit_on(calibrator, predictions)
+        if method.method == "auto" and harms_labels(*sides):
+            name, calibrator = "none", no_calibrator("multilabel", predictions.labels.shape[1])
+            sides = predictions, predictions
+            choice = ["auto chose none. Platt scaling was worse on held-out samples, by more than noise."]
+        else:
+            fit_on(calibrator, predictions)
     else:
         is_slow = full_scores(predictions)[0].numel() >= _SLOW_SCORES
         options: dict[str, Any] = {"folds": method.folds, "cord": method.cord, "foldable": method.foldable}

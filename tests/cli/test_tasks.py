@@ -172,3 +172,11 @@ def test_slips_in_a_file_of_several_labels(run):
     assert "no column for ['dog']" in run(command, 1)
     table.assign(cat=table.cat.where(table.index != 3)).to_csv("p.csv", index=False)
     assert "line 5: cat is empty. Write 0 if the label is absent, or -100" in run(command, 1)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_auto_leaves_several_labels_alone_where_platt_scaling_would_harm_them(run):
+    logits = 2 * torch.randn(40, 60)  # calibrated already, and too few to fit 120 values
+    np.savez("p.npz", logits=logits, labels=torch.bernoulli(logits.sigmoid()).long())
+    assert "auto chose none" in run("calibrate p.npz --task multilabel")
+    torch.testing.assert_close(load_calibrator(".").predict_proba(logits), logits.sigmoid())
