@@ -165,15 +165,17 @@ def _adapt(commands: Any) -> None:
     parser.add_argument(
         "--keep-predictions",
         action=BooleanOptionalAction,
-        help="change only the confidence, and not the last layer (default: keep them, unless --labelled is given)",
+        help="change only the confidence (default: keep them, unless --labelled is given)",
     )
     parser.add_argument(
         "--prior-shift",
         action="store_true",
-        help="if only the class shares have moved: estimate and apply the new ones",
+        help="if only the prevalence has moved: estimate and apply the new one",
     )
     parser.add_argument(
-        "--fold", action=BooleanOptionalAction, help="merge the calibrator into the head (default: where it is linear)"
+        "--fold",
+        action=BooleanOptionalAction,
+        help="merge the calibrator into the head, with one temperature for all images (default: where it is linear)",
     )
     parser.add_argument("--out", default="adapted", help="default: adapted/")
 

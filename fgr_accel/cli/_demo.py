@@ -71,7 +71,7 @@ def _after_release(model: nn.Module, held_out: Digits, test: Digits) -> None:
         "adapted, no labels": adapt(served, reference, [traffic], keep_predictions=False),
         "adapted, 50 labels": adapt(served, reference, [traffic], keep_predictions=False, labelled=few),
     }
-    print(f"\n3. `adapt` fits the last layer to them. On {len(later[0][1])} other digits with the bar:\n")
+    print(f"\n3. `adapt` fits the model to them. On {len(later[0][1])} other digits with the bar:\n")
     rows = [[name, *_metrics([collect(version, later)])] for name, version in versions.items()]
     print(markdown_table(["Model", "Accuracy", "Confidence", "ECE"], rows))
 

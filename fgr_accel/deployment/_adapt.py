@@ -1,61 +1,85 @@
 """A copy of a model, fitted to new traffic."""
 
 import copy
-import dataclasses
-import warnings
-from collections.abc import Iterable
+import math
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-from fgr_accel._core.inference import split_calibrated
+from fgr_accel._core.inference import holds_images, split_batch
 from fgr_accel._core.models import unwrap
-from fgr_accel.calibrators import Calibrator, PriorShift, TemperatureScaling
+from fgr_accel.calibrators import Calibrator, PriorShift, create_calibrator
 from fgr_accel.calibrators._prior_shift import estimate_shares
-from fgr_accel.deployment._change import Change, ChangeKind, find_change
-from fgr_accel.deployment._inputs import labelled_sample, traffic_sample
-from fgr_accel.deployment._refit import Adaptation, adapt_head
+from fgr_accel.deployment import _refit
+from fgr_accel.deployment._change import find_change
+from fgr_accel.deployment._inputs import labelled_sample, measured_accuracy, open_labelled, read_traffic
 from fgr_accel.hub import Calibrated
-from fgr_accel.hub._model_libraries import folded_weights, mark_folded
+from fgr_accel.hub._model_libraries import mark_folded
+from fgr_accel.reference._changed import ChangedImages
+from fgr_accel.reference._estimate import estimate_accuracy
 from fgr_accel.reference._head import Head, Linear
 from fgr_accel.reference._reference import Reference, reference_of
-from fgr_accel.reference._sample import Sample
+from fgr_accel.reference._sample import Sample, batch_samples
+from fgr_accel.workflow._fitting import describe_prevalence
+from fgr_accel.workflow._images import Source, open_images
+from fgr_accel.workflow._loaders import BatchLoader
+from fgr_accel.workflow._models import Model, as_calibrated
+
+_KEPT_IMAGES, _BATCH, _BATCHES_FOR_MOMENTS = 448, 64, 3
+_PRIOR_IMAGES = 10  # at the reference's prevalence, which are added to the labels' counts
+# The gain in held-out NLL, in standard errors, for which labels overrule what was fitted without them.
+_EVIDENCE = {"unchanged": 2.5, "class_shares": 2.5, "images": 1.0}
+_FOUND = {
+    "unchanged": "No change was found.",
+    "class_shares": "The prevalence of the classes has moved, and no change of the images was found.",
+    "images": "The images have changed.",
+}
 
 
 def adapt(
-    model: nn.Module,
+    model: Model,
     reference: Reference,
-    loader: Iterable[Any],
+    loader: Source,
     *,
-    keep_predictions: bool = True,
-    labelled: Iterable[Any] | None = None,
+    keep_predictions: bool | None = None,
+    labelled: Source | None = None,
     prior_shift: bool = False,
+    foldable: bool = False,
+    old_images: Source | None = None,
 ) -> Calibrated:
-    """Fit a copy of the model to new traffic. By default only its confidence changes, by a temperature.
+    """Fit a copy of the model to new traffic.
 
-    If the traffic is unchanged and there are no labels, a `Calibrated` is copied as it is. Otherwise the result has
-    no `accept` or `sets`, whose guarantees would be void, and its `reference` describes the new traffic.
+    Without labels, the images that have changed get a lower confidence, by the estimate that `check` reports, and
+    familiar ones keep their probabilities. With labels, the normalisation layers and the last layer can change too,
+    if that is better in cross-validation by more than a standard error. The result is then a plain network with a
+    temperature, and is for the new traffic alone.
 
-    A new last layer is fitted to the second opinion of `check`, with a penalty on its change. With labels, 10-fold
-    cross-validation picks the penalty and the start, and no change wins unless the gain is beyond noise. Labelled
-    images that plainly come from other traffic are refused. A calibrator that is not linear is replaced by the new
-    temperature. To store the result: `save_calibrated(adapted.model, adapted.calibrator, folder,
-    reference=adapted.reference)`.
+    If nothing was found and nothing is fitted, the model is copied with its decision rules. Otherwise the result has
+    no `accept` or `sets`, whose guarantees would be void, and its `reference` describes the new traffic. Such a
+    reference rests on estimates, so adapting the result again is refused: start from the original.
 
     Args:
-        model: A classifier whose last layer is linear, or a `Calibrated` of one. It is not changed.
+        model: A classifier whose last layer is linear, a `Calibrated` of one, or its path. It is not changed.
         reference: That model's `Reference`.
-        loader: Batches of at least 50 images of the traffic, as for `collect`, and best 300 or more. Labels are not
-            read. Of more than 4,000, a random sample is used.
-        keep_predictions: False lets the last layer be fitted again, which can raise the accuracy.
-        labelled: Batches of at least 10 random images of the traffic with their labels. Cross-validation decides how
-            far they move the last layer.
-        prior_shift: In place of all that, give the model a `PriorShift` for the traffic's class shares, which EM
-            estimates. It can change predictions. It takes no labels, and is refused if the images have changed.
+        loader: At least 50 images of the traffic, and best 300 or more: a path or batches, as for `open_images`. Labels
+            are not read. Of more than 4,000, a random sample is used.
+        keep_predictions: Change only the confidence. The default does so unless there are labels. False without labels
+            changes predictions only for a new prevalence, or where all features have plainly moved together.
+        labelled: At least 10 random images of the traffic with their labels, and best 50 or more.
+        prior_shift: Give the model a `PriorShift` for the traffic's prevalence, which EM estimates. It can change
+            predictions. It takes no labels, and is refused if the images have changed.
+        foldable: Use one temperature for all images, which can be merged into the model's head.
+        old_images: Labelled images like the reference's, on which to measure what the change costs there. Without
+            them, that is estimated.
 
     Returns:
-        A `Calibrated` that can be saved, and folded.
+        A `Calibrated`. Its `summary()` says what was done, and gives the accuracy before and after.
 
     Examples:
         >>> from fgr_accel.deployment import Reference
@@ -64,131 +88,294 @@ def adapt(
         >>> model = torch.nn.Linear(8, 1)
         >>> _ = model.load_state_dict({"weight": torch.eye(1, 8), "bias": torch.zeros(1)})
         >>> reference, shifted = Reference().fit(model, [(images[:300], labels[:300])]), images[300:] + 3
-        >>> adapted = adapt(model, reference, [shifted], keep_predictions=False)
+        >>> adapted = adapt(model, reference, [shifted], labelled=[(shifted[:50], labels[300:350])])
         >>> float((adapted(shifted).argmax(1) == labels[300:]).float().mean()) > 0.9
         True
     """
-    return adapt_and_describe(
-        model, reference, loader, keep_predictions=keep_predictions, labelled=labelled, prior_shift=prior_shift
-    )[0]
-
-
-@dataclasses.dataclass
-class Outcome:
-    """What was found and done. `adaptation` is None if nothing was."""
-
-    kind: ChangeKind
-    images: int
-    labels: int
-    adaptation: Adaptation | None = None
-    confidence_before: float = 0.0
-    confidence_after: float = 0.0
-    changed_predictions: float = 0.0
-
-
-def adapt_and_describe(
-    model: nn.Module,
-    reference: Reference,
-    loader: Iterable[Any],
-    *,
-    keep_predictions: bool,
-    labelled: Iterable[Any] | None,
-    prior_shift: bool = False,
-) -> tuple[Calibrated, Outcome]:
-    if prior_shift and labelled is not None:
-        raise ValueError("A prior shift is estimated without labels. Leave out one of the two.")
-    traffic, _ = traffic_sample(model, reference, loader)
-    change = find_change(reference, traffic)
-    known = labelled_sample(model, labelled, reference, traffic)
-    outcome = Outcome(change.kind, len(traffic), 0 if known is None else len(known))
-    network, calibrator = split_calibrated(model)
-    if (
-        change.kind == "unchanged"
-        and known is None
-        and isinstance(model, Calibrated)
-        and model.calibrator.kind != "none"
-    ):
-        return copy.deepcopy(model), outcome
-    if reference.estimated:
-        warnings.warn("This model was adapted before, and the errors add up. Adapt the original one.", stacklevel=3)
-
-    network = copy.deepcopy(unwrap(network)).eval()
-    head = Head(network)
-    served = _with_calibrator(head.read(), calibrator)
-    new: Calibrator
-    if prior_shift:
-        outcome.adaptation, new = _for_new_shares(reference, traffic, change)
-        head.write(reference.statistics.head)
-    else:
-        outcome.adaptation = fitted = adapt_head(
-            reference.statistics, served or head.read(), traffic.features, change, known, keep_predictions
-        )
-        if (layer := fitted.head or served) is not None:
-            head.write(layer)
-        new = TemperatureScaling()
-        new.set_fitted({"inverse_temperature": fitted.scale}, len(reference.statistics.bias))
-    probs = new(head.read()(traffic.features)).exp()
-    adapted = _joined(model, network, new)
-
-    adapted.reference = _reference_for(network, traffic, probs)
-    outcome.confidence_before, outcome.confidence_after = float(traffic.confidences.mean()), float(probs.amax(1).mean())
-    outcome.changed_predictions = float((probs.argmax(1) != traffic.predictions).float().mean())
-    only_a_temperature = keep_predictions and not prior_shift
-    if only_a_temperature and calibrator is not None and served is None and not _keeps_predictions(calibrator):
-        warnings.warn(
-            f"A temperature replaces the {calibrator.kind} calibrator, which is not linear and changed "
-            f"{outcome.changed_predictions:.1%} of these predictions. They are the model's own again.",
-            stacklevel=3,
-        )
-    return adapted, outcome
-
-
-def _keeps_predictions(calibrator: Calibrator) -> bool:
-    return calibrator.preserves_prediction or calibrator.kind == "folded"
-
-
-def _with_calibrator(head: Linear, calibrator: Calibrator | None) -> Linear | None:
-    """The layer with a linear calibrator that changes predictions merged into it. None for any other calibrator."""
-    if calibrator is None or _keeps_predictions(calibrator) or not calibrator.foldable:
-        return None
-    if (affine := calibrator.affine()) is None:
-        return None
-    matrix, bias = (part.float().cpu() for part in affine)
-    if matrix.ndim == 1:
-        return Linear(matrix[:, None] * head.weight, matrix * head.bias + bias)
-    return Linear(matrix @ head.weight, matrix @ head.bias + bias)
-
-
-def _for_new_shares(reference: Reference, traffic: Sample, change: Change) -> tuple[Adaptation, PriorShift]:
-    """The calibrator goes after the reference's layer, which has the temperature of the old images in it."""
-    if change.kind == "images":
+    if prior_shift and (labelled is not None or keep_predictions):
         raise ValueError(
-            "The images have changed, and not only the class shares, so an estimate of the shares would be wrong. "
-            "Adapt without the prior shift."
+            "A prior shift is estimated without labels, and can change predictions. Leave out --prior-shift, or else "
+            "--labelled and --keep-predictions."
         )
-    layer, before = reference.statistics.head, reference.statistics.class_shares
-    logits = layer(traffic.features)
-    shares = estimate_shares(logits, before)
-    calibrator = PriorShift()
-    calibrator.set_fitted(
-        {"inverse_temperature": 1.0, "bias": (shares / before).log(), "prevalence": shares}, len(shares)
-    )
-    probs = calibrator(logits).exp()
-    accuracy_before = float(probs.gather(1, traffic.predictions[:, None]).mean())
-    return Adaptation(layer, 1.0, accuracy_before, float(probs.amax(1).mean())), calibrator
+    keep = labelled is None and not prior_shift if keep_predictions is None else keep_predictions
+    job = _Job.read(model if isinstance(model, nn.Module) else as_calibrated(model), reference, loader, labelled)
+    if job.kind != "unchanged":
+        job.refuse_if_adapted()
+    if job.kind == "images" and prior_shift:
+        raise ValueError(
+            "The images have changed, and without labels that cannot be told from another prevalence. Adapt without "
+            "--prior-shift. 50 labelled images would settle it."
+        )
+    fit = job.fit_without_refit(keep)
+    if job.known is not None:
+        fit = job.fit_to_labels(fit, keep)
+    if foldable and isinstance(fit.calibrator, ChangedImages):
+        fit = job.for_all_images(fit.calibrator.for_folding())
+    if job.kind == "unchanged" and not fit.part:
+        return job.copied()
+    job.refuse_if_adapted()
+    return job.finished(fit, keep, old_images)
 
 
-def _joined(original: nn.Module, network: nn.Module, calibrator: Calibrator) -> Calibrated:
-    if folded_weights(network) is not None:  # that calibration was for other traffic
-        mark_folded(network, None)
-    if isinstance(original, Calibrated):
-        return original.with_parts(network, calibrator)
-    return Calibrated(network, calibrator)
+@dataclass
+class _Fit:
+    """A calibrator for the job's network once that has the `head` and the `corrections`.
+
+    `part` names what was fitted, if anything. `held_out` are the labelled images' log-probabilities, each from a fit
+    without it, and `kept` is the estimated fraction of old images that keep their prediction.
+    """
+
+    calibrator: Calibrator
+    part: str = ""
+    head: Linear | None = None
+    corrections: Any = ()
+    held_out: Tensor | None = None
+    kept: float = 1.0
+
+    def log_probs(self, sample: Sample, head: Linear) -> Tensor:
+        """What it serves for images that the model before it gave `sample` for. It must have no corrections."""
+        if isinstance(self.calibrator, ChangedImages) and self.part:
+            return self.calibrator.repaired(sample.log_probs, sample.recorded)
+        return self.calibrator((self.head or head)(sample.features)) if self.part else sample.log_probs
 
 
-def _reference_for(network: nn.Module, traffic: Sample, probs: torch.Tensor) -> Reference:
-    """Labels that are drawn from the adapted probabilities stand in for the true ones."""
-    drawn = torch.multinomial(probs, 1, generator=torch.Generator().manual_seed(0))[:, 0]
-    reference = reference_of(network, dataclasses.replace(traffic, labels=drawn))
-    reference.estimated = True
-    return reference
+@dataclass
+class _Job:
+    """The `model`, what it gave for the traffic and the labelled images, and a copy of its parts to work on."""
+
+    model: Calibrated
+    reference: Reference
+    loader: Any
+    traffic: Sample
+    labelled: Any = None
+    known: Sample | None = None
+    images: list[Tensor] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        change, self.summary = find_change(self.reference, self.traffic), self.reference.statistics
+        self.kind, self.classes = change.kind, len(self.summary.bias)
+        self.estimate = estimate_accuracy(
+            self.summary, self.reference.familiarity, self.traffic, self.kind, change.shares
+        )
+        self.network, self.base = copy.deepcopy((unwrap(self.model.model), self.model.calibrator))
+        self.base = _unchanging(self.classes) if self.base.kind == "folded" else self.base.cpu()
+        self.head = Head(self.network).read()
+
+    @classmethod
+    def read(cls, model: nn.Module, reference: Reference, source: Source, labelled: Source | None) -> "_Job":
+        loader, images = open_images(source, model, labelled=False, keep_calibrated=True), list[Tensor]()
+        if labelled is not None and isinstance(loader, BatchLoader):  # it may be an iterator, or shuffle itself
+            loader = replace(loader, batches=_keeping(loader.batches, images))
+        traffic, known = read_traffic(model, reference, loader).require_enough().sample, None
+        if labelled is not None:
+            labelled = open_labelled(model, reference, labelled)
+            if isinstance(labelled, BatchLoader):
+                labelled = replace(labelled, batches=list(labelled.batches))
+            known = labelled_sample(model, labelled, reference, traffic)
+        if not isinstance(model, Calibrated):
+            model = Calibrated(model, _unchanging(len(reference.statistics.bias)))
+        return cls(model, reference, loader, traffic, labelled, known, images)
+
+    def refuse_if_adapted(self) -> None:
+        """An adapted model needs a reference that was made for it from labels."""
+        own, given = self.head.weight.flatten(), self.summary.weight.flatten()
+        was_refitted = getattr(self.model.reference, "estimated", False) and F.cosine_similarity(own, given, 0) < 0.9999
+        if self.reference.estimated or was_refitted:
+            raise ValueError(
+                "This model was adapted before, so its errors would add up. Adapt the original checkpoint, or give "
+                "labelled images of the traffic that it was adapted to as --reference-data."
+            )
+
+    def fit_without_refit(self, keep: bool) -> _Fit:
+        if self.kind == "class_shares" and not keep:
+            # The reference's layer has the temperature and the biases of the old images in it.
+            before, calibrator = self.summary.class_shares, PriorShift()
+            shares = estimate_shares(self.summary.head(self.traffic.features), before)
+            values = {"inverse_temperature": 1.0, "bias": (shares / before).log(), "prevalence": shares}
+            calibrator.set_fitted(values, self.classes)
+            return _Fit(calibrator, "prevalence", self.summary.head)
+        if self.estimate.evidence is None:
+            return _Fit(self.base)
+        parts = self.base, self.head, self.reference, self.traffic, self.estimate
+        repair = _refit.repair_confidence(*parts, keep_predictions=keep, known=self.known)
+        if repair.familiarity is None and repair.overall is not None:
+            return self.for_all_images(repair.overall)
+        return _Fit(repair, "calibrator")
+
+    def for_all_images(self, calibrator: Calibrator) -> _Fit:
+        return _Fit(calibrator, "calibrator" if isinstance(calibrator, ChangedImages) else "temperature")
+
+    def fit_to_labels(self, fit: _Fit, keep: bool) -> _Fit:
+        """A refit of the network, or else one temperature for all images, if the labels prefer it to `fit`."""
+        assert self.known is not None
+        known, evidence = self.known, _EVIDENCE[self.kind]
+        served = fit.log_probs(known, self.head).clamp_min(-100)
+        scale = _refit.scale_for_labels(served, known.labels, 1.0)
+        rescaled = F.cross_entropy(served * scale, known.labels, reduction="none")
+        if not keep:
+            head = _refit.served_head(self.head, self.base)
+            head = head.scaled(float(self.summary.weight.norm() / head.weight.norm()))
+            best = _refit.best_candidate(self.network, head, self._corrections(known), known, self.labelled)
+            parts = ["normalisation layers"] * bool(best.corrections) + ["last layer"] * (best.penalty < math.inf)
+            if parts and _refit.is_better(best.losses, rescaled, evidence):
+                kept = _refit.kept_by_corrections(self.network, self.summary.head, best, self.labelled)
+                calibrator = _refit.temperature(best.scale, self.classes)
+                return _Fit(calibrator, " and ".join(parts), best.head, best.corrections, best.logits, kept)
+        if fit.head is None and _refit.is_better(
+            rescaled, F.nll_loss(served, known.labels, reduction="none"), evidence
+        ):
+            scale = _refit.scale_for_labels(known.log_probs.clamp_min(-100), known.labels, 1.0)
+            confidence = float((self.traffic.log_probs * scale).softmax(1).amax(1).mean())
+            if (linear := _refit.one_temperature(self.base, self.head(self.traffic.features), confidence)) is not None:
+                return self.for_all_images(linear)
+        return fit
+
+    def _corrections(self, known: Sample) -> Any:
+        if self.kind != "images" or self.reference.moments is None or not (batches := self._some_batches()):
+            return []
+        counts = torch.bincount(known.labels, minlength=self.classes) + _PRIOR_IMAGES * self.summary.class_shares
+        return self.reference.moments.corrections(self.network, batches[:_BATCHES_FOR_MOMENTS], counts / counts.sum())
+
+    def _some_batches(self) -> list[Tensor]:
+        """Random images of the traffic, in random order."""
+        if not self.images and not isinstance(self.loader, BatchLoader):
+            self.images = [
+                image for batch in self.loader._with_rows(self.loader.dataset[:_KEPT_IMAGES]) for image in batch
+            ]
+        return [torch.stack(self.images[start : start + _BATCH]) for start in range(0, len(self.images), _BATCH)]
+
+    def copied(self) -> Calibrated:
+        result = copy.deepcopy(self.model)
+        result.reference = result.reference or self.reference
+        result._describe(summary=f"{_FOUND[self.kind]} The checkpoint is copied as it is.")
+        return result
+
+    def finished(self, fit: _Fit, keep: bool, old_images: Source | None) -> Calibrated:
+        network, traffic = self.network.eval(), self.traffic
+        for correction in fit.corrections:
+            correction.write(network)
+        if fit.head is not None:
+            Head(network).write(fit.head)
+        if self.model.calibrator.kind == "folded":  # that calibration was for other traffic
+            mark_folded(network, None)
+        if fit.corrections:
+            traffic = Sample.drawn(batch_samples(network, self._some_batches(), labelled=False))
+        traffic = replace(traffic, log_probs=fit.log_probs(traffic, self.head))
+        results = self._results(fit, traffic)
+
+        fit.calibrator.weights_digest = None
+        adapted = self.model.with_parts(network, fit.calibrator).eval()
+        # Labels that are drawn from the adapted probabilities stand in for the true ones.
+        drawn = torch.multinomial(traffic.log_probs.exp(), 1, generator=torch.Generator().manual_seed(0))[:, 0]
+        adapted.reference = reference_of(network, replace(traffic, labels=drawn))
+        adapted.reference.estimated = True
+        before, few = self.model.digests, self.loader.digests[:0] if self.known is None else self.labelled.digests
+        trained = np.concatenate([before.trained, few if "last layer" in fit.part else few[:0]])
+        adapted.digests = replace(
+            before, trained=trained, calibrated=np.concatenate([before.calibrated, few, self.loader.digests])
+        )
+        if old_images is not None:
+            old = list(open_images(old_images, self.model, keep_calibrated=True, max_images=_KEPT_IMAGES))
+            samples = (
+                Sample.drawn(batch_samples(one, old, labelled=True)).with_labels() for one in (self.model, adapted)
+            )
+            results["old_accuracy"] = [measured_accuracy(one.predictions == one.labels).value for one in samples]
+        results["old_accuracy_is_measured"] = old_images is not None
+        labels = f" and {results['labels']:,} labelled ones" if self.known else ""
+        seen = f"{len(self.traffic):,} unlabelled images of {self.loader.name}{labels}"
+        adapted._describe(
+            summary="\n".join(self._sentences(fit, results, keep)),
+            adapted_to=f"its {fit.part or 'reference'} {'were' if fit.corrections else 'was'} fitted to {seen}",
+            adaptation=results,
+        )
+        return adapted
+
+    def _results(self, fit: _Fit, traffic: Sample) -> dict[str, Any]:
+        """What calibration.json stores. `traffic` is as the adapted model serves it."""
+        before = after = self.estimate.accuracy
+        commonest, kept = None, fit.kept
+        if (known := self.known) is not None:
+            held_out = fit.log_probs(known, self.head) if fit.held_out is None else fit.held_out
+            before, after = (measured_accuracy(one.argmax(1) == known.labels) for one in (known.log_probs, held_out))
+            commonest = float(known.labels.bincount().max() / len(known))
+        elif not torch.equal(traffic.predictions, self.traffic.predictions):
+            value = float(traffic.confidences.mean())
+            after = type(before)(
+                value, min(before.low, value), min(max(before.high, value + before.high - before.value), 1)
+            )
+        new = fit.head or (_refit.served_head(self.head, fit.calibrator) if fit.part == "temperature" else None)
+        if new is not None:
+            kept *= _refit.kept_by_head(self.reference, _refit.served_head(self.head, self.base), new, self.traffic)
+        return {
+            "found": self.kind,
+            "fitted": fit.part,
+            "images": len(self.traffic),
+            "labels": len(known or ()),
+            "confidence": [float(one.confidences.mean()) for one in (self.traffic, traffic)],
+            "accuracy": [list(before), list(after)],
+            "commonest_class": commonest,
+            "old_accuracy": [float(self.summary.served_accuracy) * share for share in (1, kept)],
+        }
+
+    def _sentences(self, fit: _Fit, results: dict[str, Any], keep: bool) -> Iterator[str]:
+        before, after = ("{:.0%} ({:.0%} to {:.0%})".format(*interval) for interval in results["accuracy"])
+        accuracy = f"is {before}" if before == after else f"goes from {before} to {after}"
+        is_gated = getattr(fit.calibrator, "familiarity", None) is not None
+        yield _FOUND[self.kind]
+        if not fit.part:
+            yield "The probabilities stay as they are."
+        elif isinstance(fit.calibrator, PriorShift):
+            prevalence = describe_prevalence(fit.calibrator.prevalence, self.model.labels)
+            yield f"The model is now for this prevalence: {prevalence}."
+        elif fit.held_out is not None:
+            layers = fit.part.replace("norm", f"first {len(fit.corrections)} norm")
+            yield f"The {layers} {'were' if fit.corrections else 'was'} fitted again."
+        elif is_gated:
+            share = float(fit.calibrator.is_changed(self.traffic.recorded).float().mean())  # type: ignore[operator]
+            yield f"{share:.0%} of them stand out from the reference's images, and are calibrated anew."
+        else:
+            yield f"All images get one new temperature{'' if before == after else ', and each class a new bias'}."
+        if fit.part:
+            yield "The mean confidence goes from {:.0%} to {:.0%}.".format(*results["confidence"])
+        if self.known is not None:
+            checked = "" if fit.held_out is None else ", each scored by a fit without it,"
+            yield f"On the {results['labels']:,} labelled images{checked} the accuracy {accuracy}, with 95% confidence."
+            yield f"Always answering their commonest class would give {results['commonest_class']:.0%}."
+        else:
+            yield f"By an estimate from no labels, the accuracy {accuracy}."
+        if self.known is None and self.kind == "images":
+            yield (
+                "Without labels, a new style cannot be told from another prevalence, so that estimate is cautious and "
+                "tends to be too high. 50 labelled images (--labelled) would settle it, and can raise the accuracy."
+            )
+        elif self.kind == "class_shares" and keep:
+            yield "--prior-shift would fit the probabilities to the new prevalence, which can change predictions."
+        old, new = results["old_accuracy"]
+        if results["old_accuracy_is_measured"]:
+            yield f"On the old images the accuracy goes from {old:.0%} to {new:.0%}."
+        elif new < old - 0.005:
+            yield f"On the old images, expect the accuracy to fall from {old:.0%} to very roughly {new:.0%}."
+        elif is_gated:
+            yield "The old images keep their probabilities, but for the few that stand out too."
+        elif fit.part:
+            yield "On the old images, expect the same accuracy, with another confidence."
+        if self.model.accept or self.model.sets:
+            yield "The decision rules are gone. Fit new ones with `threshold`, on other labelled traffic."
+
+
+def _unchanging(classes: int) -> Calibrator:
+    calibrator = create_calibrator("none")
+    calibrator.set_fitted({"inverse_temperature": 1.0}, classes)
+    return calibrator
+
+
+def _keeping(batches: Iterable[Any], kept: list[Tensor]) -> Iterator[Any]:
+    """Pass the batches on, and keep a random sample of their images in random order."""
+    generator, seen = random.Random(0), 0
+    for batch in batches:
+        for image in split_batch(batch)[0] if holds_images(batch) else ():
+            place, seen = generator.randint(0, seen), seen + 1
+            if place < _KEPT_IMAGES:
+                kept.insert(place, image.to("cpu", copy=True))
+                del kept[_KEPT_IMAGES:]
+        yield batch

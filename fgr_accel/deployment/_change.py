@@ -54,11 +54,6 @@ class Change:
     looks_like: Literal["style", "content"] | None = None
     unjudged: float = 0.0
 
-    @property
-    def strength(self) -> float:
-        """How far to trust that the move is no noise: 0 up to the limit, and nearly 1 far past it."""
-        return 1 - self.distance**-2 if self.kind == "images" and self.distance > self.limit else 0.0
-
 
 class _Move(NamedTuple):
     distance: float

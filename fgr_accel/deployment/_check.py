@@ -10,10 +10,17 @@ from torch import Tensor, nn
 
 from fgr_accel.decisions._base import Decision
 from fgr_accel.deployment._change import counts_differ, find_change
-from fgr_accel.deployment._estimate import class_probabilities
-from fgr_accel.deployment._inputs import FEWEST_IMAGES, Traffic, labelled_sample, open_labelled, read_traffic
+from fgr_accel.deployment._inputs import (
+    FEWEST_IMAGES,
+    Traffic,
+    labelled_sample,
+    measured_accuracy,
+    open_labelled,
+    read_traffic,
+)
 from fgr_accel.deployment._verdict import RuleFinding, Verdict
 from fgr_accel.metrics import Interval
+from fgr_accel.reference._estimate import estimate_accuracy
 from fgr_accel.reference._reference import Reference
 from fgr_accel.reference._sample import Sample
 from fgr_accel.workflow._images import Source
@@ -113,7 +120,7 @@ def judge(
     ordinary = sample.rows[traffic.strangeness[sample.rows] <= traffic.strangeness.median()][:_ORDINARY]
     rules = {name: rule for name in ("accept", "sets") if isinstance(rule := getattr(model, name, None), Decision)}
     gate = getattr(model, "reference", None) or reference  # a joint rule is served with the model's own
-    probs = class_probabilities(summary, sample.features, change)
+    estimate = estimate_accuracy(summary, familiarity, sample, change.kind, change.shares).accuracy
     return Verdict(
         kind=kind,
         changed_share=None if share is None else share.value,
@@ -122,7 +129,8 @@ def judge(
         unfamiliar=[traffic.files[row] for row in unfamiliar] if traffic.files else places[unfamiliar].tolist(),
         unreadable=traffic.unreadable,
         unjudged=change.unjudged,
-        accuracy=float(probs.gather(1, sample.predictions[:, None]).mean()),
+        accuracy=estimate.value,
+        accuracy_range=estimate,
         confidence=float(sample.confidences.mean()),
         images=len(places),
         distance=change.distance,
@@ -136,7 +144,7 @@ def judge(
         rules={
             name: _finding(rule, gate, sample, known, kind, bool(familiarity), looks) for name, rule in rules.items()
         },
-        measured_accuracy=None if known is None else _clopper_pearson(known.predictions == known.labels),
+        measured_accuracy=None if known is None else measured_accuracy(known.predictions == known.labels),
         labelled_images=0 if known is None else len(known),
         min_accuracy=least,
         to_label=places[to_label.rows].tolist(),
@@ -176,10 +184,3 @@ def _finding(
         return "no_sign" if is_per_class else "other_images"
     is_less_sure = fisher_exact([before.sum(1).tolist(), now.sum(1).tolist()], "greater").pvalue < _RULE_LEVEL / looks
     return "other_images" if is_less_sure else "no_sign"
-
-
-def _clopper_pearson(right: Tensor) -> Interval:
-    from scipy.stats import binomtest
-
-    count = int(right.sum())
-    return Interval(count / len(right), *map(float, binomtest(count, len(right)).proportion_ci()))

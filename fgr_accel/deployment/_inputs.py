@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fgr_accel._core.arrays import IGNORE
 from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel.deployment._change import is_other_traffic, strangeness
+from fgr_accel.metrics import Interval
 from fgr_accel.reference._reference import Reference
 from fgr_accel.reference._sample import Sample, batch_samples
 from fgr_accel.workflow._images import Source, open_images
@@ -63,12 +64,6 @@ def read_traffic(model: nn.Module, reference: Reference, source: Source) -> Traf
     return Traffic(sample, torch.tensor(scores), places, loader.files, loader.unreadable)
 
 
-def traffic_sample(model: nn.Module, reference: Reference, source: Source) -> tuple[Sample, int]:
-    """A random sample of the images, and the number of all."""
-    traffic = read_traffic(model, reference, source).require_enough()
-    return traffic.sample, len(traffic.places)
-
-
 def open_labelled(model: nn.Module, reference: Reference, source: Source) -> Any:
     """An adapted model is too good on the images that it was adapted to, so those are left out."""
     return open_images(source, model, keep_calibrated=not _require(reference).estimated, no_class=True)
@@ -92,6 +87,14 @@ def labelled_sample(
     if len(of_a_class := sample.with_labels()):
         warn_if_near_chance(of_a_class.predictions, of_a_class.labels, getattr(model, "labels", None))
     return sample if no_class else of_a_class
+
+
+def measured_accuracy(right: Tensor) -> Interval:
+    """The fraction of the mask `right` [N] that is true, with its exact 95% interval."""
+    from scipy.stats import binomtest
+
+    count = int(right.sum())
+    return Interval(count / len(right), *map(float, binomtest(count, len(right)).proportion_ci()))
 
 
 def _require(reference: Any) -> Reference:

@@ -47,6 +47,8 @@ class Verdict:
         unreadable: A message for each file that could not be read.
         unjudged: The fraction of images that seem to be of classes that the reference lacks, and were not tested.
         accuracy: An estimate from no labels. After a large change of the images it tends to be too high.
+        accuracy_range: The same with a range. After a change of the images, the truth tends to lie near its low end
+            if the classes have kept their prevalence, and can reach its high end if one class dominates.
         confidence: The mean confidence that the model serves.
         images: The number of images that were looked at.
         distance: How far the mean features have moved, beyond what prevalence explains. Sampling alone gives about 1.
@@ -80,6 +82,7 @@ class Verdict:
     unreadable: list[str]
     unjudged: float
     accuracy: float
+    accuracy_range: Interval
     confidence: float
     images: int
     distance: float
@@ -229,9 +232,10 @@ def _about_accuracy(verdict: Verdict) -> list[str]:
     before = f"{'an estimated ' if verdict.reference_is_estimated else ''}{verdict.reference_accuracy:.0%}"
     against = f"against {before} on the reference images. The model's mean confidence is {verdict.confidence:.0%}."
     if (measured := verdict.measured_accuracy) is None:
-        caveat = "That is an estimate from no labels."
+        _, low, high = verdict.accuracy_range
+        caveat = f"That is an estimate from no labels, with a range from {low:.0%} to {high:.0%}."
         if verdict.kind == "images":
-            caveat += " After such a change it tends to be too high."
+            caveat += " It tends to be too high: if the classes are as common as before, expect the low end."
         return [f"Expect an accuracy near {verdict.accuracy:.0%}, {against}", caveat]
     refuted = "" if measured.low <= verdict.accuracy <= measured.high else " The labels refute it."
     return [

@@ -322,8 +322,6 @@ class Calibrated(nn.Module):
             The subfolder to which an earlier checkpoint was moved, or None.
         """
         calibrator, record = self.calibrator, self._current_record()
-        if fold and hasattr(calibrator, "for_folding"):
-            calibrator = calibrator.for_folding()  # type: ignore[operator]
         pair(self.model, calibrator)
         self._check_gate()
         record.metadata = record.metadata | dict(metadata or {})

@@ -19,6 +19,7 @@ from fgr_accel.calibrators._base import Folded
 from fgr_accel.data._digests import write_digests
 from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.hub import _layout as files
+from fgr_accel.hub._checkpoint import pair
 from fgr_accel.hub._fold import CannotFoldError, fold_into
 from fgr_accel.hub._folders import atomic_files
 from fgr_accel.hub._model_files import check_reload, copy_to_save, holds_weights, probe_for, write_model
@@ -32,6 +33,7 @@ from fgr_accel.hub._model_libraries import (
     tokenizer_of,
 )
 from fgr_accel.hub._record import Record, hash_of_files, state_of, subject
+from fgr_accel.reference._changed import ChangedImages
 
 # Where the weights stay the same, nothing is lost when these go.
 _REMADE = (*files.WEIGHT_FILES, files.HEAD, files.UNFOLDED, files.DIAGRAM, files.DIGESTS)
@@ -68,6 +70,9 @@ def write_checkpoint(
         The subfolder to which the folder's earlier checkpoint was moved, or None if nothing of it would be lost.
     """
     folder = target_folder(folder, model, record)
+    if fold and isinstance(calibrator, ChangedImages):
+        pair(model, calibrator := calibrator.for_folding())
+        record = replace(record, results=record.results | {"summary": None})  # it describes the other calibrator
     _check_record(model, calibrator, record)
     twin, before = copy_to_save(model), subject(calibrator)
     if has_adapters(unwrap(model)):

@@ -46,7 +46,7 @@ def recorder(network: nn.Module) -> Recorder:
             if _thread() == caller and len(styles) < _STYLE_LAYERS and layer not in styles and args:
                 values = output if isinstance(layer, nn.Conv2d) else args[0]
                 if values.ndim > 2:
-                    styles[layer] = _moments(_channels_last(layer, values.detach()))
+                    styles[layer] = _moments(channels_last(layer, values.detach()))
 
         with contextlib.ExitStack() as hooks:
             for layer in head.layers:
@@ -55,7 +55,7 @@ def recorder(network: nn.Module) -> Recorder:
                 hooks.enter_context(layer.register_forward_hook(keep_style))
             yield recorded
         if len(inputs) == len(head.layers):
-            parts = [_channels_last(layer, inputs[layer].detach()).float().mean(1) for layer in head.layers]
+            parts = [channels_last(layer, inputs[layer].detach()).float().mean(1) for layer in head.layers]
             recorded["features"] = features = torch.cat(parts, 1)
             # A layer that gets windows or a sequence first has no row for each image.
             if parts := [part for pair in styles.values() for part in pair if part.shape[0] == features.shape[0]]:
@@ -70,7 +70,7 @@ def _is_normalisation(module: nn.Module) -> bool:
     return "Norm" in type(module).__name__ and (weight is None or (isinstance(weight, Tensor) and weight.ndim == 1))
 
 
-def _channels_last(layer: nn.Module, values: Tensor) -> Tensor:
+def channels_last(layer: nn.Module, values: Tensor) -> Tensor:
     """What enters or leaves the layer, as [N, positions, channels]."""
     name = type(layer).__name__
     is_first = isinstance(layer, nn.Conv2d) or any(word in name for word in ("Batch", "Group", "Instance", "2d"))

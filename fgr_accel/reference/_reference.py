@@ -12,9 +12,10 @@ from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel._core.files import StrPath, check_stamp, read_tensors, write_tensors
 from fgr_accel._core.inference import Outputs, split_calibrated
 from fgr_accel.calibrators._prior_shift import temperature_and_bias
+from fgr_accel.reference._estimate import fit_second_opinion
 from fgr_accel.reference._familiarity import FEWEST_FOR_A_MEAN, MOST_MEANS, Familiarity, group_means
 from fgr_accel.reference._head import Head, Linear
-from fgr_accel.reference._opinion import fit_second_opinion
+from fgr_accel.reference._moments import Moments, MomentSums
 from fgr_accel.reference._sample import Sample, batch_samples
 from fgr_accel.reference._summary import Summary
 
@@ -37,6 +38,7 @@ class Reference:
         estimated: True for that of an adapted model, which rests on the model's own probabilities and not on labels.
         familiarity: The module behind `Calibrated.familiar`. None if the reference comes from a file of version 1,
             which cannot judge single images.
+        moments: Those of the model's normalisation layers, with which `adapt` corrects these layers; or None.
 
     Examples:
         >>> images, labels = torch.randn(100, 8), torch.arange(100) % 2
@@ -52,6 +54,7 @@ class Reference:
         self.backbone_digest: str | None = None
         self.estimated = False
         self.familiarity: Familiarity | None = None
+        self.moments: Moments | None = None
         self._summary: Summary | None = None
 
     def fit(self, model: nn.Module, loader: Iterable[Any]) -> Self:
@@ -65,8 +68,9 @@ class Reference:
         Returns:
             The reference itself.
         """
-        sample = Sample.drawn(batch_samples(model, loader, labelled=True))
-        vars(self).update(vars(reference_of(split_calibrated(model)[0], sample)))
+        sums = MomentSums()
+        sample = Sample.drawn(batch_samples(model, loader, labelled=True, run=sums.run))
+        vars(self).update(vars(reference_of(split_calibrated(model)[0], sample, sums.moments())))
         warn_if_near_chance(sample.with_labels().predictions.numpy(), sample.with_labels().labels.numpy())
         return self
 
@@ -108,6 +112,8 @@ class Reference:
         """
         metadata = {"backbone": str(self.backbone_digest), "estimated": json.dumps(self.estimated)}
         tensors = vars(self.statistics) | (self.familiarity.state_dict(prefix=_PREFIX) if self.familiarity else {})
+        if self.moments is not None:
+            tensors |= {f"moments.{name}": tensor for name, tensor in vars(self.moments).items()}
         write_tensors(path, "reference", {name: _compact(tensor) for name, tensor in tensors.items()}, metadata)
 
     @classmethod
@@ -133,7 +139,10 @@ class Reference:
             parts = {
                 name.removeprefix(_PREFIX): tensors.pop(name) for name in list(tensors) if name.startswith(_PREFIX)
             }
-            reference._summary = Summary(**tensors)
+            if "moments.means" in tensors:
+                reference.moments = Moments(tensors.pop("moments.means"), tensors.pop("moments.deviations"))
+                reference.moments.check(len(tensors["bias"]))
+            reference._summary = Summary(**{"opinion_ratios": torch.ones(2)} | tensors)
             reference._summary.check()
             reference.familiarity = Familiarity(tensors["weight"], parts) if parts else None
             reference.backbone_digest, reference.estimated = header["backbone"], header["estimated"] == "true"
@@ -142,7 +151,7 @@ class Reference:
         return reference
 
 
-def reference_of(network: nn.Module, outputs: Outputs | Sample) -> Reference:
+def reference_of(network: nn.Module, outputs: Outputs | Sample, moments: Moments | None = None) -> Reference:
     """The reference of `network`, from what `run_model(..., record=recorder(network))` gave for labelled images.
 
     Raises:
@@ -167,7 +176,7 @@ def reference_of(network: nn.Module, outputs: Outputs | Sample) -> Reference:
     reference._summary = _summarise(layer, scale, bias.float(), sample, has_mean, is_hidden)
     unbiased = Linear(reference._summary.weight, layer.bias * scale)  # or a rare class would be an unfamiliar one
     reference.familiarity = Familiarity.fit(unbiased, sample[is_hidden], groups[is_hidden])
-    reference.backbone_digest = head.backbone_digest()
+    reference.backbone_digest, reference.moments = head.backbone_digest(), moments
     return reference
 
 
@@ -202,6 +211,7 @@ def _summarise(layer: Linear, scale: float, bias: Tensor, sample: Sample, has_me
         served_accuracy=(sample.predictions == sample.labels).float().mean(),
         cosine_scale=torch.tensor(0.0),
         teacher_scale=torch.tensor(1.0),
+        opinion_ratios=torch.ones(2),
     )
     fit_second_opinion(summary, features, labels)
     return summary

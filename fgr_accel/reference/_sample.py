@@ -90,7 +90,9 @@ class Sample:
         return self[self.labels >= 0]
 
 
-def batch_samples(model: nn.Module, loader: Iterable[Any], *, labelled: bool, first_row: int = 0) -> Iterator[Sample]:
+def batch_samples(
+    model: nn.Module, loader: Iterable[Any], *, labelled: bool, run: Any = run_model, first_row: int = 0
+) -> Iterator[Sample]:
     """Run a model, calibrated or not, over the loader. Without `labelled`, no label is read."""
     network, calibrator = split_calibrated(model)
     if calibrator is not None and calibrator.task == "multilabel":
@@ -98,7 +100,7 @@ def batch_samples(model: nn.Module, loader: Iterable[Any], *, labelled: bool, fi
     head = Head(network)
     if not labelled and not isinstance(loader, SharedBatches):
         loader = (split_batch(batch)[0] if holds_images(batch) else batch for batch in loader)
-    for index, outputs in enumerate(run_model(model, loader, record=recorder(network))):
+    for index, outputs in enumerate(run(model, loader, record=recorder(network))):
         if not index:
             head.check_gives(outputs.logits, outputs.recorded.get("features"))
         yield (sample := Sample.of(outputs if labelled else replace(outputs, labels=None), first_row))

@@ -26,6 +26,7 @@ class Summary:
         served_accuracy: The same with the calibrator that it had.
         cosine_scale: What turns the cosines to the class means into logits. 0 unless every class has a mean.
         teacher_scale: The inverse temperature of the second opinion.
+        opinion_ratios: What brings the support of that opinion, and that of neighbours, to the mean confidence, [2].
     """
 
     weight: Tensor
@@ -41,6 +42,7 @@ class Summary:
     served_accuracy: Tensor
     cosine_scale: Tensor
     teacher_scale: Tensor
+    opinion_ratios: Tensor
 
     @property
     def head(self) -> Linear:
@@ -63,7 +65,7 @@ class Summary:
         """Raise a ValueError unless the tensors fit together, as they may not in a file."""
         classes, width = self.weight.shape
         shapes = dict.fromkeys(("bias", "class_counts", "class_shares", "predicted_counts"), (classes,))
-        shapes |= dict.fromkeys(("mean", "within"), (width,))
+        shapes |= dict.fromkeys(("mean", "within"), (width,)) | {"opinion_ratios": (2,)}
         for name, tensor in vars(self).items():
             expected = {"weight": (classes, width), "class_means": (int(self.has_mean.sum()), width), **shapes}
             if tensor.shape != expected.get(name, ()):

@@ -23,6 +23,7 @@ from fgr_accel.hub._record import subject
 from fgr_accel.predictions import Predictions
 from fgr_accel.predictions._collect import predictions_of
 from fgr_accel.reference._head import Head, UnsupportedHeadError
+from fgr_accel.reference._moments import Moments, MomentSums
 from fgr_accel.reference._recording import recorder
 from fgr_accel.reference._reference import FEWEST_FOR_REFERENCE, reference_of
 from fgr_accel.reference._sample import Sample
@@ -115,7 +116,9 @@ def calibrate(
 
     fit, seen = _fit(checkpoint, loader, plan, unlabelled)
     calibrated = _joined(checkpoint, fit.calibrator, loader)
-    notes = _add_reference(calibrated, seen.sample) if seen and fit.calibrator.task != "multilabel" else []
+    notes = (
+        _add_reference(calibrated, seen.sample, seen.moments) if seen and fit.calibrator.task != "multilabel" else []
+    )
     if calibrated.reference is not None and calibrated.reference is checkpoint._record.reference:
         hashes = np.concatenate([checkpoint.digests.calibrated, loader.digests])  # the earlier reference's images too
         calibrated.digests = replace(checkpoint.digests, calibrated=hashes)
@@ -162,6 +165,7 @@ class _Seen(NamedTuple):
 
     outputs: Outputs
     sample: Sample | None
+    moments: Moments | None
 
 
 def _fit(checkpoint: Checkpoint, loader: Loader, plan: Method, unlabelled: Source | None) -> tuple[Fit, _Seen | None]:
@@ -174,7 +178,7 @@ def _fit(checkpoint: Checkpoint, loader: Loader, plan: Method, unlabelled: Sourc
         pair(network, fit.calibrator)
         return fit, _run(checkpoint, loader, fit.calibrator) if plan.needs.needs_labels else None
 
-    (outputs, sample), others = _run(checkpoint, loader, None), None
+    (outputs, sample, moments), others = _run(checkpoint, loader, None), None
     if unlabelled is not None:
         traffic = open_images(unlabelled, checkpoint, labelled=False, keep_calibrated=True)
         others = two_columns(Outputs.joined(run_model(network, traffic)).logits)
@@ -182,16 +186,16 @@ def _fit(checkpoint: Checkpoint, loader: Loader, plan: Method, unlabelled: Sourc
     fit = fit_on_predictions(predictions_of(outputs, task, loader.classes), plan, loader.name, others)
     if sample is not None:
         sample = replace(sample, log_probs=fit.calibrator(outputs.logits[sample.rows]).float())
-    return fit, _Seen(outputs, sample)
+    return fit, _Seen(outputs, sample, moments)
 
 
 def _run(checkpoint: Checkpoint, loader: Loader, calibrator: Calibrator | None) -> _Seen:
     """One pass, in which features are kept for a sample of bounded size."""
-    network, batches = checkpoint.model, list[Outputs]()
+    network, batches, sums = checkpoint.model, list[Outputs](), MomentSums()
 
     def samples(head: Head) -> Iterator[Sample]:
         first_row = 0
-        for outputs in run_model(network, loader, calibrator=calibrator, record=recorder(network)):
+        for outputs in sums.run(network, loader, calibrator=calibrator, record=recorder(network)):
             if not batches:
                 head.check_gives(outputs.logits, outputs.recorded.get("features"))
             yield Sample.of(outputs, first_row)
@@ -205,7 +209,7 @@ def _run(checkpoint: Checkpoint, loader: Loader, calibrator: Calibrator | None) 
     outputs = Outputs.joined(batches if sample is not None else run_model(network, loader, calibrator=calibrator))
     if outputs.labels is None:
         raise ValueError("These batches have no labels. Give each as (images, labels).")
-    return _Seen(outputs, sample)
+    return _Seen(outputs, sample, sums.moments())
 
 
 def _joined(checkpoint: Checkpoint, calibrator: Calibrator, loader: Loader) -> Calibrated:
@@ -216,10 +220,10 @@ def _joined(checkpoint: Checkpoint, calibrator: Calibrator, loader: Loader) -> C
     return Calibrated._of(checkpoint.model, calibrator, record).eval()
 
 
-def _add_reference(calibrated: Calibrated, sample: Sample | None) -> list[str]:
+def _add_reference(calibrated: Calibrated, sample: Sample | None, moments: Moments | None) -> list[str]:
     """Returns a note if none can be made. The model then keeps any reference that it had."""
     if sample is not None and len(sample.with_labels()) >= FEWEST_FOR_REFERENCE:
-        calibrated.reference = reference_of(calibrated.model, sample)
+        calibrated.reference = reference_of(calibrated.model, sample, moments)
         return []
     lacking = "an image model whose last layer is linear" if sample is None else f"{FEWEST_FOR_REFERENCE} images"
     return [f"No reference for `check` was made, since it needs {lacking}."]

@@ -243,13 +243,20 @@ def test_adapt(run):
     run("threshold model --data fresh --precision 0.9")
     before = true_accuracy("model")
     assert before < 0.8
-    assert "The predictions stay" in run("adapt model tinted")
+    assert "stand out from the reference" in run("adapt model tinted")
     assert true_accuracy("adapted") == before
     assert load_calibrated("adapted").accept is None
-    assert "temperature was fitted to 120 unlabelled images of tinted" in Path("adapted/README.md").read_text("utf-8")
-    assert "No change was found" in run("check adapted tinted")
+    assert "calibrator was fitted to 120 unlabelled images of tinted" in Path("adapted/README.md").read_text("utf-8")
+    run("check adapted tinted")
+    assert "adapted before" in run("adapt adapted fresh --out twice", 1)
+    run("export adapted --onnx adapted.onnx")  # it compares the graph with the model
+    assert "one new temperature" in run("adapt model tinted --fold --out one")
+    load_calibrated("adapted").save("other", fold=True)
+    assert load_calibrated("other").calibrator.temperature == load_calibrated("one").calibrator.temperature
 
-    assert "the accuracy goes from" in run("adapt model tinted --labelled few --fold --out folded")
+    printed = run("adapt model tinted --labelled few --reference-data held-out --out folded")
+    assert load_calibrated("folded").summary() in printed
+    assert "On the old images the accuracy goes from" in printed
     assert true_accuracy("folded") > 0.95
     served, plain = load_calibrated("folded"), timm.create_model("local-dir:folded", pretrained=True).eval()
     images = served.transform(tinted(0, 0))[None]
