@@ -9,23 +9,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from fgr_accel._core.inference import holds_images, split_batch
 from fgr_accel._core.models import unwrap
-from fgr_accel.calibrators import Calibrator, PriorShift, create_calibrator
+from fgr_accel.calibrators import Calibrator, PriorShift
 from fgr_accel.calibrators._prior_shift import estimate_shares
 from fgr_accel.deployment import _refit
 from fgr_accel.deployment._change import find_change
 from fgr_accel.deployment._inputs import labelled_sample, measured_accuracy, open_labelled, read_traffic
-from fgr_accel.hub import Calibrated
+from fgr_accel.hub import Calibrated, ImageDigests
 from fgr_accel.hub._model_libraries import mark_folded
+from fgr_accel.hub._record import RECORDS
+from fgr_accel.metrics import Interval
 from fgr_accel.reference._changed import ChangedImages
 from fgr_accel.reference._estimate import estimate_accuracy
 from fgr_accel.reference._head import Head, Linear
 from fgr_accel.reference._reference import Reference, reference_of
 from fgr_accel.reference._sample import Sample, batch_samples
+from fgr_accel.reference._temperature import scale_for_labels
 from fgr_accel.workflow._fitting import describe_prevalence
 from fgr_accel.workflow._images import Source, open_images
 from fgr_accel.workflow._loaders import BatchLoader
@@ -98,8 +101,8 @@ def adapt(
             "--labelled and --keep-predictions."
         )
     keep = labelled is None and not prior_shift if keep_predictions is None else keep_predictions
-    job = _Job.read(model if isinstance(model, nn.Module) else as_calibrated(model), reference, loader, labelled)
-    if job.kind != "unchanged":
+    job = _Job.read(as_calibrated(model), reference, loader, labelled)
+    if job.kind != "unchanged" or labelled is not None:
         job.refuse_if_adapted()
     if job.kind == "images" and prior_shift:
         raise ValueError(
@@ -113,7 +116,6 @@ def adapt(
         fit = job.for_all_images(fit.calibrator.for_folding())
     if job.kind == "unchanged" and not fit.part:
         return job.copied()
-    job.refuse_if_adapted()
     return job.finished(fit, keep, old_images)
 
 
@@ -121,7 +123,7 @@ def adapt(
 class _Fit:
     """A calibrator for the job's network once that has the `head` and the `corrections`.
 
-    `part` names what was fitted, if anything. `held_out` are the labelled images' log-probabilities, each from a fit
+    `part` names what was fitted, if anything. `held_out` are the labelled images' logits, each from a fit
     without it, and `kept` is the estimated fraction of old images that keep their prediction.
     """
 
@@ -133,7 +135,7 @@ class _Fit:
     kept: float = 1.0
 
     def log_probs(self, sample: Sample, head: Linear) -> Tensor:
-        """What it serves for images that the model before it gave `sample` for. It must have no corrections."""
+        """What it serves for the images of `sample`, whose features must be those after any corrections."""
         if isinstance(self.calibrator, ChangedImages) and self.part:
             return self.calibrator.repaired(sample.log_probs, sample.recorded)
         return self.calibrator((self.head or head)(sample.features)) if self.part else sample.log_probs
@@ -158,11 +160,11 @@ class _Job:
             self.summary, self.reference.familiarity, self.traffic, self.kind, change.shares
         )
         self.network, self.base = copy.deepcopy((unwrap(self.model.model), self.model.calibrator))
-        self.base = _unchanging(self.classes) if self.base.kind == "folded" else self.base.cpu()
+        self.base = _refit.temperature(1.0, self.classes) if self.base.kind == "folded" else self.base.cpu()
         self.head = Head(self.network).read()
 
     @classmethod
-    def read(cls, model: nn.Module, reference: Reference, source: Source, labelled: Source | None) -> "_Job":
+    def read(cls, model: Calibrated, reference: Reference, source: Source, labelled: Source | None) -> "_Job":
         loader, images = open_images(source, model, labelled=False, keep_calibrated=True), list[Tensor]()
         if labelled is not None and isinstance(loader, BatchLoader):  # it may be an iterator, or shuffle itself
             loader = replace(loader, batches=_keeping(loader.batches, images))
@@ -172,8 +174,6 @@ class _Job:
             if isinstance(labelled, BatchLoader):
                 labelled = replace(labelled, batches=list(labelled.batches))
             known = labelled_sample(model, labelled, reference, traffic)
-        if not isinstance(model, Calibrated):
-            model = Calibrated(model, _unchanging(len(reference.statistics.bias)))
         return cls(model, reference, loader, traffic, labelled, known, images)
 
     def refuse_if_adapted(self) -> None:
@@ -210,8 +210,8 @@ class _Job:
         assert self.known is not None
         known, evidence = self.known, _EVIDENCE[self.kind]
         served = fit.log_probs(known, self.head).clamp_min(-100)
-        scale = _refit.scale_for_labels(served, known.labels, 1.0)
-        rescaled = F.cross_entropy(served * scale, known.labels, reduction="none")
+        scale = scale_for_labels(served, known.labels, 1.0)
+        losses, rescaled = (F.cross_entropy(served * one, known.labels, reduction="none") for one in (1, scale))
         if not keep:
             head = _refit.served_head(self.head, self.base)
             head = head.scaled(float(self.summary.weight.norm() / head.weight.norm()))
@@ -221,10 +221,8 @@ class _Job:
                 kept = _refit.kept_by_corrections(self.network, self.summary.head, best, self.labelled)
                 calibrator = _refit.temperature(best.scale, self.classes)
                 return _Fit(calibrator, " and ".join(parts), best.head, best.corrections, best.logits, kept)
-        if fit.head is None and _refit.is_better(
-            rescaled, F.nll_loss(served, known.labels, reduction="none"), evidence
-        ):
-            scale = _refit.scale_for_labels(known.log_probs.clamp_min(-100), known.labels, 1.0)
+        if fit.head is None and _refit.is_better(rescaled, losses, evidence):
+            scale = scale_for_labels(known.log_probs.clamp_min(-100), known.labels, 1.0)
             confidence = float((self.traffic.log_probs * scale).softmax(1).amax(1).mean())
             if (linear := _refit.one_temperature(self.base, self.head(self.traffic.features), confidence)) is not None:
                 return self.for_all_images(linear)
@@ -239,13 +237,12 @@ class _Job:
     def _some_batches(self) -> list[Tensor]:
         """Random images of the traffic, in random order."""
         if not self.images and not isinstance(self.loader, BatchLoader):
-            self.images = [
-                image for batch in self.loader._with_rows(self.loader.dataset[:_KEPT_IMAGES]) for image in batch
-            ]
+            some = self.loader._with_rows(self.loader.dataset[:_KEPT_IMAGES])
+            self.images = [image for batch in some for image in split_batch(batch)[0]]
         return [torch.stack(self.images[start : start + _BATCH]) for start in range(0, len(self.images), _BATCH)]
 
     def copied(self) -> Calibrated:
-        result = copy.deepcopy(self.model)
+        result = copy.deepcopy(self.model).eval()
         result.reference = result.reference or self.reference
         result._describe(summary=f"{_FOUND[self.kind]} The checkpoint is copied as it is.")
         return result
@@ -269,18 +266,13 @@ class _Job:
         drawn = torch.multinomial(traffic.log_probs.exp(), 1, generator=torch.Generator().manual_seed(0))[:, 0]
         adapted.reference = reference_of(network, replace(traffic, labels=drawn))
         adapted.reference.estimated = True
-        before, few = self.model.digests, self.loader.digests[:0] if self.known is None else self.labelled.digests
-        trained = np.concatenate([before.trained, few if "last layer" in fit.part else few[:0]])
-        adapted.digests = replace(
-            before, trained=trained, calibrated=np.concatenate([before.calibrated, few, self.loader.digests])
-        )
+        adapted.digests, RECORDS[network] = self._digests(fit), adapted._record  # `save_calibrated` finds them there
+        results["old_accuracy_is_measured"] = old_images is not None
         if old_images is not None:
             old = list(open_images(old_images, self.model, keep_calibrated=True, max_images=_KEPT_IMAGES))
-            samples = (
-                Sample.drawn(batch_samples(one, old, labelled=True)).with_labels() for one in (self.model, adapted)
-            )
-            results["old_accuracy"] = [measured_accuracy(one.predictions == one.labels).value for one in samples]
-        results["old_accuracy_is_measured"] = old_images is not None
+            for index, model in enumerate((self.model, adapted)):
+                sample = Sample.drawn(batch_samples(model, old, labelled=True)).with_labels()
+                results["old_accuracy"][index] = float((sample.predictions == sample.labels).float().mean())
         labels = f" and {results['labels']:,} labelled ones" if self.known else ""
         seen = f"{len(self.traffic):,} unlabelled images of {self.loader.name}{labels}"
         adapted._describe(
@@ -289,6 +281,13 @@ class _Job:
             adaptation=results,
         )
         return adapted
+
+    def _digests(self, fit: _Fit) -> ImageDigests:
+        """The labelled images count as training images if they moved the last layer."""
+        before, few = self.model.digests, [] if self.known is None else [self.labelled.digests]
+        trained = np.concatenate([before.trained, *(few if "last layer" in fit.part else [])])
+        calibrated = np.concatenate([before.calibrated, self.loader.digests, *few])
+        return replace(before, trained=trained, calibrated=calibrated)
 
     def _results(self, fit: _Fit, traffic: Sample) -> dict[str, Any]:
         """What calibration.json stores. `traffic` is as the adapted model serves it."""
@@ -300,9 +299,7 @@ class _Job:
             commonest = float(known.labels.bincount().max() / len(known))
         elif not torch.equal(traffic.predictions, self.traffic.predictions):
             value = float(traffic.confidences.mean())
-            after = type(before)(
-                value, min(before.low, value), min(max(before.high, value + before.high - before.value), 1)
-            )
+            after = Interval(value, min(before.low, value), min(before.high + max(value - before.value, 0), 1))
         new = fit.head or (_refit.served_head(self.head, fit.calibrator) if fit.part == "temperature" else None)
         if new is not None:
             kept *= _refit.kept_by_head(self.reference, _refit.served_head(self.head, self.base), new, self.traffic)
@@ -355,18 +352,13 @@ class _Job:
             yield f"On the old images the accuracy goes from {old:.0%} to {new:.0%}."
         elif new < old - 0.005:
             yield f"On the old images, expect the accuracy to fall from {old:.0%} to very roughly {new:.0%}."
+            yield "Keep the original for those. With --reference-data, the loss is measured and not estimated."
         elif is_gated:
             yield "The old images keep their probabilities, but for the few that stand out too."
         elif fit.part:
             yield "On the old images, expect the same accuracy, with another confidence."
         if self.model.accept or self.model.sets:
             yield "The decision rules are gone. Fit new ones with `threshold`, on other labelled traffic."
-
-
-def _unchanging(classes: int) -> Calibrator:
-    calibrator = create_calibrator("none")
-    calibrator.set_fitted({"inverse_temperature": 1.0}, classes)
-    return calibrator
 
 
 def _keeping(batches: Iterable[Any], kept: list[Tensor]) -> Iterator[Any]:

@@ -58,7 +58,10 @@ def repair_confidence(
         calibrator.bias *= factor
     served = calibrator.repaired(traffic.log_probs, traffic.recorded)
     bias = calibrator.bias / calibrator.inverse_temperature * calibrator.is_changed(traffic.recorded).float().mean()
-    calibrator.overall = one_temperature(base, head(traffic.features), float(served.amax(1).exp().mean()), bias)
+    logits = head(traffic.features)
+    if _affine(base) is None:  # the bias is then added to the model's own logits, which have another scale
+        bias = bias / nearest_map(logits, traffic.log_probs)[0]
+    calibrator.overall = one_temperature(base, logits, float(served.amax(1).exp().mean()), bias)
     return calibrator
 
 

@@ -63,7 +63,7 @@ class Head:
 
     @torch.no_grad()
     def write(self, linear: Linear) -> None:
-        if any(layer.bias is None for layer in self.layers):
+        if linear.bias.any() and any(layer.bias is None for layer in self.layers):
             raise ValueError("This model's last layer has no bias, so only its confidence can be adapted.")
         weight, bias = linear
         if len(self.layers[0].weight) == 1:
@@ -72,7 +72,8 @@ class Head:
         layer: Any
         for layer, part in zip(self.layers, parts, strict=True):
             layer.weight.copy_((part * len(self.layers)).reshape(layer.weight.shape))
-            layer.bias.copy_(bias)
+            if layer.bias is not None:
+                layer.bias.copy_(bias)
 
     def check_gives(self, logits: Tensor, features: Tensor | None) -> None:
         """Raise unless this layer turns the recorded `features` [N, D] into the model's own `logits`."""

@@ -248,7 +248,9 @@ def test_every_kind_of_head_adapts_and_is_served_as_a_plain_network(framework, o
         adapted.model, adapted.calibrator, tmp_path, preprocessing=preprocessing, reference=adapted.reference
     )
     loaded = load_calibrated(tmp_path)
-    assert not check(loaded, loaded.reference, [traffic]).changed
+    assert not check(loaded, loaded.reference, [traffic + 1e-3]).changed  # not the very images
+    assert len(np.unique(loaded.digests.calibrated)) == 60
+    assert "Always answering their commonest class" in (tmp_path / "README.md").read_text("utf-8")
     assert json.loads((tmp_path / "calibration.json").read_text())["folded"]
     if framework != "transformers":  # its files have other names for the weights
         model.load_state_dict(load_file(tmp_path / "model.safetensors"))

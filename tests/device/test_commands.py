@@ -8,6 +8,7 @@ import torch
 from fgr_accel import load_calibrated
 from fgr_accel.cli import main
 from fgr_accel.decisions import AcceptThreshold, PredictionSets
+from fgr_accel.deployment import Reference, adapt
 from fgr_accel.hub import load_checkpoint
 from tests.cli.helpers import checkpoint_and_photos, json_lines
 from tests.device.simulated import DEVICE, record_waits
@@ -76,8 +77,23 @@ def test_the_commands_for_traffic_give_the_cpus_results(devices, tmp_path, capsy
         assert devices == {device}
         capsys.readouterr()
         sets = load_calibrated(f"{out}-sets").sets
-        results.append([accuracy, load_calibrated(out).calibrator.temperature, sets.measured["mean_size"]])
+        confidence = load_calibrated(out).calibrator(3 * torch.eye(1, sets.num_classes)).exp().max().item()
+        results.append([accuracy, confidence, sets.measured["mean_size"]])
     assert results[1] == pytest.approx(results[0], rel=0.01)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("labels", [0, 40])
+def test_adapting_to_changed_images_gives_the_cpus_result(labels):
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(3, 4, 1), torch.nn.BatchNorm2d(4), torch.nn.Flatten(), torch.nn.Linear(16, 3)
+    network, images, results = torch.nn.Sequential(*layers).eval(), torch.randn(200, 3, 2, 2), []
+    classes, dark = network(images).argmax(1), 0.5 * images[100:] - 3
+    for device in ("cpu", DEVICE):
+        reference = Reference().fit(network.to(device), [(images[:100], classes[:100])])
+        few = [(dark[:labels], classes[100 : 100 + labels])] if labels else None
+        results.append(adapt(network, reference, [dark], labelled=few).decide(dark).probabilities)
+    torch.testing.assert_close(*results, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("rule", [AcceptThreshold(0.5), PredictionSets(per_class=True)], ids=repr)
