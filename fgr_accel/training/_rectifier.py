@@ -273,7 +273,7 @@ class GradientRectifier:
         if host.has_loss and criterion is not None:
             host.replace_criterion(criterion)
         self._criterion = host.own_criterion() if criterion is None else criterion
-        self._watchdog = Watchdog(self)
+        self._watchdog = Watchdog(self, self._schedule)
         host.attach(
             Hooks(
                 before_forward=self._change_rows,
@@ -294,6 +294,7 @@ class GradientRectifier:
         self._note_factor_uncompiled = torch.compiler.disable(_note_loss_factor)
         self._watchdog.watch(self._scope.trainable()[-1])
         host.changes.callback(self._watchdog.stop)
+        host.changes.enter_context(host.model.register_load_state_dict_post_hook(Hook(self._watchdog.weights_loaded)))
 
     def _after_own_loss(self, logits: Tensor, target: Tensor, domains: Any, loss: Tensor, share: float) -> Tensor:
         """For a timm task or a Trainer, whose loss need not be computed from the very tensor `logits`."""
@@ -336,7 +337,6 @@ class GradientRectifier:
         """
         self._steps.poll()
         self._schedule.set_epoch(int(epoch))
-        self._watchdog.is_waiting = epoch < self._schedule.start_epoch
 
     def stats(self, *, reset: bool = False) -> dict[str, float]:
         """Metrics for a tracker, over the rectified steps since the last reset. This synchronises with the device.

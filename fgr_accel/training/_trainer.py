@@ -1,8 +1,10 @@
 """Attaches a rectifier to a transformers `Trainer`. The changes are to the one instance, and come off cleanly."""
 
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
@@ -84,10 +86,18 @@ class TrainerHost(Host):
         self._trainers_log(logs, *args, **kwargs)
 
     def _before_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.hooks.watchdog.in_other_trainer = module.training and not (self._in_own_step or self.trainer.is_in_train)
+        is_own = self._in_own_step or self.trainer.is_in_train
+        self.hooks.watchdog.in_other_trainer = module.training and not is_own and _is_in_a_training_step()
         if self.hooks.wants_domains:  # the column stays in the batch for a subclass's compute_loss
             kwargs = {key: value for key, value in kwargs.items() if key != "domain"}
         return args, kwargs
+
+
+def _is_in_a_training_step() -> bool:
+    """Whether some Trainer is calling the model. Only the call stack shows that, and a compiled graph has none."""
+    if torch.compiler.is_compiling():
+        return True
+    return any(frame.f_code.co_name == "training_step" for frame, _ in traceback.walk_stack(None))
 
 
 def _labels_of(inputs: dict[str, Any]) -> Tensor:

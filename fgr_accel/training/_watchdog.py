@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fgr_accel._core.torch_private import local_shard, write_count
+from fgr_accel.training._steps import Schedule
 
 # Once the rectifier has run, a loop may take a few steps on another loss between its own.
 _MOST_PLAIN_STEPS = 3
@@ -27,11 +28,11 @@ class Watchdog:
     """Watches one rectified parameter, and raises in the backward pass once that trains without the rectifier.
 
     A gradient that leads to no optimizer step, as for a saliency map or an adversarial example, is no training. Nor
-    are weights that are loaded or averaged without a gradient.
+    are weights that are loaded, or that are averaged without a gradient.
     """
 
-    def __init__(self, rectifier: object) -> None:
-        self.is_waiting = False  # for `start_epoch`, until which any loss will do
+    def __init__(self, rectifier: object, schedule: Schedule) -> None:
+        self._schedule = schedule
         self.in_other_trainer = False
         self._has_fired = self._pass_is_rectified = False
         self._step_is_rectified, self._plain_steps, self._plain_passes = True, 0, 0
@@ -49,6 +50,9 @@ class Watchdog:
         self._weights, self._plain_passes = None, 0
         self._final_warning.detach()
 
+    def weights_loaded(self, *_: object) -> None:
+        self._step_is_rectified = True  # so that the change does not count as a plain step
+
     def warn_if_bypassed(self) -> None:
         """For a loop that ended before a second backward pass could show whether it trains."""
         if self._plain_passes and not self._has_fired:
@@ -59,7 +63,9 @@ class Watchdog:
         self.fired()
 
     def _on_gradient(self, parameter: Tensor) -> None:
-        is_rectified, self._pass_is_rectified = self._pass_is_rectified or self.is_waiting, False
+        epoch = self._schedule.epoch  # until `start_epoch`, any loss will do
+        is_waiting = epoch is not None and epoch < self._schedule.start_epoch and not self.in_other_trainer
+        is_rectified, self._pass_is_rectified = self._pass_is_rectified or is_waiting, False
         weights, writes = local_shard(parameter).detach(), write_count(parameter)
         if writes != self._writes or (self._weights is not None and not torch.equal(weights, self._weights)):
             self._plain_steps = 0 if self._step_is_rectified else self._plain_steps + 1

@@ -370,3 +370,27 @@ def test_a_hidden_layer_named_fc_is_not_taken_for_the_head():
     GradientRectifier(model)
     with pytest.raises(ValueError, match="real head as scope="):
         model(torch.rand(2, 4))
+
+
+def test_gradients_of_one_loaded_checkpoint_after_another_are_no_training(model):
+    criterion, checkpoints = GradientRectifier(model, LOWPASS), []
+    for _ in range(5):
+        train(model, criterion, 1)
+        checkpoints.append(copy.deepcopy(model.state_dict()))
+    for weights in checkpoints:  # as for a saliency map or an attack on each
+        model.load_state_dict(weights)
+        F.cross_entropy(model.eval()(IMAGES), LABELS).backward()
+    with pytest.raises(ValueError, match="training without FGR"):
+        train(model, F.cross_entropy, 4)
+
+
+def test_any_loss_will_do_in_a_run_that_is_resumed_before_start_epoch(model):
+    first = GradientRectifier(copy.deepcopy(model), start_epoch=1)
+    first.set_epoch(0)
+    criterion = GradientRectifier(model, LOWPASS, start_epoch=1)
+    criterion.load_state_dict(first.state_dict())
+    train(model, F.cross_entropy, 3)
+    criterion.set_epoch(1)
+    train(model, criterion, 2)
+    assert criterion.stats()["steps"] == 2
+    first.remove()

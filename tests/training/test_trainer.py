@@ -133,3 +133,12 @@ def test_a_second_trainer_stops_until_it_has_a_rectifier_of_its_own(tmp_path):
         second.train()
     assert "fgr_conflict_rate" in second.state.log_history[0]
     assert "compute_loss" not in vars(first)
+
+
+def test_a_backward_pass_outside_the_trainer_is_no_training(tmp_path):
+    trainer = stacks.make_trainer(tmp_path, logging_steps=1)
+    stacks.attach(trainer)
+    for _ in range(2):  # a check that gradients flow before training, and a saliency map after it
+        trainer.model.train()(stacks.IMAGES).logits.sum().backward()
+        trainer.train()
+    assert "fgr_conflict_rate" in trainer.state.log_history[0]
