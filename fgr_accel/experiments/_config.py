@@ -96,6 +96,7 @@ class Config(pydantic.BaseModel):
     image_column: str | None = _data(None, "default: the first image column")
     label_column: str | None = _data(None, "default: label, labels or fine_label")
     domain_column: str | None = _data(None, "default: domain")
+    encoding: str = _neither("utf-8", "of a metadata file and of labels, such as cp1252", describes="testing")
     test_domain: str | None = _data(None, "train without this domain, and test on it")
     train_domain: str | None = _data(None, "train on this domain alone, and test on each other")
     validate_in_domain: bool = _data(False, "for WILDS: validate on the training domains, and not on another")

@@ -1,6 +1,7 @@
 """The stages of the training recipe: load, train, calibrate, score, save and report."""
 
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -17,6 +18,7 @@ from fgr_accel.experiments._locks import decided_by_main, exclusive
 from fgr_accel.experiments._loop import TrainedModel, train_best
 from fgr_accel.experiments._methods import method_info
 from fgr_accel.experiments._results import reliability_figure, results_table
+from fgr_accel.experiments._scoring import FEWEST_TO_JUDGE
 from fgr_accel.experiments._task import Scores
 from fgr_accel.experiments._tasks import new_accelerator, task_class
 from fgr_accel.hub import push_to_hub
@@ -134,7 +136,10 @@ class Experiment:
             Fitted calibrators by name: "temperature", the config's `calibrator`, and those in its `compare` that are
             not fitted for each test set. Add your own to have it scored too.
         """
-        return self._task.calibrate(trained.model, trained.seed)
+        with warnings.catch_warnings():
+            if self._sweep is None and len(self._task.validation) + len(self._task.test) >= FEWEST_TO_JUDGE:
+                warnings.filterwarnings("ignore", "The accuracy of .* is near chance")  # `report` judges that
+            return self._task.calibrate(trained.model, trained.seed)
 
     def score(self, trained: TrainedModel, calibrators: Mapping[str, Any]) -> Scores:
         """Score the model on the clean and the shifted test images, as it is and after each post-hoc method.

@@ -84,7 +84,7 @@ class ModelSource:
     def _load(self, source: str) -> Checkpoint:
         config = self._config
         options: dict[str, Any] = {"model_args": config.model_args, "image_size": config.image_size}
-        options["labels"] = None if config.labels is None else read_class_names(config.labels)
+        options["labels"] = None if config.labels is None else read_class_names(config.labels, config.encoding)
         try:
             return load_checkpoint(
                 source, model=config.model if "model" in config.model_fields_set else None, **options

@@ -27,7 +27,7 @@ from fgr_accel.metrics._table import Table
 from fgr_accel.predictions import Predictions
 
 UNCALIBRATED = "none"
-_FEWEST_TO_JUDGE = 40  # on fewer held-out images, a useful model can pass for a guess
+FEWEST_TO_JUDGE = 40  # on fewer held-out images, a useful model can pass for a guess
 
 
 @dataclass
@@ -137,13 +137,13 @@ def is_at_chance(*parts: Any) -> bool:
     logits, labels = torch.cat([part.logits for part in parts]), torch.cat([part.labels for part in parts])
     prevalence = labels.bincount(minlength=logits.shape[1]) / len(labels)
     chance, accuracy = float(prevalence[logits.argmax(1)].mean()), float((logits.argmax(1) == labels).float().mean())
-    if len(labels) < _FEWEST_TO_JUDGE or accuracy > chance + 2 * math.sqrt(chance * (1 - chance) / len(labels)):
+    if len(labels) < FEWEST_TO_JUDGE or accuracy > chance + 2 * math.sqrt(chance * (1 - chance) / len(labels)):
         return False
     if prevalence.max() <= 2 / 3:
         return True
     # Where one class dominates, a useful model may always predict it. Then its confidence must tell the classes apart.
     is_common, confidence = labels == prevalence.argmax(), logits.softmax(1)[:, prevalence.argmax()]
-    if (~is_common).sum() < _FEWEST_TO_JUDGE // 4:
+    if (~is_common).sum() < FEWEST_TO_JUDGE // 4:
         return False
     return bool(mannwhitneyu(confidence[is_common], confidence[~is_common], alternative="greater").pvalue > 0.05)
 

@@ -73,7 +73,8 @@ def test_chance_is_told_from_a_weak_model_and_from_one_for_a_rare_class():
     assert sum(at_chance(rare, 2, 0, bias=8) for _ in range(40)) >= 34
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("error:.*near chance")  # that warning would blame the order of the classes
+@pytest.mark.filterwarnings("ignore:(?!.*near chance):UserWarning")
 def test_a_run_at_chance_fails_every_time_and_has_no_checkpoint(tmp_path, capsys):
     settings = {"data": write_photos(tmp_path / "photos"), "holdout": 0.3, "lr": 1e-9, "shifts": "none"}
     for _ in range(2):
@@ -114,3 +115,17 @@ def test_ordinary_images_raise_no_warning_and_the_test_images_fill_the_reference
     assert scored["test_calibrated"]["clean"]["nll"] == pytest.approx(stored["nll"], rel=1e-4)
     (card,) = json.loads((folder / "checkpoint" / "calibration.json").read_text())["evaluation"]["groups"].values()
     assert card["after"]["nll"] == pytest.approx(stored["nll"], rel=1e-4)
+
+
+def test_a_metadata_file_and_class_names_are_read_in_the_given_encoding(tmp_path):
+    names, folder = ["café", "crème", "pâté", "thé"], tmp_path / "photos"
+    write_photos(folder, each=10)
+    rows = [f"{NAMES[label]}/{index}.png,{name}" for label, name in enumerate(names) for index in range(10)]
+    (folder / "metadata.csv").write_text("\n".join(["file_name,label", *rows]), encoding="cp1252")
+    (tmp_path / "names.txt").write_text("\n".join(names), encoding="cp1252")
+    timm.models.save_for_hf(perfect_model(), tmp_path / "model", safe_serialization=True, data_config=OWN)
+    arguments = [tmp_path / "model", "--data", folder, "--labels", tmp_path / "names.txt", "--whole"]
+    arguments = [*map(str, arguments), "--shifts", "none"]
+    with pytest.raises(ValueError, match="--encoding"):
+        evaluate_checkpoint(arguments)
+    assert evaluate_checkpoint([*arguments, "--encoding", "cp1252"])["test"]["clean"]["accuracy"] == 1

@@ -39,7 +39,8 @@ from fgr_accel.training import DCTLowPass, GradientRectifier
 from fgr_accel.workflow import calibrate
 from fgr_accel.workflow._calibrate import GOOD_REFERENCE
 
-_SPLIT_KEYS = {"image_column", "label_column", "holdout", "test_domain", "train_domain", "validate_in_domain"}
+_READING_KEYS = {"image_column", "label_column", "encoding"}
+_SPLIT_KEYS = {"holdout", "test_domain", "train_domain", "validate_in_domain"}
 
 
 class ImageTask(ClassificationTask):
@@ -61,9 +62,8 @@ class ImageTask(ClassificationTask):
         config = self.config
         location = locate(config.data, config.data_root)
         domain_column = config.domain_column or ("domain" if needs_domains(config) else None)
-        splits = load_splits(
-            location, domain_column=domain_column, whole=whole, **config.model_dump(include=_SPLIT_KEYS)
-        )
+        options = config.model_dump(include=_READING_KEYS | _SPLIT_KEYS)
+        splits = load_splits(location, domain_column=domain_column, whole=whole, **options)
         self._fill_in_defaults(splits, default_shifts)
         self._corrupted = _open_corrupted(config, splits.classes)
         if config.shifts:
