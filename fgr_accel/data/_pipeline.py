@@ -100,7 +100,8 @@ class Pixels(torch.utils.data.Dataset[tuple[Tensor, int]]):
 
     @functools.cached_property
     def cache(self) -> Tensor:
-        table, uncropped = self.images.table, self.preprocessing.data_config["crop_pct"] == 1
+        table, config = self.images.table, self.preprocessing.data_config
+        uncropped = config["crop_pct"] == 1 and not config.get("crop_border_pixels")
         if isinstance(table, np.ndarray) and uncropped and table.shape[1:] == (*self.shape[1:], self.shape[0]):
             return torch.from_numpy(table[self.images.rows]).permute(0, 3, 1, 2).contiguous()
         cache = torch.empty(len(self.images), *self.shape, dtype=torch.uint8)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from fgr_accel._core.files import StrPath
 from fgr_accel._core.inference import Outputs, Recorder, run_model
-from fgr_accel._core.models import unwrap
 from fgr_accel.calibrators import Calibrator
 from fgr_accel.calibrators._base import Folded
 from fgr_accel.calibrators._registry import no_calibrator
@@ -32,7 +31,7 @@ from fgr_accel.hub._model_libraries import (
     preprocessing_of,
     tokenizer_of,
 )
-from fgr_accel.hub._record import RECORDS, Record, subject
+from fgr_accel.hub._record import Record, record_of, subject
 from fgr_accel.hub._remote import locate, push_to_hub
 from fgr_accel.hub._save import write_checkpoint
 from fgr_accel.predictions import Predictions
@@ -123,7 +122,7 @@ class Calibrated(nn.Module):
         tokenizer: Any = None,
     ) -> None:
         pair(model, calibrator)
-        record = (RECORDS.get(unwrap(model)) or Record()).valid_for(model, calibrator)
+        record = record_of(model).valid_for(model, calibrator)
         if labels is not None:
             record.labels = checked_labels(labels, calibrator.num_classes)
         record.preprocessing = record.preprocessing if preprocessing is None else preprocessing
@@ -388,7 +387,13 @@ def served_model(checkpoint: Checkpoint) -> Calibrated:
     """A checkpoint with its calibrator, or with one that changes nothing."""
     model, calibrator = checkpoint.model, checkpoint.calibrator
     if calibrator is None:
-        calibrator = _identity(checkpoint)
+        if checkpoint.num_classes is None:
+            raise ValueError("The number of this model's classes is not known. Call calibrate() on it first.")
+        if folded_weights(model) is None:
+            calibrator = no_calibrator(checkpoint.task, checkpoint.num_classes)
+        else:  # its calibrator's file was not copied along
+            calibrator = Folded("unknown", checkpoint.task)
+            calibrator.num_classes = checkpoint.num_classes
         pair(model, calibrator)
     stored = checkpoint._record
     record = stored.valid_for(model, calibrator)
@@ -402,17 +407,6 @@ def served_model(checkpoint: Checkpoint) -> Calibrated:
                 stacklevel=3,
             )
     return Calibrated._of(model, calibrator, record)
-
-
-def _identity(checkpoint: Checkpoint) -> Calibrator:
-    classes = checkpoint.num_classes
-    if classes is None:
-        raise ValueError("The number of this model's classes is not known. Call calibrate() on it first.")
-    if folded_weights(checkpoint.model) is None:
-        return no_calibrator(checkpoint.task, classes)
-    calibrator = Folded("unknown", checkpoint.task)  # its calibrator's file was not copied along
-    calibrator.num_classes = classes
-    return calibrator
 
 
 def save_calibrated(

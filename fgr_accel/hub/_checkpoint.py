@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from fgr_accel._core.classes import Order
-from fgr_accel._core.models import last_layers, unwrap, weights_digest
+from fgr_accel._core.models import last_layers, weights_digest
 from fgr_accel._core.tasks import Task, is_multilabel
 from fgr_accel.calibrators import Calibrator, load_calibrator
 from fgr_accel.calibrators._base import Folded
@@ -16,7 +16,7 @@ from fgr_accel.data._digests import ImageDigests
 from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.hub._layout import CALIBRATOR
 from fgr_accel.hub._model_libraries import base_model, folded_weights, output_count
-from fgr_accel.hub._record import RECORDS, Record, hash_of_files, subject
+from fgr_accel.hub._record import Record, hash_of_files, record_of, subject
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class Checkpoint:
 
     @functools.cached_property
     def _stored(self) -> Record:
-        return RECORDS.get(unwrap(self.model)) or Record()
+        return record_of(self.model)
 
     @property
     def _record(self) -> Record:

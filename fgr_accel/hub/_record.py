@@ -12,6 +12,7 @@ from typing import Any, Self
 from torch import nn
 
 from fgr_accel._core.files import read_json, read_json_object
+from fgr_accel._core.models import unwrap
 from fgr_accel.calibrators import Calibrator
 from fgr_accel.data._digests import ImageDigests, read_digests
 from fgr_accel.decisions import AcceptThreshold, PredictionSets
@@ -125,6 +126,11 @@ class Record:
         if self.results.get("subject") == before:
             record.results = self.results | {"subject": after}
         return record
+
+
+def record_of(model: nn.Module) -> Record:
+    """What the checkpoint held that the model was loaded from. It is empty for any other model."""
+    return RECORDS.get(unwrap(model)) or Record()
 
 
 def _read_reference(path: Path) -> Reference | None:

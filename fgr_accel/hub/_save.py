@@ -198,6 +198,7 @@ def _write_files(
         write_digests(folder / files.DIGESTS, record.digests)
     if record.diagram is not None:
         (folder / files.DIAGRAM).write_bytes(record.diagram)
+    border = preprocessing.data_config.get("crop_border_pixels") if library_of(model) == "timm" else None
     results = {"fitted_on": None, "adapted_to": None, "evaluation": None, **_method(calibrator)} | record.results
     results |= {
         "subject": subject(calibrator),
@@ -208,6 +209,7 @@ def _write_files(
         "multilabel": calibrator.task == "multilabel",
         "text": takes_text(model),
         "folded": folded,
+        "crop_border_pixels": border,
         "unfolded_because": None if folded or calibrator.kind == "none" else unfolded_because,
         "gives_unfamiliarity": calibrator.gives_unfamiliarity,
         "has_reference": record.reference is not None,
@@ -248,6 +250,8 @@ def what_serves(folder: Path) -> str:
     results = read_json(path, "calibration")
     plain = {"timm": "Plain timm and transformers", "transformers": "Plain transformers", "pytorch": "The bare weights"}
     if results["folded"] or results["method"] == "none":
+        if border := results.get("crop_border_pixels"):
+            return f"Plain timm gives these probabilities only with crop_border_pixels={border} in its transform."
         return f"{plain[results['library']]} will give these probabilities too."
     return (
         f"{plain[results['library']]} will give uncalibrated probabilities, since "

@@ -115,13 +115,16 @@ def calibrate(
         raise ValueError(f"{method} needs each image's domain. Give --domain-column.")
 
     fit, seen = _fit(checkpoint, loader, plan, unlabelled)
-    calibrated = _joined(checkpoint, fit.calibrator, loader)
-    notes = (
-        _add_reference(calibrated, seen.sample, seen.moments) if seen and fit.calibrator.task != "multilabel" else []
-    )
-    if calibrated.reference is not None and calibrated.reference is checkpoint._record.reference:
-        hashes = np.concatenate([checkpoint.digests.calibrated, loader.digests])  # the earlier reference's images too
-        calibrated.digests = replace(checkpoint.digests, calibrated=hashes)
+    pair(checkpoint.model, fit.calibrator)
+    earlier, about = checkpoint._record, subject(fit.calibrator)
+    record = replace(earlier.valid_for(checkpoint.model, fit.calibrator), accept=None, sets=None, diagram=None)
+    record.labels, record.results = loader.classes, {"subject": about}
+    calibrated = Calibrated._of(checkpoint.model, fit.calibrator, record).eval()
+    notes = _add_reference(calibrated, seen) if seen and fit.calibrator.task != "multilabel" else []
+    record.digests = ImageDigests(earlier.digests.trained, loader.digests)
+    if earlier.results.get("subject") == about or (earlier.reference and record.reference is earlier.reference):
+        hashes = earlier.digests.calibrated, loader.digests  # what stays of the earlier fit has seen its images
+        record.digests = replace(earlier.digests, calibrated=np.concatenate(hashes))
     count = len(loader.digests) if seen is None else len(seen.outputs.logits)
     calibrated._describe(
         Evaluation.of(evaluation, fit.calibrator, evaluated_on) or fit.evaluation,
@@ -212,16 +215,9 @@ def _run(checkpoint: Checkpoint, loader: Loader, calibrator: Calibrator | None) 
     return _Seen(outputs, sample, sums.moments())
 
 
-def _joined(checkpoint: Checkpoint, calibrator: Calibrator, loader: Loader) -> Calibrated:
-    pair(checkpoint.model, calibrator)
-    record = replace(checkpoint._record.valid_for(checkpoint.model, calibrator), accept=None, sets=None, diagram=None)
-    record.labels, record.results = loader.classes, {"subject": subject(calibrator)}
-    record.digests = ImageDigests(checkpoint.digests.trained, loader.digests)
-    return Calibrated._of(checkpoint.model, calibrator, record).eval()
-
-
-def _add_reference(calibrated: Calibrated, sample: Sample | None, moments: Moments | None) -> list[str]:
+def _add_reference(calibrated: Calibrated, seen: _Seen) -> list[str]:
     """Returns a note if none can be made. The model then keeps any reference that it had."""
+    _, sample, moments = seen
     if sample is not None and len(sample.with_labels()) >= FEWEST_FOR_REFERENCE:
         calibrated.reference = reference_of(calibrated.model, sample, moments)
         return []

@@ -92,6 +92,8 @@ def open_images(
         return source._for_step(checkpoint.digests, keep_calibrated, max_images)
     rule = {"seen": checkpoint.digests, "keep_calibrated": keep_calibrated, "max_images": max_images}
     paths, classes, match, notes = _paths(source), checkpoint.labels, None, []
+    if paths is None and class_map is not None:
+        raise ValueError("class_map= needs a folder or a table. Label other data with the model's outputs.")
     if paths is None and not _holds_pairs(source):
         return BatchLoader(batches=source, name="the given batches", classes=classes, **rule)  # type: ignore[arg-type]
 
@@ -221,8 +223,9 @@ class _Pairs:
 
     def __init__(self, pairs: Any, checkpoint: Checkpoint) -> None:
         self._pairs, self.labels, self._outputs = pairs, np.zeros(len(pairs), np.int64), None
-        names = getattr(getattr(pairs, "dataset", pairs), "classes", None)  # a Subset has its source as `dataset`
-        if names is not None and checkpoint.labels is not None:
+        while hasattr(pairs, "dataset"):  # as a Subset has
+            pairs = pairs.dataset
+        if (names := getattr(pairs, "classes", None)) is not None and checkpoint.labels is not None:
             self._outputs = match_classes(names, checkpoint.labels, len(checkpoint.labels)).outputs
 
     def __len__(self) -> int:

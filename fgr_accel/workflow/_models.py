@@ -2,16 +2,16 @@
 
 import os
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
 
 from fgr_accel._core.files import StrPath
+from fgr_accel._core.models import unwrap
 from fgr_accel.hub import Calibrated, Checkpoint, load_checkpoint
 from fgr_accel.hub._calibrated import served_model
 from fgr_accel.hub._model_libraries import base_model, class_names, preprocessing_of
-from fgr_accel.hub._record import RECORDS
+from fgr_accel.hub._record import record_of
 
 Model = nn.Module | Checkpoint | StrPath
 
@@ -35,25 +35,22 @@ def as_checkpoint(model: Model, device: str | torch.device | None = None) -> Che
 
 def as_calibrated(model: Model, device: str | torch.device | None = None) -> Calibrated:
     """The model as it is served: with its calibrator, or with one that changes nothing."""
-    if isinstance(model, Calibrated):
-        return model if device is None else model.to(device)
+    if isinstance(model, nn.Module) and isinstance(inner := unwrap(model), Calibrated):
+        return inner if device is None else inner.to(device)
     return served_model(as_checkpoint(model, device))
 
 
 def _checkpoint_of(module: nn.Module) -> Checkpoint:
-    network: Any = module.model if isinstance(module, Calibrated) else module
-    record = module._record if isinstance(module, Calibrated) else RECORDS.get(network)
-    inner = base_model(network)
-    checkpoint = Checkpoint(
-        network,
-        preprocessing_of(inner, record and record.preprocessing),
-        (record and record.labels) or class_names(inner),
-        tokenizer=record and record.tokenizer,
-    )
-    if isinstance(module, Calibrated):
-        checkpoint._stored, checkpoint.calibrator = module._record, module.calibrator
-    elif record is not None:  # without its calibrator, it has none of the rules that were fitted for that
-        checkpoint._stored = replace(record, accept=None, sets=None)
+    if isinstance(served := unwrap(module), Calibrated):
+        module, record = served.model, served._record
+    else:  # without its calibrator, it has none of the rules that were fitted for that
+        record = replace(record_of(module), accept=None, sets=None)
+    inner = base_model(module)
+    preprocessing, labels = preprocessing_of(inner, record.preprocessing), record.labels or class_names(inner)
+    checkpoint = Checkpoint(module, preprocessing, labels, tokenizer=record.tokenizer)
+    checkpoint._stored = record
+    if isinstance(served, Calibrated):
+        checkpoint.calibrator = served.calibrator
     return checkpoint
 
 

@@ -15,9 +15,11 @@ from fgr_accel import save_calibrated
 from fgr_accel._core.models import find_head
 from fgr_accel.data._images import Images
 from fgr_accel.data._labelled import match_data
+from fgr_accel.data._pipeline import Pixels
 from fgr_accel.data._tables import Labelled
 from fgr_accel.hub import Preprocessing, load_checkpoint
 from fgr_accel.hub._assumptions import check_assumptions
+from fgr_accel.hub._save import what_serves
 from tests.hub.models import fitted
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -147,6 +149,11 @@ def test_a_trimmed_border_survives_a_save(tmp_path):
     save_calibrated(timm.create_model("test_resnet", num_classes=3), fitted(), tmp_path, preprocessing=config)
     for source in (tmp_path, f"local-dir:{tmp_path}"):
         assert torch.equal(load_checkpoint(source).preprocessing(image), timm.data.create_transform(**config)(image))
+    for text in (what_serves(tmp_path), (tmp_path / "README.md").read_text()):
+        assert "crop_border_pixels=6" in text
+        assert "the same probabilities" not in text
+    of_its_size = Images(np.array(image)[None, :32, :32], np.arange(1), np.zeros(1, int))
+    assert torch.equal(Pixels(of_its_size, config).cache[0], Preprocessing(config).pixels(of_its_size.open(0)))
 
 
 @pytest.mark.parametrize(

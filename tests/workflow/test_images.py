@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 
 from fgr_accel import calibrate, load_calibrated, open_images, threshold
-from fgr_accel.hub import ImageDigests
+from fgr_accel.hub import ImageDigests, load_checkpoint
 from fgr_accel.predictions import collect
 from tests.experiments.common import NAMES, picture
 
@@ -59,8 +60,30 @@ def test_batches_of_tensors_are_known_again_too():
 def test_an_image_folder_of_torchvision_is_matched_by_name():
     pairs = ImageFolder("fresh")
     assert pairs.classes != NAMES
-    predictions = collect(model := load_calibrated("model"), open_images(pairs, model))
-    assert torch.equal(predictions.logits.argmax(1), predictions.labels)
+    for source in (pairs, Subset(Subset(pairs, range(100)), range(0, 100, 5))):
+        predictions = collect(model := load_calibrated("model"), open_images(source, model))
+        assert torch.equal(predictions.logits.argmax(1), predictions.labels)
+    with pytest.raises(ValueError, match="needs a folder or a table"):
+        open_images(pairs, model, class_map={NAMES[0]: 1, NAMES[1]: 0})
+
+
+def test_a_calibrator_that_is_kept_for_a_new_reference_keeps_its_images_seen():
+    model = load_calibrated("model")
+    again = calibrate(model, "fresh", method=model.calibrator)
+    for folder in ("held-out", "fresh"):
+        with pytest.raises(ValueError, match="calibrated on all 100"):
+            threshold(again, folder)
+
+
+def test_a_wrapper_hides_nothing_that_is_known_about_a_model():
+    model = load_calibrated("model")
+    wrapped, first = torch.nn.DataParallel(model), collect(model, open_images("fresh", model))
+    with pytest.raises(ValueError, match="calibrated on all 100"):
+        threshold(wrapped, "held-out")
+    again = calibrate(wrapped, "held-out", method="temperature")
+    torch.testing.assert_close(collect(again, open_images("fresh", again)).logits, first.logits, atol=1e-3, rtol=1e-3)
+    network = load_checkpoint("plain", mean=[0.25]).model
+    assert open_images("fresh", torch.nn.DataParallel(network)).preprocessing.mean == (0.25,) * 3
 
 
 def test_an_unreadable_file_is_skipped_only_without_labels():
