@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from fgr_accel._core.arrays import Array
 from fgr_accel._core.dct import jpeg_round_trip
 from fgr_accel.data._image_files import image_files
-from fgr_accel.data._rgb import to_rgb
+from fgr_accel.data._images import to_rgb
 
 
 class Random:

@@ -1,6 +1,5 @@
 """Digests of images, by which a checkpoint knows its training and calibration images again."""
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,18 +10,7 @@ from PIL import Image
 
 from fgr_accel._core.arrays import Array
 from fgr_accel._core.files import check_stamp, read_tensors, write_tensors
-from fgr_accel.data._rgb import to_rgb
-
-
-def digest_of_rgb(pixels: Array) -> int:
-    """64 bits of the SHA-256 of a picture's size and its uint8 pixels [H, W, 3]."""
-    digest = hashlib.sha256(f"{pixels.shape[0]}x{pixels.shape[1]}".encode())
-    digest.update(np.ascontiguousarray(pixels).data)
-    return int.from_bytes(digest.digest()[:8], "little", signed=True)
-
-
-def _no_digests() -> Array:
-    return np.zeros(0, np.int64)
+from fgr_accel.data._images import digest_of_rgb, to_rgb
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +33,9 @@ class ImageDigests:
         [False, True]
     """
 
-    trained: Array = field(default_factory=_no_digests)
-    calibrated: Array = field(default_factory=_no_digests)
-    referenced: Array = field(default_factory=_no_digests)
+    trained: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    calibrated: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    referenced: Array = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @staticmethod
     def of(images: Iterable[Image.Image]) -> Array:

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from fgr_accel._core.devices import to_device
-from fgr_accel.data._rgb import to_channels
+from fgr_accel.data._images import to_channels
 
 # Resizing the short side enlarges the long one too, before the crop. Past this many pixels, an image is refused.
 _MOST_RESIZED_PIXELS = 50_000_000

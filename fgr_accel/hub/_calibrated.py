@@ -20,7 +20,7 @@ from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.decisions import AcceptThreshold, PredictionSets
 from fgr_accel.decisions._base import Decision
 from fgr_accel.hub._card_metrics import Evaluation, results_table
-from fgr_accel.hub._checkpoint import Checkpoint, pair
+from fgr_accel.hub._checkpoint import Checkpoint, Record, pair, record_of, subject
 from fgr_accel.hub._layout import CALIBRATOR
 from fgr_accel.hub._load import load_checkpoint
 from fgr_accel.hub._model_libraries import (
@@ -31,7 +31,6 @@ from fgr_accel.hub._model_libraries import (
     preprocessing_of,
     tokenizer_of,
 )
-from fgr_accel.hub._record import Record, record_of, subject
 from fgr_accel.hub._remote import locate, push_to_hub
 from fgr_accel.hub._save import write_checkpoint
 from fgr_accel.predictions import Predictions

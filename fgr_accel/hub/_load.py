@@ -14,7 +14,7 @@ from fgr_accel._core.files import StrPath, check_stamp, could_be_hub_id, read_js
 from fgr_accel._core.models import find_head
 from fgr_accel._core.tasks import MULTILABEL_PROBLEM, mark_multilabel
 from fgr_accel.data._preprocessing import Preprocessing
-from fgr_accel.hub._checkpoint import Checkpoint
+from fgr_accel.hub._checkpoint import RECORDS, Checkpoint, Record
 from fgr_accel.hub._fold import unfold
 from fgr_accel.hub._layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS
 from fgr_accel.hub._model_libraries import (
@@ -25,7 +25,6 @@ from fgr_accel.hub._model_libraries import (
     stored_processor,
     tokenizer_of,
 )
-from fgr_accel.hub._record import RECORDS, Record
 from fgr_accel.hub._remote import locate
 from fgr_accel.hub._weights_file import NO_HEAD, load_weights, load_weights_file
 

@@ -19,10 +19,10 @@ from fgr_accel._core.inference import to_model
 from fgr_accel._core.models import logits_of, unwrap
 from fgr_accel._core.tasks import MULTILABEL_PROBLEM, is_multilabel
 from fgr_accel.data._preprocessing import Preprocessing
+from fgr_accel.hub._checkpoint import Record
 from fgr_accel.hub._layout import CONFIG, HEAD, UNFOLDED, WEIGHT_FILES, WEIGHTS, files_in
 from fgr_accel.hub._load import load_folder
 from fgr_accel.hub._model_libraries import folded_weights, has_adapters, library_of, takes_text
-from fgr_accel.hub._record import Record
 
 # Keys of a config that describe the model. Where a save leaves one out, an earlier value would be wrong.
 _WRITTEN_KEYS = ("global_pool", "label_names", "model_args", "problem_type", "data_config", "processor_channels")

@@ -9,7 +9,6 @@ from typing import Any
 from fgr_accel._core.files import StrPath, could_be_hub_id, read_json
 from fgr_accel.calibrators import load_calibrator
 from fgr_accel.hub import _layout as files
-from fgr_accel.hub._record import hash_of_files
 
 _LOG_IN = "Pushing needs one with write access: run `hf auth login`, or set HF_TOKEN."
 
@@ -108,7 +107,7 @@ def push_to_hub(folder: StrPath, repo_id: str, *, private: bool = True, token: s
     if not (folder / files.CONFIG).is_file() or not files.files_in(folder, files.WEIGHT_FILES):
         raise FileNotFoundError(f"{folder} lacks {files.CONFIG} or {files.WEIGHTS}. Save a calibrated model into it.")
     results = read_json(folder / files.RESULTS, "calibration") if (folder / files.RESULTS).is_file() else {}
-    if "weights_file" in results and results["weights_file"] != hash_of_files(folder):
+    if "weights_file" in results and results["weights_file"] != files.hash_of_files(folder):
         raise ValueError(f"The weights in {folder} have changed since they were calibrated. Calibrate them again.")
     _require_token(repo_id, token)
     with _connection_errors():

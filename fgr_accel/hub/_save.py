@@ -19,9 +19,8 @@ from fgr_accel.calibrators._base import Folded
 from fgr_accel.data._digests import write_digests
 from fgr_accel.data._preprocessing import Preprocessing
 from fgr_accel.hub import _layout as files
-from fgr_accel.hub._checkpoint import pair
+from fgr_accel.hub._checkpoint import Record, pair, subject
 from fgr_accel.hub._fold import CannotFoldError, fold_into
-from fgr_accel.hub._folders import atomic_files
 from fgr_accel.hub._model_files import check_reload, copy_to_save, holds_weights, probe_for, write_model
 from fgr_accel.hub._model_libraries import (
     architecture_of,
@@ -32,7 +31,6 @@ from fgr_accel.hub._model_libraries import (
     takes_text,
     tokenizer_of,
 )
-from fgr_accel.hub._record import Record, hash_of_files, state_of, subject
 from fgr_accel.reference._changed import ChangedImages
 
 # Where the weights stay the same, nothing is lost when these go.
@@ -82,7 +80,7 @@ def write_checkpoint(
         calibrator.weights_digest = weights_digest(twin)
     record = _with_inputs(twin, record.rebound(twin, before, subject(calibrator)))
 
-    with atomic_files(folder) as (scratch, stale):
+    with files.atomic_files(folder) as (scratch, stale):
         earlier, same_weights = Record.read(folder), holds_weights(folder, twin)
         if _is_origin(folder, record) and not merge:
             _refuse_to_undo(record, earlier)
@@ -97,7 +95,7 @@ def write_checkpoint(
         kept = None
         if loses_weights or set(stale) - set(files.matching(stale, _REMADE)):
             kept = _keep_earlier_checkpoint(folder, scratch)
-        state = state_of(scratch)
+        state = files.state_of(scratch)
     if record.origin is not None and _is_origin(folder, record):
         record.origin.state = state
     return kept
@@ -202,7 +200,7 @@ def _write_files(
     results = {"fitted_on": None, "adapted_to": None, "evaluation": None, **_method(calibrator)} | record.results
     results |= {
         "subject": subject(calibrator),
-        "weights_file": hash_of_files(folder),
+        "weights_file": files.hash_of_files(folder),
         "library": library_of(model),
         "architecture": architecture_of(model),
         "classes": calibrator.num_classes,

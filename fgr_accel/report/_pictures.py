@@ -13,7 +13,7 @@ Picture = Image.Image | StrPath
 
 def thumbnail(picture: Picture, size: int = 128) -> str | None:
     """A JPEG of at most `size` pixels a side as a data URL, without the image's metadata. None if it is unreadable."""
-    from fgr_accel.data._rgb import IMAGE_ERRORS, to_rgb  # that package is slow to import
+    from fgr_accel.data._images import IMAGE_ERRORS, to_rgb  # that package is slow to import
 
     try:
         with nullcontext(picture) if isinstance(picture, Image.Image) else Image.open(picture) as image:

@@ -17,9 +17,8 @@ from fgr_accel.calibrators import Calibrator
 from fgr_accel.data._digests import ImageDigests
 from fgr_accel.hub import Calibrated, Checkpoint
 from fgr_accel.hub._card_metrics import Evaluation
-from fgr_accel.hub._checkpoint import already_folded, pair
+from fgr_accel.hub._checkpoint import already_folded, pair, subject
 from fgr_accel.hub._model_libraries import base_model, checked_labels, folded_weights, preprocessing_of, tokenizer_of
-from fgr_accel.hub._record import subject
 from fgr_accel.predictions import Predictions
 from fgr_accel.predictions._collect import predictions_of
 from fgr_accel.reference._head import Head, UnsupportedHeadError

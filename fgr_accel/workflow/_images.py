@@ -14,9 +14,8 @@ from fgr_accel._core.classes import match_classes
 from fgr_accel._core.files import StrPath
 from fgr_accel._core.limits import MOST_WORKERS
 from fgr_accel.data._image_files import image_files
-from fgr_accel.data._images import Images
+from fgr_accel.data._images import Images, to_channels
 from fgr_accel.data._preprocessing import Preprocessing
-from fgr_accel.data._rgb import to_channels
 from fgr_accel.data._to_label import refuse_unchecked
 from fgr_accel.hub import Checkpoint
 from fgr_accel.hub._layout import PROCESSOR

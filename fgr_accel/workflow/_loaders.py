@@ -20,7 +20,8 @@ from tqdm.auto import tqdm
 from fgr_accel._core.arrays import Array
 from fgr_accel._core.inference import SharedBatches, holds_images, split_batch
 from fgr_accel._core.processes import Processes
-from fgr_accel.data._digests import ImageDigests, digest_of_rgb
+from fgr_accel.data._digests import ImageDigests
+from fgr_accel.data._images import digest_of_rgb
 from fgr_accel.data._preprocessing import Preprocessing
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from fgr_accel._core.files import StrPath
 from fgr_accel._core.models import unwrap
 from fgr_accel.hub import Calibrated, Checkpoint, load_checkpoint
 from fgr_accel.hub._calibrated import served_model
+from fgr_accel.hub._checkpoint import record_of
 from fgr_accel.hub._model_libraries import base_model, class_names, preprocessing_of
-from fgr_accel.hub._record import record_of
 
 Model = nn.Module | Checkpoint | StrPath
 

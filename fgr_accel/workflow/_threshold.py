@@ -10,7 +10,7 @@ from fgr_accel.calibrators._validation import apply_to, full_scores
 from fgr_accel.decisions import AcceptThreshold, PredictionSets
 from fgr_accel.decisions._base import Decision
 from fgr_accel.hub import Calibrated
-from fgr_accel.hub._record import GATE, subject
+from fgr_accel.hub._checkpoint import GATE, subject
 from fgr_accel.predictions import Predictions
 from fgr_accel.predictions._predictions import in_class_order
 from fgr_accel.workflow._images import Source, open_images

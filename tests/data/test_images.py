@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fgr_accel.data._images import Images
-from fgr_accel.data._rgb import to_rgb
+from fgr_accel.data._images import Images, to_rgb
 from fgr_accel.hub import ImageDigests
 
 RAMP = np.tile(np.linspace(0, 1, 32), (4, 1))

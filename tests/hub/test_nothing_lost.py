@@ -17,7 +17,7 @@ from fgr_accel.calibrators import TemperatureScaling
 from fgr_accel.cli import main
 from fgr_accel.hub import ImageDigests, load_checkpoint
 from fgr_accel.hub._card import _dataset_type
-from fgr_accel.hub._folders import atomic_files, restore_if_interrupted
+from fgr_accel.hub._layout import atomic_files, restore_if_interrupted
 from fgr_accel.predictions import Predictions
 from tests.helpers import synthetic
 from tests.hub.models import DATA_CONFIG, NAMES, fitted, make
