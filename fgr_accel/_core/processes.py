@@ -20,13 +20,12 @@ class Processes:
     index: int = 0
     count: int = 1
     local_index: int = 0
-    local_count: int = 1
 
     @classmethod
     def of_launcher(cls) -> Self:
         if not (dist.is_available() and dist.is_torchelastic_launched()):
             return cls()
-        return cls(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+        return cls(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
 
     @property
     def is_first(self) -> bool:

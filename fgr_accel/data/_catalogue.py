@@ -50,12 +50,8 @@ def how_to_get(known: Benchmark) -> str:
 
 def find_folder(root: str, name: str) -> Path | None:
     """The folder `name` in `root`, however it is spelt. Archivers often wrap it in another of the same name."""
-    folder = Path(root).expanduser()
-    found = (
-        next((f for f in subfolders(folder) if spelling_key(f.name) == spelling_key(name)), None)
-        if folder.is_dir()
-        else None
-    )
+    folders = subfolders(Path(root).expanduser()) if Path(root).expanduser().is_dir() else []
+    found = next((folder for folder in folders if spelling_key(folder.name) == spelling_key(name)), None)
     return found and (find_folder(str(found), name) or found)
 
 

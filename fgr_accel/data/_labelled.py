@@ -51,6 +51,8 @@ def open_data(
 ) -> Opened:
     """Open one split of a data set, and match its classes to a model's. No image is decoded.
 
+    The other arguments are those of `open_images`. With a `class_map`, an image's label is its class's first output.
+
     Args:
         source: Class folders, a folder with a metadata file, Parquet, a benchmark's download, or a Hub id.
         known: The name of each of the model's outputs, or None if it has no names.
@@ -58,15 +60,7 @@ def open_data(
         multilabel: Whether the model has a sigmoid on each output.
         labelled: Whether labels are needed. If not, all images below a folder are taken, unless `split` is given.
         folder_order: How class folders were numbered in training, for a model without names.
-        split: The split to take.
-        preferred: The splits to take otherwise, where there are several. The first that is there wins.
-        class_map: Each class's output or outputs by name, WordNet id or number, or a file with that table. An image's
-            label is then the first output of its class.
-        no_class: Whether to keep the images of the class `_none`, with the label -1. Otherwise they are left out.
-        **options: `image_column`, `label_column`, `domain_column` and `encoding`, as in `Reading`.
-
-    Returns:
-        The images, the match, the data's name and the split.
+        preferred: The splits to take without `split`, where there are several. The first that is there wins.
     """
     source, name = str(source), data_name(str(source))
     if not labelled and split is None and is_image_folder(source):

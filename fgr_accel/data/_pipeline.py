@@ -161,10 +161,8 @@ class AugMixViews(torch.utils.data.Dataset[tuple[Tensor, int]]):
         return torch.stack([image, pil_to_tensor(self.mix(picture)), pil_to_tensor(self.mix(picture))]), label
 
 
-def normalise(pixels: Tensor, preprocessing: Preprocessing | Mapping[str, Any]) -> Tensor:
+def normalise(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
     """A batch of pixels [N, C, H, W] as the model's input, in the channels-last layout."""
-    if isinstance(preprocessing, Mapping):
-        preprocessing = Preprocessing(preprocessing)
     return preprocessing.normalise(pixels).contiguous(memory_format=torch.channels_last)
 
 

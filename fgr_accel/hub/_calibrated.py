@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 from torch import Tensor, nn
 
 from fgr_accel._core.files import StrPath
@@ -60,14 +61,11 @@ class Decided(NamedTuple):
         """For each image "unfamiliar", or else "accept" or "review"; without an accept rule, "familiar"."""
         if self.familiar is None and self.accepted is None:
             return None
-        answers = ["familiar"] * len(self.probabilities)
-        if self.accepted is not None:
-            answers = ["accept" if accepted else "review" for accepted in self.accepted.tolist()]
-        if self.familiar is not None:
-            answers = [
-                word if known else "unfamiliar" for word, known in zip(answers, self.familiar.tolist(), strict=True)
-            ]
-        return answers
+        if self.accepted is None:
+            answers = np.full(len(self.probabilities), "familiar")
+        else:
+            answers = np.where(self.accepted.cpu(), "accept", "review")
+        return (answers if self.familiar is None else np.where(self.familiar.cpu(), answers, "unfamiliar")).tolist()
 
 
 def _part_of_record(name: str) -> Any:

@@ -6,6 +6,7 @@ import hashlib
 import json
 import warnings
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -70,21 +71,21 @@ class Record:
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Whatever the folder holds, but for the class names and preprocessing, which come with the model."""
-        record, present = cls(origin=Origin(folder.resolve(), files.state_of(folder))), files.files_in(folder)
-        record.digests = read_digests(folder / files.DIGESTS)
-        readers = {
-            files.ACCEPT: ("accept", AcceptThreshold.load),
-            files.SETS: ("sets", PredictionSets.load),
-            files.REFERENCE: ("reference", _read_reference),
-            files.RESULTS: ("results", lambda path: read_json(path, "calibration")),
-            files.DIAGRAM: ("diagram", Path.read_bytes),
-            files.CARD: ("card", lambda path: path.read_text(encoding="utf-8-sig", errors="replace")),
-            files.CONFIG: ("config", read_json_object),
-        }
-        for name in readers.keys() & present:
-            attribute, read = readers[name]
-            setattr(record, attribute, read(folder / name))  # type: ignore[operator]
-        return record
+
+        def stored(name: str, read: Callable[[Path], Any]) -> Any:
+            return read(folder / name) if (folder / name).is_file() else None
+
+        return cls(
+            origin=Origin(folder.resolve(), files.state_of(folder)),
+            digests=read_digests(folder / files.DIGESTS),
+            reference=stored(files.REFERENCE, _read_reference),
+            accept=stored(files.ACCEPT, AcceptThreshold.load),
+            sets=stored(files.SETS, PredictionSets.load),
+            results=stored(files.RESULTS, lambda path: read_json(path, "calibration")) or {},
+            diagram=stored(files.DIAGRAM, Path.read_bytes),
+            card=stored(files.CARD, lambda path: path.read_text(encoding="utf-8-sig", errors="replace")) or "",
+            config=stored(files.CONFIG, read_json_object) or {},
+        )
 
     @property
     def rules(self) -> dict[str, Any]:
@@ -111,10 +112,10 @@ class Record:
                 self.reference.check_model(model)
             except ValueError:
                 record.reference = None
-        record.accept = (
-            self.accept if self.accept and self.accept.subject == about and not record.has_other_gate else None
-        )
-        record.sets = self.sets if self.sets and self.sets.subject == about else None
+        if self.accept is not None and (self.accept.subject != about or record.has_other_gate):
+            record.accept = None
+        if self.sets is not None and self.sets.subject != about:
+            record.sets = None
         if self.results.get("subject") != about:
             record.results, record.diagram = {"subject": about}, None
             if record.reference is None:
@@ -219,9 +220,9 @@ def pair(model: nn.Module, calibrator: Calibrator) -> None:
             f"The calibrator was fitted on {calibrator.num_classes} classes, but the model has {outputs}. "
             "Fit it on this model's logits."
         )
+    if not isinstance(calibrator, Folded):
+        refuse_folded(model)
     digest = weights_digest(model)
-    if not isinstance(calibrator, Folded) and folded_weights(base_model(model)) == digest:
-        raise already_folded()
     if calibrator.weights_digest not in (None, digest):
         raise OtherWeightsError(
             "This calibrator was fitted to other weights than this model's. Calibrate again after any training. To "
@@ -230,11 +231,12 @@ def pair(model: nn.Module, calibrator: Calibrator) -> None:
     calibrator.weights_digest = digest
 
 
-def already_folded() -> ValueError:
-    return ValueError(
-        "A calibrator is already folded into this model's head, so it would be calibrated twice. Use the model as it "
-        "is, or start from the model before the fold, which load_checkpoint gives where the checkpoint has kept it."
-    )
+def refuse_folded(model: nn.Module) -> None:
+    if (folded := folded_weights(base_model(model))) and folded == weights_digest(model):
+        raise ValueError(
+            "A calibrator is already folded into this model's head, so it would be calibrated twice. Use the model as "
+            "it is, or start from the model before the fold, which load_checkpoint gives where the checkpoint has it."
+        )
 
 
 def _require_same_task(model: nn.Module, calibrator: Calibrator) -> None:
@@ -263,7 +265,7 @@ def _read_reference(path: Path) -> Reference | None:
     try:
         return Reference.load(path)
     except ValueError as error:
-        warnings.warn(f"{path} is not used. {error}", stacklevel=4)
+        warnings.warn(f"{path} is not used. {error}", stacklevel=5)
         return None
 
 

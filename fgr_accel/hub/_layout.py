@@ -17,9 +17,8 @@ from filelock import FileLock
 from safetensors import SafetensorError
 
 from fgr_accel._core.files import StrPath, failed_write
-from fgr_accel.calibrators._storage import FILE_NAME
+from fgr_accel.calibrators._storage import FILE_NAME as CALIBRATOR
 
-CALIBRATOR = FILE_NAME
 WEIGHTS, CONFIG, PROCESSOR = "model.safetensors", "config.json", "preprocessor_config.json"
 CARD, RESULTS, DIAGRAM = "README.md", "calibration.json", "reliability.png"
 HEAD, DIGESTS = "unfolded_head.safetensors", "image_digests.safetensors"

@@ -91,8 +91,7 @@ def load_checkpoint(
     if path.name == WEIGHTS and path.with_name(CONFIG).is_file():
         source = path = path.parent
     if path.is_file():
-        options: dict[str, Any] = {"model_args": model_args or {}, "image_size": image_size}
-        checkpoint = load_weights_file(path, model, ema=ema, labels=labels, **options)
+        checkpoint = load_weights_file(path, model, model_args or {}, image_size=image_size, ema=ema, labels=labels)
     else:
         folder = locate(source, revision, token)
         record = Record.read(folder)

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from fgr_accel._core.files import read_json_object, write_json
+from fgr_accel._core.files import read_json_object, stamp
 from fgr_accel._core.inference import to_model
 from fgr_accel._core.models import logits_of, unwrap
 from fgr_accel._core.tasks import MULTILABEL_PROBLEM, is_multilabel
@@ -46,26 +46,27 @@ def copy_to_save(model: nn.Module) -> Any:
 
 
 def write_model(model: Any, folder: Path, record: Record) -> None:
-    """`model` is from `copy_to_save`, and this may change it."""
+    """`model` is from `copy_to_save`, and this may change it. Each library's writer returns the config."""
     writers = {"transformers": _write_transformers, "timm": _write_timm, "pytorch": _write_module}
-    writers[library_of(model)](model, folder, record.labels, record.preprocessing)
+    config = writers[library_of(model)](model, folder, record.labels, record.preprocessing)
+    if is_multilabel(model):  # transformers reads this key of a timm config too
+        config["problem_type"] = MULTILABEL_PROBLEM
     if takes_text(model):
         if record.tokenizer is None:
             raise ValueError("This text model's tokenizer is not known. Give it as tokenizer=.")
         record.tokenizer.save_pretrained(folder)
-    for file in folder.glob("model*.safetensors"):
-        shutil.copymode(folder / CONFIG, file)  # safetensors lets only the owner read
 
     # The keys that a user added to the earlier config stay. A transformers config has its own as attributes.
     earlier = {key: value for key, value in record.config.items() if not hasattr(getattr(model, "config", None), key)}
-    config = read_json_object(folder / CONFIG)
     config |= {key: value for key, value in earlier.items() if key not in config and key not in _WRITTEN_KEYS}
     if not set(record.labels or ()) <= set(config.get("label_descriptions") or ()):
         config.pop("label_descriptions", None)  # timm needs one for each name
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    for file in folder.glob("model*.safetensors"):
+        shutil.copymode(folder / CONFIG, file)  # safetensors lets only the owner read
 
 
-def _write_transformers(model: Any, folder: Path, labels: Any, preprocessing: Preprocessing | None) -> None:
+def _write_transformers(model: Any, folder: Path, labels: Any, preprocessing: Preprocessing | None) -> dict[str, Any]:
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.contiguous()
     if labels is not None and len(labels) == model.config.num_labels:
@@ -79,9 +80,10 @@ def _write_transformers(model: Any, folder: Path, labels: Any, preprocessing: Pr
     else:
         preprocessing.stored.save_pretrained(folder)
     model.save_pretrained(folder)
+    return read_json_object(folder / CONFIG)
 
 
-def _write_timm(model: Any, folder: Path, labels: Any, preprocessing: Preprocessing | None) -> None:
+def _write_timm(model: Any, folder: Path, labels: Any, preprocessing: Preprocessing | None) -> dict[str, Any]:
     from timm.models import save_for_hf
 
     _separate_shared_weights(model)
@@ -95,12 +97,10 @@ def _write_timm(model: Any, folder: Path, labels: Any, preprocessing: Preprocess
                 config.setdefault(key, config["pretrained_cfg"].pop(key))
     if preprocessing is not None and (border := preprocessing.data_config.get("crop_border_pixels")):
         config["crop_border_pixels"] = border  # timm's own part of the config has no place for it
-    if is_multilabel(model):  # transformers reads this key of a timm config too
-        config["problem_type"] = MULTILABEL_PROBLEM
-    (folder / CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
+    return config
 
 
-def _write_module(model: Any, folder: Path, labels: Any, preprocessing: Preprocessing | None) -> None:
+def _write_module(model: Any, folder: Path, labels: Any, preprocessing: Preprocessing | None) -> dict[str, Any]:
     _separate_shared_weights(model)
     save_file(model.state_dict(), folder / WEIGHTS)
     config = {"class": type(model).__name__, "label_names": labels, "folded_weights": folded_weights(model)}
@@ -109,9 +109,7 @@ def _write_module(model: Any, folder: Path, labels: Any, preprocessing: Preproce
     elif preprocessing is not None:
         config["processor_channels"] = preprocessing.channels
         preprocessing.stored.save_pretrained(folder)
-    if is_multilabel(model):
-        config["problem_type"] = MULTILABEL_PROBLEM
-    write_json(folder / CONFIG, "module", config)
+    return stamp("module") | config
 
 
 def _separate_shared_weights(model: nn.Module) -> None:

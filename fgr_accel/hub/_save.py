@@ -53,19 +53,10 @@ def target_folder(folder: Path, model: nn.Module, record: Record) -> Path:
 def write_checkpoint(
     model: nn.Module, calibrator: Calibrator, record: Record, folder: Path, *, fold: bool | None, merge: bool = False
 ) -> Path | None:
-    """Write a model, its calibrator and their record, as `Calibrated.save` describes.
+    """Write a model, the calibrator that is paired with it, and their record, as `Calibrated.save` describes.
 
-    Args:
-        model: It is not changed.
-        calibrator: It is paired with the model.
-        record: Its results describe these two.
-        folder: Where to write.
-        fold: None folds where that is possible.
-        merge: Complete the record with the reference, rules and results that the folder has for these two. Without
-            it, the save is refused if the record came from this folder and the folder has changed since.
-
-    Returns:
-        The subfolder to which the folder's earlier checkpoint was moved, or None if nothing of it would be lost.
+    `merge` completes the record with the reference, rules and results that the folder has for these two. Without it,
+    the save is refused if the record came from this folder and the folder has changed since.
     """
     folder = target_folder(folder, model, record)
     if fold and isinstance(calibrator, ChangedImages):
@@ -83,7 +74,7 @@ def write_checkpoint(
     with files.atomic_files(folder) as (scratch, stale):
         earlier, same_weights = Record.read(folder), holds_weights(folder, twin)
         if _is_origin(folder, record) and not merge:
-            _refuse_to_undo(record, earlier)
+            _refuse_to_undo(folder.resolve().name, record, earlier)
         if same_weights:
             record = _completed(record, earlier.valid_for(twin, calibrator), merge)
         _write_files(twin, calibrator, record, scratch, fold, earlier.card)
@@ -115,12 +106,9 @@ def _check_record(model: nn.Module, calibrator: Calibrator, record: Record) -> N
             raise ValueError(f"{rule} was not fitted for this model and calibrator. Fit it on their output.")
 
 
-def _refuse_to_undo(record: Record, earlier: Record) -> None:
+def _refuse_to_undo(folder: str, record: Record, earlier: Record) -> None:
     """For a save into the folder that the record came from, and that holds `earlier` now."""
-    assert record.origin is not None
-    assert earlier.origin is not None
-    folder = record.origin.folder.name
-    if earlier.results and earlier.origin.state != record.origin.state:
+    if earlier.results and earlier.origin != record.origin:
         raise ValueError(
             f"Something else has saved into {folder} since this checkpoint was loaded, and this save would undo that. "
             "Run it again, or give another folder."

@@ -41,8 +41,8 @@ class UnnamedArchitectureError(ValueError):
 def load_weights_file(
     path: Path,
     model: str | nn.Module | None,
-    *,
     model_args: Mapping[str, Any],
+    *,
     image_size: int | None,
     ema: bool | None,
     labels: Sequence[str] | None,

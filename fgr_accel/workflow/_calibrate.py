@@ -12,13 +12,12 @@ import torch
 from fgr_accel._core.arrays import NO_CLASS, two_columns
 from fgr_accel._core.files import StrPath
 from fgr_accel._core.inference import Outputs, run_model
-from fgr_accel._core.models import weights_digest
 from fgr_accel.calibrators import Calibrator
 from fgr_accel.data._digests import ImageDigests
 from fgr_accel.hub import Calibrated, Checkpoint
 from fgr_accel.hub._card_metrics import Evaluation
-from fgr_accel.hub._checkpoint import already_folded, pair, subject
-from fgr_accel.hub._model_libraries import base_model, checked_labels, folded_weights, preprocessing_of, tokenizer_of
+from fgr_accel.hub._checkpoint import pair, refuse_folded, subject
+from fgr_accel.hub._model_libraries import base_model, checked_labels, preprocessing_of, tokenizer_of
 from fgr_accel.predictions import Predictions
 from fgr_accel.predictions._collect import predictions_of
 from fgr_accel.reference._head import Head, UnsupportedHeadError
@@ -100,10 +99,14 @@ def calibrate(
     if foldable is None:
         foldable = isinstance(method, str) and method == "auto" and not cord
     plan = Method(method, folds, cord, foldable, prevalence, unlabelled is not None)
-    checkpoint = _with_inputs(as_checkpoint(model, device), labels, preprocessing, tokenizer)
+    checkpoint = copy.copy(as_checkpoint(model, device))
+    checkpoint.tokenizer = tokenizer_of(base_model(checkpoint.model), tokenizer or checkpoint.tokenizer)
+    if labels is not None:
+        checkpoint.labels = checked_labels(labels, checkpoint.num_classes)
+    if preprocessing is not None:
+        checkpoint.preprocessing = preprocessing_of(base_model(checkpoint.model), preprocessing)
     plan.check_task(checkpoint.task)
-    if folded_weights(base_model(checkpoint.model)) == weights_digest(checkpoint.model):
-        raise already_folded()
+    refuse_folded(checkpoint.model)
     options: dict[str, Any] = {"labelled": plan.needs.needs_labels, "keep_calibrated": True}
     loader = open_images(images, checkpoint, class_map=class_map, no_class=precision is not None, **options)
     checkpoint, loader = restricted(checkpoint, loader, only_classes=only_classes)
@@ -144,22 +147,8 @@ def _split(loader: Loader) -> tuple[ImageLoader, ImageLoader]:
         raise ValueError("precision= splits a labelled folder or table. Otherwise call threshold() on other images.")
     count = len(loader.dataset)
     first = max(min(GOOD_REFERENCE, count // 2), count // 3)
-    rows = loader.dataset[:first]
-    return loader._with_rows([row for row in rows if loader.images.labels[row] != NO_CLASS]), loader._with_rows(
-        loader.dataset[first:]
-    )
-
-
-def _with_inputs(
-    checkpoint: Checkpoint, labels: Sequence[str] | None, preprocessing: Any, tokenizer: Any
-) -> Checkpoint:
-    checkpoint = copy.copy(checkpoint)
-    checkpoint.tokenizer = tokenizer_of(base_model(checkpoint.model), tokenizer or checkpoint.tokenizer)
-    if labels is not None:
-        checkpoint.labels = checked_labels(labels, checkpoint.num_classes)
-    if preprocessing is not None:
-        checkpoint.preprocessing = preprocessing_of(base_model(checkpoint.model), preprocessing)
-    return checkpoint
+    of_a_class = [row for row in loader.dataset[:first] if loader.images.labels[row] != NO_CLASS]
+    return loader._with_rows(of_a_class), loader._with_rows(loader.dataset[first:])
 
 
 class _Seen(NamedTuple):

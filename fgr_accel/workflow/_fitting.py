@@ -77,11 +77,8 @@ class Method:
         return self.method if isinstance(self.method, Calibrator) else self.info or Calibrator
 
     def check_task(self, task: str) -> None:
-        if (
-            task == "multilabel"
-            and isinstance(self.method, str)
-            and (self.method not in ("auto", "platt") or self.cord)
-        ):
+        suits_labels = isinstance(self.method, Calibrator) or (self.method in ("auto", "platt") and not self.cord)
+        if task == "multilabel" and not suits_labels:
             raise ValueError(
                 "A multi-label task is calibrated by Platt scaling for each label. Leave out --method, --cord, "
                 "--prevalence and --unlabelled."

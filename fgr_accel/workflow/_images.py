@@ -116,7 +116,11 @@ def open_images(
             multilabel=checkpoint.task == "multilabel",
             folder_order=checkpoint.folder_order,
             preferred=("validation",) if keep_calibrated else ("test", "validation"),
-            **{key: options[key] for key in _DATA_OPTIONS},
+            labelled=labelled,
+            split=split,
+            no_class=no_class,
+            class_map=class_map,
+            **{key: options[key] for key in ("image_column", "label_column", "domain_column", "encoding")},
         )
         if match is not None:
             classes, notes = match.output_names, [match.describe()]
@@ -143,18 +147,6 @@ def open_images(
         opening_notes=notes,
         **rule,  # type: ignore[arg-type]
     )
-
-
-_DATA_OPTIONS = (
-    "labelled",
-    "split",
-    "no_class",
-    "class_map",
-    "encoding",
-    "image_column",
-    "label_column",
-    "domain_column",
-)
 
 
 def preprocessing_for(checkpoint: Checkpoint) -> Preprocessing:
@@ -184,10 +176,8 @@ def files_at(paths: Sequence[str]) -> list[Path]:
 
 def _suits(loader: ImageLoader, checkpoint: Checkpoint) -> bool:
     """Whether it was opened for a model with these classes and this input."""
-    return loader.preprocessing.stored == preprocessing_for(checkpoint).stored and checkpoint.labels in (
-        None,
-        loader.classes,
-    )
+    has_same_input = loader.preprocessing.stored == preprocessing_for(checkpoint).stored
+    return has_same_input and checkpoint.labels in (None, loader.classes)
 
 
 def _paths(source: Any) -> list[str] | None:
