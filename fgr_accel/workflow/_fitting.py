@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fgr_accel._core.classes import warn_if_near_chance
-from fgr_accel._core.inference import Outputs, run_model, split_batch
+from fgr_accel._core.inference import Outputs, run_model
 from fgr_accel._core.text import markdown_table, printable
 from fgr_accel.calibrators import Calibrator, PlattScaling, PriorShift, cross_validate, list_calibrators
 from fgr_accel.calibrators._auto import Comparison, compare_calibrators, harms_labels
 from fgr_accel.calibrators._registry import CalibratorInfo, calibrator_info, no_calibrator
 from fgr_accel.calibrators._validation import fit_on, full_scores
 from fgr_accel.data import corrupt
-from fgr_accel.data._preprocessing import Preprocessing
+from fgr_accel.data._preprocessing import Preprocessing, pixels_of
 from fgr_accel.hub._card_metrics import Evaluation, results_table
 from fgr_accel.predictions import Predictions
 from fgr_accel.predictions._collect import predictions_of
@@ -189,7 +189,7 @@ def fit_on_images(model: nn.Module, images: Loader, method: Method, preprocessin
         )
 
     calibrator.fit(model, images._with_rows(images.dataset[:-held_out]), progress=sys.stderr.isatty())
-    batches = _clean_and_corrupted(images._with_rows(images.dataset[-held_out:]), mean, std)
+    batches = _clean_and_corrupted(images._with_rows(images.dataset[-held_out:]))
     outputs = Outputs.joined(run_model(model, batches, calibrator=calibrator))
     before, after = (predictions_of(outputs, "multiclass", None, calibrated=side) for side in (False, True))
     evaluation = Evaluation(before, after, f"other images of {images.name}")
@@ -200,13 +200,10 @@ def fit_on_images(model: nn.Module, images: Loader, method: Method, preprocessin
     return Fit(calibrator, evaluation, [*paragraphs, results_table(evaluation.metrics)])
 
 
-def _clean_and_corrupted(loader: Loader, mean: Any, std: Any) -> Iterator[tuple[Tensor, Tensor, list[str]]]:
-    for seed, batch in enumerate(loader):
-        images, labels, _ = split_batch(batch)
+def _clean_and_corrupted(loader: ImageLoader) -> Iterator[tuple[Tensor, Tensor, list[str]]]:
+    for seed, (images, labels, *_) in enumerate(loader):
         yield images, labels, ["clean"] * len(images)
         if images.shape[1] in (1, 3):  # corruptions are defined for grey and RGB images alone
-            shift = images.new_tensor(0.0 if mean is None else mean).reshape(-1, 1, 1)
-            scale = images.new_tensor(1.0 if std is None else std).reshape(-1, 1, 1)
             for name in _CORRUPTIONS:
-                corrupted = corrupt((images * scale + shift).clamp(0, 1), name, _SEVERITY, seed=seed)
-                yield (corrupted - shift) / scale, labels, [f"{name}/{_SEVERITY}"] * len(images)
+                pixels = corrupt(pixels_of(images, loader.preprocessing), name, _SEVERITY, seed=seed)
+                yield loader.preprocessing.normalise(pixels), labels, [f"{name}/{_SEVERITY}"] * len(images)
