@@ -32,6 +32,12 @@ def unrendered(monkeypatch):
     monkeypatch.setattr("fgr_accel.report._page._embed", lambda figure: "data:,")
 
 
+@pytest.fixture
+def undrawn(monkeypatch):
+    """For tests that save checkpoints, and do not look at the diagram of the card."""
+    monkeypatch.setattr("fgr_accel.hub._card_metrics.Evaluation.diagram", lambda evaluation: b"a diagram")
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():

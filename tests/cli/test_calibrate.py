@@ -127,7 +127,7 @@ def test_a_checkpoint_of_timms_script_then_predict(tmp_path, capsys, ema):
     settings = {"num_classes": 3, "img_size": 16, "mean": [0.1], "crop_pct": 0.9, "model_kwargs": SMALL_RESNET}
     stored = {"state_dict": models[0].state_dict(), "state_dict_ema": models[1].state_dict()}
     torch.save(stored | {"args": argparse.Namespace(model="resnet10t", **settings)}, "model_best.pth.tar")
-    assert run(f"calibrate model_best.pth.tar --data data --method temperature {'' if ema else '--no-ema'}") == 0
+    assert run(f"calibrate model_best.pth.tar --data data --method temperature --{'ema' if ema else 'no-ema'}") == 0
     loaded = load_calibrated("calibrated")
     config = loaded.model.pretrained_cfg
     assert torch.equal(loaded.model.fc.weight, models[ema].fc.weight)

@@ -1,7 +1,6 @@
 """Devices, batches, threads, several processes and `--import`. tests/device has the commands on a device."""
 
 import collections
-import socket
 import sys
 import threading
 
@@ -13,29 +12,9 @@ from fgr_accel.calibrators import _storage
 from fgr_accel.cli import main
 from fgr_accel.hub import load_checkpoint
 from fgr_accel.workflow._models import choose_device
-from tests.cli.helpers import checkpoint_and_photos, json_lines
-from tests.helpers import ROOT, python
+from tests.cli.helpers import checkpoint_and_photos, json_lines, launch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-# Runs a command as `python -m fgr_accel.cli` would, and notes the images that this process opens and who writes.
-OBSERVED = """
-import os, runpy, sys
-
-from fgr_accel.data._images import Images
-
-def note(kind, text):
-    with open(f"{kind}-{os.environ['RANK']}.txt", "a") as file:
-        file.write(f"{text}\\n")
-
-def noting(kind, function, text=lambda *_: ""):
-    return lambda first, *args, **kwargs: note(kind, text(first, *args)) or function(first, *args, **kwargs)
-
-from fgr_accel.hub import _calibrated
-_calibrated.write_checkpoint = noting("wrote", _calibrated.write_checkpoint)
-Images.open = noting("opened", Images.open, lambda images, row, *_: images.file(row))
-runpy.run_module("fgr_accel.cli", run_name="__main__")
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -48,17 +27,6 @@ def run(command):
     return main(command.split())
 
 
-def launch(command, tmp_path):
-    (tmp_path / "observed.py").write_text(OBSERVED)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    flags = ["--config_file", ROOT / "recipes/launch/ddp.yaml", "--main_process_ip", "127.0.0.1"]
-    return python(
-        "-m", "accelerate.commands.launch", *flags, "--main_process_port", port, "observed.py", *command.split()
-    )
-
-
 def opened(tmp_path):
     return [(tmp_path / f"opened-{rank}.txt").read_text().splitlines() for rank in (0, 1)]
 
@@ -67,7 +35,7 @@ def test_two_processes_predict_what_one_does(tmp_path, capsys):
     command = "predict model photos --json --top 3 --batch-size 5 --device cpu"
     assert run(command) == 0
     expected = json_lines(capsys.readouterr().out)
-    assert json_lines(launch(command, tmp_path)) == expected
+    assert json_lines(launch(command)) == expected
     first, second = opened(tmp_path)
     assert (len(first), len(second)) == (13, 10)
     assert sorted(first + second) == sorted(row["image"] for row in expected)
@@ -76,7 +44,7 @@ def test_two_processes_predict_what_one_does(tmp_path, capsys):
 def test_two_processes_calibrate_as_one_does(tmp_path, capsys):
     command = "calibrate model --data photos --method vector --batch-size 5 --device cpu --out "
     assert run(command + "one") == 0
-    assert launch(command + "two", tmp_path) == capsys.readouterr().out.replace("Wrote one", "Wrote two")
+    assert launch(command + "two") == capsys.readouterr().out.replace("Wrote one", "Wrote two")
     one, two = load_checkpoint("one"), load_checkpoint("two")
     assert torch.equal(one.calibrator.coefficients, two.calibrator.coefficients)
     assert one.digests.calibrated.tolist() == two.digests.calibrated.tolist()

@@ -2,7 +2,7 @@
 
 import json
 import os
-import subprocess
+import runpy
 import sys
 
 import datasets
@@ -258,9 +258,9 @@ def test_parquet(tmp_path):
     assert len(open_data(tmp_path / "v[2]" / "data" / "train.parquet", known=None, outputs=3).images) == 1
 
 
-def test_folders_open_without_the_datasets_library(tmp_path):
+def test_folders_open_without_the_datasets_library(tmp_path, monkeypatch):
     fill(tmp_path, "cat")
-    code = "from fgr_accel.data._labelled import open_data as o; import sys; o(sys.argv[1], known=['cat'], outputs=1)"
-    assert not subprocess.run(
-        [sys.executable, "-c", f"{code}; sys.exit('datasets' in sys.modules)", tmp_path]
-    ).returncode
+    monkeypatch.setitem(sys.modules, "datasets", None)  # importing it now fails
+    for name in [name for name in sys.modules if name.startswith("fgr_accel.data.")]:
+        runpy.run_path(sys.modules[name].__file__)
+    assert len(open_data(tmp_path, known=["cat"], outputs=1).images)

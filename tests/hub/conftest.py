@@ -99,14 +99,24 @@ class Hub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
-@pytest.fixture
-def hub(tmp_path):
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
     """A Hub on the loopback address, and the `environment` in which a new process uses it."""
+    home = str(tmp_path_factory.mktemp("hf"))
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.url, server.commits, server.private = f"http://127.0.0.1:{server.server_port}", {}, {}
         server.environment = {name: value for name, value in ENVIRONMENT.items() if not name.startswith("HF_")}
-        server.environment |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "test"}
+        server.environment |= {
+            "HF_ENDPOINT": server.url,
+            "HF_HOME": home,
+            "HF_TOKEN": "test",
+        }
         server.environment |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def _no_diagrams(undrawn):
+    pass

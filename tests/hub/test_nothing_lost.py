@@ -146,9 +146,10 @@ def test_calibrate_leaves_out_the_training_images(photos, capsys):
     assert checkpoint.calibrator.temperature == pytest.approx(expected, rel=1e-3)
     assert {result.dataset_type for result in ModelCard.load("calibrated/README.md").data.eval_results} == {"Vogel"}
 
+    assert not list(Path("calibrated").glob("replaced*"))
     assert calibrate("model", "--max-images 20") == 0
     assert load_checkpoint("calibrated").digests.was_calibrated_on(digests[15:]).sum() == 20
-    assert not list(Path("calibrated").glob("replaced*"))
+    assert load_calibrated("calibrated/replaced-1").reference.images == 30  # 20 are too few for a new one
     save_calibrated(model, fitted(), "model", digests=ImageDigests(digests), **options)
     assert calibrate("model") == 1
     assert "trained on all 45" in capsys.readouterr().err

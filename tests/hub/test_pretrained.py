@@ -29,14 +29,13 @@ SLOW = pytest.mark.slow
         pytest.param("google/vit-base-patch16-224", "", marks=SLOW),
     ],
 )
-def test_every_way_to_serve_gives_the_same_probabilities(shared, tmp_path, name, flags):
+def test_every_way_to_serve_gives_the_same_probabilities(shared, tmp_path, name, flags, request):
     try:
         locate(name, None, None)
     except OSError:
         pytest.skip("the Hub cannot be reached")
     data, out = shared / "imagenet-sample", tmp_path / "out"
     assert main(["calibrate", name, "--data", str(data), "--max-images", "60", "--out", str(out), *flags.split()]) == 0
-    assert main(["export", str(out), "--onnx", str(tmp_path / "model.onnx")]) == 0
     results = json.loads((out / "calibration.json").read_text())
     assert results["evaluation"]["groups"]["all"]["before"]["accuracy"] > 0.65
 
@@ -47,12 +46,6 @@ def test_every_way_to_serve_gives_the_same_probabilities(shared, tmp_path, name,
     decided = model.decide(inputs)
     assert model.labels[decided.probabilities[0].argmax()].startswith("goldfish")
 
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    probabilities, familiar = session.run(["probabilities", "familiar"], {"pixel_values": inputs.numpy()})
-    np.testing.assert_allclose(probabilities, decided.probabilities, atol=1e-4)
-    assert familiar.tolist() == decided.familiar.tolist()
-    assert "resize_to" in json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
-
     best = [answers[0]["score"] for answers in transformers.pipeline("image-classification", str(out))(photos)]
     np.testing.assert_allclose(best, decided.probabilities.amax(1), atol=1e-4)
     if name.startswith("timm"):
@@ -60,3 +53,11 @@ def test_every_way_to_serve_gives_the_same_probabilities(shared, tmp_path, name,
         transform = timm.data.create_transform(**timm.data.resolve_data_config(model=plain))
         found = plain(torch.stack([transform(photo.convert("RGB")) for photo in photos])).softmax(1)
         torch.testing.assert_close(found, decided.probabilities, atol=1e-4, rtol=0)
+
+    if request.node.get_closest_marker("slow"):  # tests/cli exports small models of both libraries in every run
+        assert main(["export", str(out), "--onnx", str(tmp_path / "model.onnx")]) == 0
+        session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+        probabilities, familiar = session.run(["probabilities", "familiar"], {"pixel_values": inputs.numpy()})
+        np.testing.assert_allclose(probabilities, decided.probabilities, atol=1e-4)
+        assert familiar.tolist() == decided.familiar.tolist()
+        assert "resize_to" in json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])

@@ -1,6 +1,7 @@
-"""Pushes and pulls through the real client, in new processes, against a Hub on the loopback address."""
+"""Pushes and pulls through the real client, in a new process, against a Hub on the loopback address."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,15 +14,17 @@ from tests.cli.helpers import checkpoint_and_photos
 from tests.helpers import ROOT, python, synthetic
 from tests.hub.models import NAMES, SMALL_RESNET, fitted, make
 
+LEFTOVERS = {"pytorch_model.bin": b"older weights", "adapter_model.safetensors": b"", "processor_config.json": b"{}"}
 JOURNEY = """
-import json, pytest, timm, torch
-from fgr_accel import load_calibrated
+import json, pytest, runpy, sys, timm, torch
+from fgr_accel import Calibrated, load_calibrated
 from fgr_accel.calibrators import TemperatureScaling
 from fgr_accel.cli import main
 from fgr_accel.decisions import PredictionSets
 from fgr_accel.deployment import Reference
 from fgr_accel.hub import push_to_hub
 from fgr_accel.hub._remote import check_push
+from tests.hub.test_tasks import NAMES, TEXTS, fitted, text_model
 
 images = torch.ones(1, 3, 16, 16)
 assert main(["push", "timm", "me/timm"]) == 0
@@ -67,11 +70,23 @@ for push in (lambda: push_to_hub("derived", "me/transformers-source"), lambda: c
         push()
 push_to_hub("derived", "me/transformers-source", private=False)
 push_to_hub("derived", "me/derived")
-print(json.dumps(outputs))
+
+model, tokenizer = text_model()
+sent = Calibrated(model, fitted(), labels=NAMES, tokenizer=tokenizer)
+sent.push_to_hub("me/text", fold=True)
+sides = (sent, load_calibrated("me/text"))
+texts = [side(**side.tokenizer(TEXTS, padding=True, return_tensors="pt")).tolist() for side in sides]
+
+del sys.argv[0]  # the recipe and its flags follow
+runpy.run_path(sys.argv[0], run_name="__main__")
+print(json.dumps([outputs, texts]))
 """
 
 
-def test_there_and_back(hub, tmp_path):
+@pytest.fixture(scope="module")
+def journey(hub, tmp_path_factory):
+    """One process serves all the tests, since starting it takes most of the time."""
+    tmp_path = tmp_path_factory.mktemp("journey")
     expected, (logits, labels) = {}, synthetic(classes=3)
     for host in ("timm", "transformers"):
         (model, preprocessing), calibrator = make(host), fitted()
@@ -82,37 +97,42 @@ def test_there_and_back(hub, tmp_path):
         expected[host] = Calibrated(model, calibrator)(torch.ones(1, 3, 16, 16)).tolist()
     hub.commits = {"me/bare": [{}], "me/transformers": [{"README.md": b"---\nlicense: mit\n---\nWritten on the Hub\n"}]}
     source = {path.name: path.read_bytes() for path in (tmp_path / "transformers").iterdir()}
-    leftovers = {
-        "pytorch_model.bin": b"older weights",
-        "adapter_model.safetensors": b"",
-        "processor_config.json": b"{}",
-    }
-    hub.commits["me/transformers-source"] = [source | leftovers | {"notes.txt": b"mine"}]
+    hub.commits["me/transformers-source"] = [source | LEFTOVERS | {"notes.txt": b"mine"}]
     checkpoint_and_photos(tmp_path, 15)
 
-    outputs = json.loads(python("-c", JOURNEY, env=hub.environment, cwd=tmp_path).splitlines()[-1])
-    assert outputs == expected
+    recipe = [ROOT / "recipes" / "train_fgr.py", "--epochs", 3, "--lr", 0.01, "--severities", 1, "--gamma", 1]
+    recipe += ["--model-args", json.dumps(SMALL_RESNET), "--push-to-hub", "me/digits"]
+    outputs, texts = json.loads(python("-c", JOURNEY, *recipe, env=hub.environment, cwd=tmp_path).splitlines()[-1])
+    return SimpleNamespace(folder=tmp_path, expected=expected, outputs=outputs, texts=texts)
+
+
+def test_there_and_back(hub, journey):
+    assert journey.outputs == journey.expected
     assert hub.private["me/timm"]
     assert (len(hub.commits["me/timm"]), len(hub.commits["me/transformers"])) == (3, 2)
-    unsent = {path.name for path in (tmp_path / "timm").iterdir()} ^ set(hub.commits["me/timm"][1])
+    unsent = {path.name for path in (journey.folder / "timm").iterdir()} ^ set(hub.commits["me/timm"][1])
     assert unsent == {"secret.txt", "image_digests.safetensors"}
     card = hub.commits["me/transformers"][1]["README.md"].decode()
     for text in ("license: mit", "Written on the Hub", 'load_calibrated("me/transformers")', "model-index", "folded"):
         assert text in card
     assert b"model-index" not in hub.commits["me/timm"][2]["README.md"]
     before, after = hub.commits["me/transformers-source"]
-    assert before.keys() - after.keys() == {*leftovers, "unfolded_head.safetensors", "image_digests.safetensors"}
+    assert before.keys() - after.keys() == {*LEFTOVERS, "unfolded_head.safetensors", "image_digests.safetensors"}
     assert b"base_model" not in after["README.md"]
     assert b"base_model: me/transformers-source\n" in hub.commits["me/derived"][1]["README.md"]
 
 
-def test_the_recipe_pushes(hub, tmp_path):
-    flags = ["--epochs", 1, "--severities", 1, "--gamma", 1, "--model-args", json.dumps(SMALL_RESNET)]
-    python(ROOT / "recipes" / "train_fgr.py", *flags, "--push-to-hub", "me/digits", env=hub.environment, cwd=tmp_path)
+def test_a_text_model_goes_to_the_hub_and_back(journey):
+    assert torch.allclose(*torch.tensor(journey.texts), atol=1e-4)
+
+
+@pytest.mark.usefixtures("journey")
+def test_the_recipe_pushes(hub):
     (_, files) = hub.commits["me/digits"]
     assert hub.private["me/digits"]
     assert b"mean of shifts" in files["README.md"]
     assert {"model.safetensors", "calibrator.safetensors", "reliability.png"} < files.keys()
+    assert files["reliability.png"].startswith(b"\x89PNG")
 
 
 def test_a_missing_token_is_named_before_anything_is_sent(tmp_path, monkeypatch, capsys):

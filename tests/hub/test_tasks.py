@@ -8,7 +8,7 @@ from fgr_accel import Calibrated, load_calibrated, save_calibrated
 from fgr_accel.calibrators import PlattScaling, PriorShift, TemperatureScaling
 from fgr_accel.hub import load_checkpoint
 from fgr_accel.predictions import Predictions, collect
-from tests.helpers import python, risks
+from tests.helpers import risks
 from tests.hub.models import NAMES, PHOTO, fitted, make
 
 LOGITS, LABELS = risks(500, 3)
@@ -85,21 +85,3 @@ def test_a_text_model_is_saved_with_its_tokenizer(fold, tmp_path):
     else:  # the tokenizer is found where the model came from
         save_calibrated(loaded.model, fitted(TemperatureScaling), tmp_path / "b")
         assert load_calibrated(tmp_path / "b").tokenizer(TEXTS) == tokenizer(TEXTS)
-
-
-ROUND_TRIP = """
-import torch
-from fgr_accel import Calibrated, load_calibrated
-from tests.hub.test_tasks import NAMES, TEXTS, fitted, text_model
-
-model, tokenizer = text_model()
-sent = Calibrated(model, fitted(), labels=NAMES, tokenizer=tokenizer)
-sent.push_to_hub("me/text", fold=True)
-sides = (sent, load_calibrated("me/text"))
-outputs = [side(**side.tokenizer(TEXTS, padding=True, return_tensors="pt")) for side in sides]
-print(torch.allclose(*outputs, atol=1e-4))
-"""
-
-
-def test_a_text_model_goes_to_the_hub_and_back(hub):
-    assert python("-c", ROUND_TRIP, env=hub.environment).split()[-1] == "True"

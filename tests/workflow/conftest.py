@@ -26,3 +26,8 @@ def _prepared(tmp_path_factory):
 def folders(_prepared, tmp_path, monkeypatch):
     """Works in a folder with a model plain/, photos in held-out/ and fresh/, and model/ calibrated on held-out/."""
     monkeypatch.chdir(shutil.copytree(_prepared, tmp_path / "work"))
+
+
+@pytest.fixture(autouse=True)
+def _no_diagrams(undrawn):
+    pass
