@@ -20,8 +20,8 @@ from fgr_accel.deployment import _refit
 from fgr_accel.deployment._change import find_change
 from fgr_accel.deployment._inputs import labelled_sample, measured_accuracy, open_labelled, read_traffic
 from fgr_accel.hub import Calibrated, ImageDigests
+from fgr_accel.hub._checkpoint import RECORDS
 from fgr_accel.hub._model_libraries import mark_folded
-from fgr_accel.hub._record import RECORDS
 from fgr_accel.metrics import Interval
 from fgr_accel.reference._changed import ChangedImages
 from fgr_accel.reference._estimate import estimate_accuracy
