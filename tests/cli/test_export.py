@@ -27,7 +27,7 @@ def test_onnxruntime_equals_the_checkpoint(host, method, tmp_path):
     preprocessing, calibrator = Preprocessing(stored), fitted(TemperatureScaling)
     images = preprocessing.normalise(torch.nn.functional.interpolate(255 * torch.rand(400, 3, 4, 4), 16))
     if method == "shift_aware":
-        calibrator = ShiftAwareTemperature(preprocessing.mean, preprocessing.std)
+        calibrator = ShiftAwareTemperature(preprocessing.mean, preprocessing.std, layers=["layer1", "layer4"])
         calibrator.fit(model, [(images[:120], torch.arange(120) % 3)], progress=False)
     labels = torch.multinomial((3 * logits_of(model(images))).softmax(1), 1)[:, 0]
     served = calibrate(model, [(images[:120], labels[:120])], method=calibrator, labels=NAMES, preprocessing=stored)
