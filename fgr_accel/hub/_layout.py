@@ -30,18 +30,18 @@ TOKENIZER = "tokenizer_config.json"
 # These are names or shell patterns.
 WEIGHT_FILES = (WEIGHTS, "model-*-of-*.safetensors", "model.safetensors.index.json")
 PROCESSOR_FILES = (PROCESSOR, "processor_config.json")
-TOKENIZER_FILES = (TOKENIZER, "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-TOKENIZER_FILES += ("vocab*.txt", "*vocab*.json", "merges.txt", "bpe.codes", "dict.txt", "emoji.json", "*.spm")
-TOKENIZER_FILES += ("spiece.model", "spm*.model", "sentencepiece*.model", "tokenizer.model")
+TOKENIZER_FILES = [TOKENIZER, "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"]
+TOKENIZER_FILES += ["vocab*.txt", "*vocab*.json", "merges.txt", "bpe.codes", "dict.txt", "emoji.json", "*.spm"]
+TOKENIZER_FILES += ["spiece.model", "spm*.model", "sentencepiece*.model", "tokenizer.model"]
 
 # What a push sends.
-PUBLISHED = (CONFIG, *WEIGHT_FILES, *PROCESSOR_FILES, *TOKENIZER_FILES, CARD, RESULTS, DIAGRAM)
-PUBLISHED += (CALIBRATOR, HEAD, REFERENCE, ACCEPT, SETS)
+PUBLISHED = [CONFIG, *WEIGHT_FILES, *PROCESSOR_FILES, *TOKENIZER_FILES, CARD, RESULTS, DIAGRAM]
+PUBLISHED += [CALIBRATOR, HEAD, REFERENCE, ACCEPT, SETS]
 # What a download fetches.
 LOADED = (*PUBLISHED, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 # All that a library may read when it opens the model, or that describes it. No such file outlasts its model.
-MODEL_FILES = (*LOADED, DIGESTS, UNFOLDED, "adapter_model.bin", "pytorch_model*.bin", "pytorch_model.bin.index.json")
-MODEL_FILES += ("tf_model.h5", "flax_model.msgpack")
+MODEL_FILES = [*LOADED, DIGESTS, UNFOLDED, "adapter_model.bin", "pytorch_model*.bin", "pytorch_model.bin.index.json"]
+MODEL_FILES += ["tf_model.h5", "flax_model.msgpack"]
 _WORK = ".unfinished-save"
 _PARTS = ("new", "old", "added", "list")
 

@@ -25,8 +25,8 @@ from fgr_accel.hub._load import load_folder
 from fgr_accel.hub._model_libraries import folded_weights, has_adapters, library_of, takes_text
 
 # Keys of a config that describe the model. Where a save leaves one out, an earlier value would be wrong.
-_WRITTEN_KEYS = ("global_pool", "label_names", "model_args", "problem_type", "data_config", "processor_channels")
-_WRITTEN_KEYS += ("crop_border_pixels", "fgr_accel", "_name_or_path", "torch_dtype")
+_WRITTEN_KEYS = ["global_pool", "label_names", "model_args", "problem_type", "data_config", "processor_channels"]
+_WRITTEN_KEYS += ["crop_border_pixels", "fgr_accel", "_name_or_path", "torch_dtype"]
 
 
 def copy_to_save(model: nn.Module) -> Any:

@@ -43,7 +43,7 @@ class _Graph(nn.Module):
         decided = served._decisions(output.log_probs, recorded)._asdict() | {"strangeness": recorded.get("strangeness")}
         # Programs may take the outputs by position, so newer ones come last.
         order = ("probabilities", "unfamiliarity", "accepted", "sets", "familiar", "strangeness")
-        return {_OUTPUT_NAMES.get(name, name): decided[name] for name in order if decided[name] is not None}
+        return {_OUTPUT_NAMES.get(name, name): values for name in order if (values := decided[name]) is not None}
 
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.outputs(pixel_values).values())
