@@ -122,8 +122,7 @@ def test_the_commands_of_a_page(page, capsys, monkeypatch):
 @pytest.mark.usefixtures("_as_a_reader")
 def test_the_five_lines_of_the_readme():
     code = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
-    inputs = timm.data.create_transform(**OWN)
-    names = {"batch": torch.stack([inputs(picture(0, 9000)), inputs(Image.new("RGB", (16, 16), "blue"))])}
+    names = {"image": picture(0, 9000)}
     exec(code, names)
-    assert (len(code.splitlines()), names["answers"]) == (5, ["accept", "unfamiliar"])
+    assert (len(code.splitlines()), names["answers"]) == (5, ["accept"])
     assert json.loads(Path("calibrated/calibration.json").read_text())["decisions"]

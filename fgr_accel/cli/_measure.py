@@ -64,6 +64,7 @@ def _score(source: str, arguments: Namespace, *, quiet: bool = False) -> _Scored
     model, has_calibrator = as_calibrated(checkpoint), checkpoint.calibrator is not None
     outputs = Outputs.joined(run_model(model, images))
     served, own = (predictions_of(outputs, checkpoint.task, images.classes, calibrated=side) for side in (True, False))
+    served.row_names = own.row_names = [images.images.name(row) for row in images.dataset]
     served.reading = (
         f"Ran it on {len(served):,} images of {images.name}, with {'its' if has_calibrator else 'no'} calibrator."
     )

@@ -40,6 +40,9 @@ def run_threshold(arguments: Namespace) -> None:
         images = open_data(arguments.data, model, arguments, no_class=True)
         model = threshold(model, images, **options)
         print(*images.notes, "", sep="\n")
+    for kind in (rule.kind for rule in rules):
+        if (earlier := getattr(checkpoint._record, kind)) is not None:
+            print(f"This replaces the rule {earlier}.\n")
     was_unfolded = checkpoint._record.results.get("folded") is False  # whatever serves it now keeps working
     save_and_say(model, out, arguments, False if was_unfolded else None)
 

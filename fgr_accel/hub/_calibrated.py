@@ -284,8 +284,10 @@ class Calibrated(nn.Module):
         text = results.get("summary")
         if text is None:
             text = f"The calibrator is {self.calibrator.kind}: {self.calibrator.summary()}."
-            if results.get("evaluation"):
-                text += f"\n\n{results_table(results['evaluation'])}"
+            if evaluation := results.get("evaluation"):
+                text += (
+                    f" When it was fitted, this was measured on {evaluation['data']}:\n\n{results_table(evaluation)}"
+                )
         return "\n\n".join([text, *(rule.summary() for rule in self._record.rules.values())])
 
     def save(

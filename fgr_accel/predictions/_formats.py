@@ -128,7 +128,7 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
             yield text
         except UnicodeError:
             raise ValueError(
-                f"It is not {encoding.upper()} text. Save it as UTF-8 or, for predictions, give its --encoding, such "
+                f"It is not {encoding.upper()} text. Save it as UTF-8, or give its --encoding, such "
                 "as cp1252 or utf-16."
             ) from None
 

@@ -76,6 +76,7 @@ def calibrate(
             has one output for each entry. Where an entry has several, a linear layer is fitted to their sum.
         precision: Also fit an accept threshold for this precision. The images are then split at random: the calibrator
             and the reference get 300, but at most half and at least a third, and `threshold` gets the others.
+            Batches must give the same tensors in each pass.
         labels: The class names in the order of the outputs, in place of the model's own.
         preprocessing: timm's data config, an image processor or a `Preprocessing`, in place of the model's own.
         tokenizer: For a transformers sequence classifier, in place of its own. `images` is then its batches.
@@ -123,6 +124,8 @@ def calibrate(
     record.labels, record.results = loader.classes, {"subject": about}
     calibrated = Calibrated._of(checkpoint.model, fit.calibrator, record).eval()
     notes = _add_reference(calibrated, seen) if seen and fit.calibrator.task != "multilabel" else []
+    if earlier.rules and precision is None:
+        notes.append("The earlier decision rules were for the earlier calibrator. Fit them again with `threshold`.")
     record.digests = ImageDigests(earlier.digests.trained, loader.digests)
     if earlier.results.get("subject") == about or (earlier.reference and record.reference is earlier.reference):
         hashes = earlier.digests.calibrated, loader.digests  # what stays of the earlier fit has seen its images
@@ -141,14 +144,19 @@ def calibrate(
     return decided
 
 
-def _split(loader: Loader) -> tuple[ImageLoader, ImageLoader]:
+def _split(loader: Any) -> tuple[Loader, Loader]:
     """The images for the calibrator and the reference, and those for the threshold."""
-    if not isinstance(loader, ImageLoader) or not loader.labelled:
-        raise ValueError("precision= splits a labelled folder or table. Otherwise call threshold() on other images.")
-    count = len(loader.dataset)
+    count = len(loader.digests)
+    if not count or not getattr(loader, "labelled", True):
+        raise ValueError("precision= splits labelled images. For other inputs, call threshold() on other samples.")
     first = max(min(GOOD_REFERENCE, count // 2), count // 3)
-    of_a_class = [row for row in loader.dataset[:first] if loader.images.labels[row] != NO_CLASS]
-    return loader._with_rows(of_a_class), loader._with_rows(loader.dataset[first:])
+    if isinstance(loader, ImageLoader):
+        of_a_class = [row for row in loader.dataset[:first] if loader.images.labels[row] != NO_CLASS]
+        return loader._with_rows(of_a_class), loader._with_rows(loader.dataset[first:])
+    digests = sorted(loader.digests.tolist())  # a random order, even if the batches are sorted or shuffle themselves
+    return replace(loader, only=set(digests[:first]), _pass=None), replace(
+        loader, only=set(digests[first:]), _pass=None
+    )
 
 
 class _Seen(NamedTuple):

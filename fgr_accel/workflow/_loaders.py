@@ -25,6 +25,8 @@ from fgr_accel.data._images import digest_of_rgb
 from fgr_accel.data._preprocessing import Preprocessing
 
 T = TypeVar("T")
+# The share of images that may have a copy with another label. Public data sets have a few, like any label noise.
+_MOST_DISPUTED = 0.01
 _HASHED_SIDE = 56  # a larger tensor is hashed on a grid of about this many pixels a side
 
 
@@ -134,9 +136,14 @@ class Loader:
 
 @dataclass(eq=False, kw_only=True)
 class BatchLoader(Loader):
-    """A user's own batches. Tensors of images [N, C, H, W] are known by their values; other inputs all pass."""
+    """A user's own batches. Tensors of images [N, C, H, W] are known by their values; other inputs all pass.
+
+    Attributes:
+        only: If it is given, the hashes of the only images to take.
+    """
 
     batches: Iterable[Any]
+    only: set[int] | None = None
 
     def __iter__(self) -> Iterator[Any]:
         found, selection = _Pass(), self._selection()
@@ -147,7 +154,10 @@ class BatchLoader(Loader):
             images, *others = split_batch(batch)
             self.input_size = tuple(images.shape[1:]) if images.is_floating_point() else None
             digests = _tensor_digests(images) if images.ndim == 4 else None
-            rows = [row for row in range(len(images)) if digests is None or selection.admits(digests[row])]
+            rows = list(range(len(images)))
+            if digests is not None:
+                rows = [row for row in rows if self.only is None or digests[row] in self.only]
+                rows = [row for row in rows if selection.admits(digests[row])]
             rows = rows[: None if self.max_images is None else self.max_images - len(found.rows)]
             found.rows += [found.total + row for row in rows]
             found.digests += [] if digests is None else [digests[row] for row in rows]
@@ -281,16 +291,28 @@ class ImageLoader(Loader, SharedBatches):
 
     def _selected(self, items: Iterable[Item]) -> Iterator[Item]:
         found, selection = _Pass(total=len(self.order)), self._selection()
+        row_of: dict[int, int] = {}
+        disputed = []
         for item in items:
             if item.problem:
                 found.unreadable.append(item.problem)
             elif selection.admits(item.digest):
                 found.rows.append(item.row)
                 found.digests.append(item.digest)
+                row_of[item.digest] = item.row
                 yield item
                 if len(found.rows) == self.max_images:
                     break
+            elif self.labelled and item.digest in row_of:
+                pair = row_of[item.digest], item.row
+                disputed += [] if np.array_equal(*self.images.labels[list(pair)]) else [pair]
         found.notes = selection.finish(self.name)
+        if disputed:
+            example = " and ".join(map(self.images.name, disputed[0]))
+            problem = f"{len(disputed):,} image(s) have a copy with another label, such as {example}."
+            if len(disputed) > _MOST_DISPUTED * len(found.rows):
+                raise ValueError(f"{problem} Remove the copies that are labelled wrongly.")
+            warnings.warn(f"{problem} Each has one of its labels, taken at random.", stacklevel=2)
         if not found.rows:
             raise ValueError(f"None of the files of {self.name} is a readable image. {skipped_files(found.unreadable)}")
         if found.unreadable:

@@ -1,6 +1,7 @@
 """Narrows a published model to the classes of a user's own data."""
 
 import copy
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -63,9 +64,9 @@ def restricted(checkpoint: Checkpoint, loader: Loader, *, only_classes: bool) ->
 
 
 def _class_names(loader: ImageLoader, known: Sequence[str] | None) -> list[str]:
-    """The model's own names read better than WordNet ids, but later data must still find its classes."""
+    """The folders' names, but for WordNet ids, where the model's own read better if they are all different."""
     folders = list(loader.match.groups)
-    if known is None or loader.is_mapped or any(name.isdecimal() for name in folders):
+    if known is None or loader.is_mapped or not all(re.fullmatch(r"n\d{8}", name) for name in folders):
         return folders
     names = [known[output] for (output,) in loader.match.groups.values()]
     return names if all(known.count(name) == 1 for name in names) else folders

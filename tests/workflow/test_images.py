@@ -40,6 +40,15 @@ def test_copies_count_once_and_earn_no_guarantee():
         threshold("model", "copies", precision=0.9)
 
 
+def test_copies_in_two_classes_are_refused_unless_they_are_as_rare_as_any_wrong_label():
+    shutil.copyfile("fresh/class0/100.png", "fresh/class1/copy.png")
+    with pytest.warns(UserWarning, match=r"another label, such as .*copy\.png"):
+        assert len(open_images("fresh", "model").digests) == 100
+    shutil.copyfile("fresh/class0/101.png", "fresh/class1/another.png")
+    with pytest.raises(ValueError, match="Remove the copies"):
+        calibrate("plain", "fresh")
+
+
 def test_each_step_applies_its_own_rule_to_a_loader_that_was_opened_before():
     loader = open_images("held-out", "plain")
     model = calibrate("plain", loader, method="temperature")

@@ -82,8 +82,11 @@ def test_one_labelled_folder_is_split_for_the_calibrator_and_the_threshold():
     model = calibrate("plain", "held-out", precision=0.8)
     assert model.accept.measured["rows"] == 103
     assert 97 <= model.reference.images == len(model.digests.calibrated) <= 103
-    with pytest.raises(ValueError, match="splits a labelled folder"):
-        calibrate("plain", list(open_images("held-out", "plain", no_class=True)), precision=0.8)
+    batches = list(open_images("held-out", "plain", no_class=True, batch_size=1))
+    pairs = sorted(((image[0], label[0]) for image, label in batches if label >= 0), key=lambda pair: int(pair[1]))
+    model = calibrate("plain", torch.utils.data.DataLoader(pairs, 32, shuffle=True), precision=0.8)
+    assert (model.reference.images, model.accept.measured["rows"]) == (100, 100)
+    assert model.reference.statistics.class_counts.min() > 15
 
 
 def two_of_the_classes():
