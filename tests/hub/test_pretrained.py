@@ -29,7 +29,7 @@ SLOW = pytest.mark.slow
         pytest.param("google/vit-base-patch16-224", "", marks=SLOW),
     ],
 )
-def test_every_way_to_serve_gives_the_same_probabilities(shared, tmp_path, name, flags, request):
+def test_every_way_to_serve_gives_the_same_probabilities(shared, tmp_path, name, flags):
     try:
         locate(name, None, None)
     except OSError:
@@ -54,10 +54,9 @@ def test_every_way_to_serve_gives_the_same_probabilities(shared, tmp_path, name,
         found = plain(torch.stack([transform(photo.convert("RGB")) for photo in photos])).softmax(1)
         torch.testing.assert_close(found, decided.probabilities, atol=1e-4, rtol=0)
 
-    if request.node.get_closest_marker("slow"):  # tests/cli exports small models of both libraries in every run
-        assert main(["export", str(out), "--onnx", str(tmp_path / "model.onnx")]) == 0
-        session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-        probabilities, familiar = session.run(["probabilities", "familiar"], {"pixel_values": inputs.numpy()})
-        np.testing.assert_allclose(probabilities, decided.probabilities, atol=1e-4)
-        assert familiar.tolist() == decided.familiar.tolist()
-        assert "resize_to" in json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
+    assert main(["export", str(out), "--onnx", str(tmp_path / "model.onnx")]) == 0
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    probabilities, familiar = session.run(["probabilities", "familiar"], {"pixel_values": inputs.numpy()})
+    np.testing.assert_allclose(probabilities, decided.probabilities, atol=1e-4)
+    assert familiar.tolist() == decided.familiar.tolist()
+    assert "resize_to" in json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
