@@ -12,9 +12,8 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, filter_trackers, get_avail
 from fgr_accel._core.files import atomic, write_json
 from fgr_accel.experiments._checks import check_domains, check_optimizer
 from fgr_accel.experiments._config import Config
-from fgr_accel.experiments._folder import RunFolder
+from fgr_accel.experiments._folder import RunFolder, decided_by_main, exclusive
 from fgr_accel.experiments._identity import device_name, hardware
-from fgr_accel.experiments._locks import decided_by_main, exclusive
 from fgr_accel.experiments._loop import TrainedModel, train_best
 from fgr_accel.experiments._methods import method_info
 from fgr_accel.experiments._results import reliability_figure, results_table

@@ -1,24 +1,30 @@
-"""A run folder: where it is, whose it is, and where its trainings are kept."""
+"""A run folder: where it is, whose it is, and where its trainings are kept.
+
+Locks let several commands work in one folder. The system frees them when a process dies.
+"""
 
 import functools
 import re
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import yaml
+from accelerate.utils import broadcast_object_list
 
 from fgr_accel._core.files import read_json, read_json_object, stamp, write_json, write_text
+from fgr_accel._core.messages import encodable
 from fgr_accel.data._tables import data_name
 from fgr_accel.experiments import _identity
 from fgr_accel.experiments._checks import calibrators_of
-from fgr_accel.experiments._locks import is_in_use, using
 from fgr_accel.experiments._methods import METHODS, Method, method_info
 from fgr_accel.experiments._task import Task
 
-_RECORD = "run.json"
+T = TypeVar("T")
+_RECORD, _IN_USE = "run.json", ".in-use-"
 
 
 class RunFolder:
@@ -102,7 +108,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self.path / ".claim.lock"):
             self._check_owner()
-            held.enter_context(using(self.path))
+            held.enter_context(_using(self.path))
             write_json(self.path / _RECORD, "run", self._record | {"versions": _identity.versions()})
             config, preprocessing = self.task.config.model_dump(), self.task.preprocessing
             if preprocessing is not None and len(set(preprocessing.input_size[1:])) > 1:
@@ -128,7 +134,7 @@ class RunFolder:
             )
         if changes and has_work:
             raise ValueError(f"{path} holds another run ({changes}). Give another --output.")
-        if changes and is_in_use(path):
+        if changes and _is_in_use(path):
             raise ValueError(f"Another run is at work in {path} ({changes}). Give another --output.")
         return is_old
 
@@ -142,3 +148,52 @@ class RunFolder:
         if not changes and preprocessing and not (before and before.items() <= preprocessing.items()):
             changes.append("the preprocessing changed")
         return changes
+
+
+@contextmanager
+def exclusive(path: Path, accelerator: Any) -> Iterator[None]:
+    """Work on `path` alone. A second command that wants the same work waits, and then finds it done."""
+    with ExitStack() as held:
+        if accelerator.is_main_process:
+            lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+            try:
+                held.enter_context(lock.acquire(blocking=False))
+            except filelock.Timeout:
+                print(encodable(f"Waiting for the other process that is working on {path}"))
+                held.enter_context(lock)
+        yield
+
+
+@contextmanager
+def _using(folder: Path) -> Iterator[None]:
+    """Mark `folder` as in use for the block. Any number of commands can do so at once."""
+    mark = folder / f"{_IN_USE}{uuid.uuid4().hex[:8]}"
+    try:
+        with filelock.FileLock(mark):
+            yield
+    finally:
+        mark.unlink(missing_ok=True)
+
+
+def _is_in_use(folder: Path) -> bool:
+    for mark in folder.glob(f"{_IN_USE}*"):
+        try:
+            with filelock.FileLock(mark, blocking=False):
+                pass  # a command that was killed left this mark
+        except filelock.Timeout:
+            return True
+    return False
+
+
+def decided_by_main(accelerator: Any, decide: Callable[[], T]) -> T:
+    """Call `decide` on the main process. Every process gets its result, or raises its refusal."""
+    outcome: list[Any] = [None, None]
+    if accelerator.is_main_process:
+        try:
+            outcome[0] = decide()
+        except (OSError, ValueError) as error:
+            outcome[1] = str(error)
+    result, refusal = broadcast_object_list(outcome)
+    if refusal is not None:
+        raise ValueError(refusal)
+    return result

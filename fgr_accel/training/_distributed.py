@@ -1,6 +1,6 @@
 """What differs between one process, DDP and FSDP2."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from fgr_accel._core import torch_private
 from fgr_accel._core.devices import at_least_float32
 from fgr_accel._core.torch_private import is_sharded, local_shard
-from fgr_accel.training._projection import Total
 
+Total = Callable[[Tensor], Tensor]  # from each tensor's values [P, ...] to their sum over tensors and shards
 _USE_INSTEAD = "Use DDP, or FSDP2 (fsdp_version: 2)."
 
 

@@ -11,7 +11,7 @@ from fgr_accel._core.devices import at_least_float32
 from fgr_accel._core.models import find_head
 from fgr_accel.training import _graph
 from fgr_accel.training._distributed import refuse_unsupported
-from fgr_accel.training._projection import stack_gradients
+from fgr_accel.training._rules import stack_gradients
 
 ScopeLike = Literal["head", "all"] | nn.Module | Iterable[Tensor | nn.Module]
 _NEEDS_CLOSED_FORM = (

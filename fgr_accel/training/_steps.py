@@ -16,8 +16,7 @@ from fgr_accel._core import torch_private
 from fgr_accel._core.torch_private import is_view, write_count
 from fgr_accel.training import _graph
 from fgr_accel.training._distributed import fill_gradients, process_index, sum_over_processes
-from fgr_accel.training._projection import Projection
-from fgr_accel.training._rules import Correction
+from fgr_accel.training._rules import Correction, Projection
 from fgr_accel.training._scope import Scope
 
 Stacks = dict[Tensor, Tensor]  # for each parameter, the gradients [M, ...] of the M constraints

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from fgr_accel import metrics
 from fgr_accel.experiments import Config, parse_config, run_experiment
-from fgr_accel.experiments._optimizer import parameter_groups
+from fgr_accel.experiments._loop import parameter_groups
 from fgr_accel.hub import load_checkpoint
 from fgr_accel.predictions import Predictions
 from tests.experiments.common import run_and_kill

@@ -10,7 +10,7 @@ from fgr_accel.data._catalogue import write_miniature
 from fgr_accel.data._images import Images
 from fgr_accel.data._pipeline import Pixels
 from fgr_accel.experiments import Config, _methods, parse_config
-from fgr_accel.experiments._optimizer import create_optimizer
+from fgr_accel.experiments._loop import create_optimizer
 from tests.experiments.common import train, trained_weights
 from tests.helpers import ROOT
 
