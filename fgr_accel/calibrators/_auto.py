@@ -17,7 +17,7 @@ from fgr_accel.calibrators._base import Calibrator
 from fgr_accel.calibrators._linear import SeparableWarning
 from fgr_accel.calibrators._registry import CalibratorInfo, calibrator_info, list_calibrators
 from fgr_accel.calibrators._tensors import as_logits
-from fgr_accel.calibrators._validation import fit_on, fold_masks, full_scores, log_probabilities, with_logits
+from fgr_accel.calibrators._validation import apply_by_fold, fit_on, fold_masks, full_scores, log_probabilities
 from fgr_accel.metrics import ece
 from fgr_accel.predictions import Predictions
 
@@ -87,13 +87,7 @@ class Comparison:
 
     def before_and_after(self) -> tuple[Predictions, Predictions]:
         """The held-out samples without the chosen calibrator and with it."""
-        matrix, from_logits = full_scores(self.predictions)
-        used = torch.stack(self.held_out).any(0)
-        before = self.predictions if used.all() else self.predictions[used]
-        after = torch.empty(len(before), matrix.shape[1], dtype=torch.promote_types(matrix.dtype, torch.float32))
-        for held, calibrator in zip(self.held_out, self.chosen.fitted, strict=True):
-            after[held[used]] = log_probabilities(calibrator, matrix[held], from_logits)
-        return before, with_logits(before, after)
+        return apply_by_fold(self.chosen.fitted, self.predictions, self.held_out)
 
     def fit(self) -> Calibrator:
         """The chosen calibrator, fitted on all the samples."""

@@ -1,7 +1,7 @@
 """Calibrators on `Predictions`: fitting, applying, cross-validating, and choosing a model by the result."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ def fit_on(calibrator: Calibrator, predictions: Predictions) -> Calibrator:
 def apply_to(calibrator: Calibrator, predictions: Predictions) -> Predictions:
     """The predictions, with the calibrated log-probabilities as their logits."""
     _require_same_task(calibrator, predictions)
-    return with_logits(predictions, log_probabilities(calibrator, *full_scores(predictions)))
+    return _with_logits(predictions, log_probabilities(calibrator, *full_scores(predictions)))
 
 
 def was_fitted_on(calibrator: Calibrator, predictions: Predictions) -> Array:
@@ -62,12 +62,22 @@ def cross_validate(calibrator: Calibrator, predictions: Predictions, folds: int 
         >>> cross_validate(TemperatureScaling(), predictions).logits[0].exp()
         tensor([0.7500, 0.2500], dtype=torch.float64)
     """
+    held_out = fold_masks(predictions.labels, folds, seed)
+    fitted = (fit_on(copy.deepcopy(calibrator), predictions[~held]) for held in held_out)
+    return apply_by_fold(fitted, predictions, held_out)[1]
+
+
+def apply_by_fold(
+    fitted: Iterable[Calibrator], predictions: Predictions, held_out: list[Tensor]
+) -> tuple[Predictions, Predictions]:
+    """The samples that the masks `held_out` cover, as they are and after each fold's own calibrator."""
     matrix, from_logits = full_scores(predictions)
-    result = torch.empty_like(matrix, dtype=torch.promote_types(matrix.dtype, torch.float32))
-    for held in fold_masks(predictions.labels, folds, seed):
-        fitted = fit_on(copy.deepcopy(calibrator), predictions[~held])
-        result[held] = log_probabilities(fitted, matrix[held], from_logits)
-    return with_logits(predictions, result)
+    used = torch.stack(held_out).any(0)
+    before = predictions if used.all() else predictions[used]
+    after = matrix.new_empty(len(before), matrix.shape[1], dtype=torch.promote_types(matrix.dtype, torch.float32))
+    for held, calibrator in zip(held_out, fitted, strict=True):
+        after[held[used]] = log_probabilities(calibrator, matrix[held], from_logits)
+    return before, _with_logits(before, after)
 
 
 def fold_masks(labels: Tensor, folds: int, seed: int = 0) -> list[Tensor]:
@@ -98,7 +108,7 @@ def full_scores(predictions: Predictions) -> tuple[Tensor, bool]:
     return scores_of(predictions)
 
 
-def with_logits(predictions: Predictions, log_probs: Tensor) -> Predictions:
+def _with_logits(predictions: Predictions, log_probs: Tensor) -> Predictions:
     """The same samples with a calibrator's output as their scores."""
     rows: dict[str, Any] = {name: getattr(predictions, name) for name in ("labels", "domains", "classes", "task")}
     return Predictions(logits=as_task_logits(log_probs, predictions.task), **rows)
