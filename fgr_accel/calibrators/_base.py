@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._core.arrays import IGNORE, NO_LABELS, Array, Scores, Values, as_tensor
+from fgr_accel._core.arrays import IGNORE, NO_LABELS, Array, Scores, Values, as_tensor, two_columns
 from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel._core.devices import float64_device
 from fgr_accel._core.files import StrPath
@@ -18,7 +18,7 @@ from fgr_accel._core.tasks import Task, label_scores
 from fgr_accel.calibrators import _rows
 from fgr_accel.calibrators._rows import Rows
 from fgr_accel.calibrators._storage import Storable, save_calibrator
-from fgr_accel.calibrators._tensors import as_logits, keep_top, row_blocks, two_columns
+from fgr_accel.calibrators._tensors import as_logits, keep_top, row_blocks
 from fgr_accel.predictions._predictions import domain_array
 
 _MOST_PIXELS = 500_000
@@ -43,17 +43,14 @@ class Calibrator(Storable):
 
     `fit` learns it, `predict_proba` gives probabilities, and calling it gives log-probabilities, so that it can
     follow any model. It runs on the device of its input and returns float32, or float64 for float64.
-    Its fitted values are float64. On a device that has none, such as Apple's MPS, they stay on the CPU, `fit` runs
-    there, and the map is applied on the device in float32.
+
+    Its fitted values are float64, which only CPUs and CUDA devices are taken to have. Elsewhere they stay on the CPU,
+    `fit` runs there, and the map is applied on the device in float32. Calling a built-in calibrator does not wait for
+    the device, except on MPS, whose non-blocking copies can read freed memory; `fit` and `predict_proba` do wait.
 
     A subclass implements `fit_values` and `log_proba`, and sets those of the attributes below that differ. It is
-    saved under the name "module:Class" with its constructor's arguments, and loads once that module is imported.
-    `class Mine(Calibrator, kind="mine")` gives it a name that does not depend on its module.
-
-    Only CPUs and CUDA devices are taken to have float64. Calling a built-in calibrator does not wait for the device,
-    except on MPS, whose non-blocking copies can read freed memory; `fit` and `predict_proba` wait to check their input.
-
-    To load a subclass, import its module first, or give the command `--import MODULE`: a file never causes an import.
+    saved with its constructor's arguments under the name "module:Class", or as `class Mine(Calibrator, kind="mine")`
+    says. A file never causes an import, so import that module before loading, or give the command `--import MODULE`.
     `save` refuses one that would load with another output. A subclass that replaces its parent's `log_proba` inherits
     none of `preserves_prediction`, `foldable` and `affine`.
 
@@ -135,8 +132,7 @@ class Calibrator(Storable):
 
         "Extremely far" is more than 50 below the top logit, and more than ten times the distance that nine in ten
         samples stay within. Vector, matrix and Dirichlet scaling also leave out the few samples in which another class
-        is masked. The value of a 0 is stored, and used when probabilities are given again. On 10,000 real samples whose
-        temperature is 2.05, rounding to 6, 4, 3 and 2 decimals gives 2.06, 2.07, 2.06 and 2.19. Fitted on such zeros,
+        is masked. The value of a 0 is stored, and used when probabilities are given again. Fitted on such zeros,
         isotonic regression after a temperature gives every class at least a tenth of what that temperature gives a 0.
 
         Samples that are separable, or lack a class, have no finite best fit. You get a warning and a finite calibrator.

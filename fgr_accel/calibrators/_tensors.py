@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fgr_accel._core.arrays import BLOCK_ENTRIES, two_columns as two_columns
+from fgr_accel._core.arrays import BLOCK_ENTRIES
 from fgr_accel._core.devices import at_least_float32
 
 

@@ -74,8 +74,7 @@ class Config(pydantic.BaseModel):
     - `resized_crop` is timm's random resized crop, of 35% of the area or more, mirrored at random.
 
     A frozen backbone keeps its batch statistics too, where the FGR authors' code lets them move. `cache_features` runs
-    the backbone once for each image, and once more for each `quality`. In a short run, `resnet18` does better at an
-    `lr` of 1e-3 than at the default.
+    the backbone once for each image, and once more for each `quality`.
 
     Examples:
         >>> config = Config(data="photos/", epochs=3)

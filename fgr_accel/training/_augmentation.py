@@ -72,7 +72,8 @@ class PixelAugmentation(Augmentation):
         if not 0 <= p <= 1:
             raise ValueError(f"p is a probability and must lie in [0, 1], got {p!r}.")
         given = Normalisation.of(mean, std)
-        self.mean, self.std = (None, None) if mean is None else (given.mean, given.std)
+        self.mean: Channels = None if mean is None else given.mean
+        self.std: Channels = None if mean is None else given.std
         self.p = p
 
     def forward(self, images: Any, *others: Any) -> Any:

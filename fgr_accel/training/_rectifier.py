@@ -64,9 +64,8 @@ class GradientRectifier:
     - Soft-ECE takes a mixup target's most probable class as the label, and leaves out samples labelled −100 or the
       criterion's `ignore_index`. Of a tuple of logits it uses the first. One logit is the score of class 1.
     - Two forward passes, each with its call of the criterion, count as accumulation.
-    - It raises a ValueError in the backward pass if the model trains without it: on another loss, or in eval mode.
-      That takes one optimizer step at the start, and three in a row once it has run (about 50 with `fused=True`). To
-      go on without FGR, call `remove()`. It also raises if `start_epoch` is set and `set_epoch` was never called.
+    - It raises a ValueError if the model trains without it; "When it stops" in the manual's page on training has the
+      cases. To go on without FGR, call `remove()`.
     - All frames of a clip get one change, in a batch [N, T, C, H, W].
     - It refuses a missing or frozen head, labels past the class count, logits that mix two forward passes or drop
       samples, a second rectifier, TorchScript, NaFlex patches, checkpointing of the whole model at once, and a first

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fgr_accel._core.arrays import two_columns
 from fgr_accel._core.devices import to_device
 from fgr_accel._core.inference import to_model
 from fgr_accel._core.models import images_of
@@ -19,7 +20,7 @@ from fgr_accel.calibrators._shift._layers import find_layers, observe
 from fgr_accel.calibrators._shift._perturb import MIN_IMAGES, image_settings, normalisation_of, perturbed_batches
 from fgr_accel.calibrators._shift._signals import Gaussian, Observations, gather, margins, spectrum
 from fgr_accel.calibrators._temperature import TemperatureScaling
-from fgr_accel.calibrators._tensors import as_logits, keep_top, two_columns
+from fgr_accel.calibrators._tensors import as_logits, keep_top
 
 
 class ShiftAwareTemperature(ImageCalibrator, kind="shift_aware"):

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fgr_accel._core.arrays import Scores
+from fgr_accel._core.arrays import Scores, two_columns
 from fgr_accel._core.dct import dct_matrix, frequencies
 from fgr_accel.calibrators._shift._perturb import PerturbedBatch
-from fgr_accel.calibrators._tensors import two_columns
 
 BANDS, _RANK = 8, 64
 Observer = Callable[[Tensor], tuple[Tensor, list[Tensor]]]  # images to logits and pooled activations

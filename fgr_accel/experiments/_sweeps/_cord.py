@@ -91,11 +91,6 @@ def run(settings: Settings, job: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _table(record: dict[str, Any]) -> Any:
-    """One row for each job, with columns such as "base.ece" and "cord.ece"."""
-    return pd.json_normalize(record["runs"])
-
-
 def _summary(jobs: Any) -> list[str]:
     by_split = jobs.groupby("seed").mean(numeric_only=True)
     changes = [
@@ -110,7 +105,7 @@ def describe(record: dict[str, Any]) -> list[str]:
     config = record["config"]
     if not record["runs"]:
         return []
-    jobs = _table(record)
+    jobs = pd.json_normalize(record["runs"])  # with columns such as "base.ece" and "cord.ece"
     full = jobs[jobs.share == max(config["shares"])]
     groups = [(post_hoc_title(name), part) for name, part in full.groupby("calibrator", sort=False)]
     groups += [(Path(name).stem, part) for name, part in full.groupby("file", sort=False)]
@@ -134,7 +129,7 @@ def describe(record: dict[str, Any]) -> list[str]:
 def figure(record: dict[str, Any]) -> Figure:
     result = Figure(figsize=(10.5, 3.8), layout="constrained")
     left, right = result.subplots(1, 2)
-    for name, jobs in _table(record).groupby("calibrator", sort=False):
+    for name, jobs in pd.json_normalize(record["runs"]).groupby("calibrator", sort=False):
         means = jobs.groupby("share").mean(numeric_only=True)
         left.plot(100 * means.index, 100 * means["base.tpcr"], "o-", label=post_hoc_title(name))
         right.plot(100 * means.index, means["cord.brier"] - means["base.brier"], "o-")
