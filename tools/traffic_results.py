@@ -1,4 +1,4 @@
-"""The tables about `check` and `adapt`, from the file that benchmarks/traffic/score.py wrote."""
+"""The tables about `check`, from the file that benchmarks/traffic/score.py wrote."""
 
 import json
 from pathlib import Path
@@ -8,82 +8,84 @@ import pandas as pd
 from fgr_accel._core.text import markdown_table
 
 RESULTS = Path(__file__).parent.parent / "results" / "traffic.json"
-GROUPS = {"tuned": "PACS, fine-tuned ResNet-18", "resnet50": "PACS, frozen ResNet-50", "dinov2": "PACS, frozen DINOv2"}
-GROUPS["cifar10"] = "CIFAR-10, corruptions"
-UNSHIFTED, CLASSES = "Unshifted, all models", {False: "even", True: "skewed"}
-
-
-def stored() -> dict:
-    return json.loads(RESULTS.read_text(encoding="utf-8"))
+METHODS = {
+    "check": "`check`",
+    "means": "Means only",
+    "softmax": "Max. softmax",
+    "energy": "Energy",
+    "mahalanobis": "Mahalanobis",
+    "mmd": "MMD",
+}
+HELD_OUT = {"resnet56": "ResNet-56", "cells": "Blood cells", "office": "Office-31", "vit": "ViT-Tiny"}
+SCENES = HELD_OUT | {"pacs": "PACS (development)", "resnet20": "ResNet-20 (development)"}
+KINDS = {"domain": "new domains", "unknown": "unknown objects", "corruption": "corruptions"}
 
 
 def rows() -> pd.DataFrame:
-    frame = pd.DataFrame(row | {"model": name} for name, model in stored().items() for row in model["rows"])
-    frame["models"] = frame.model.str.partition("-")[0].map(GROUPS)
-    frame["group"] = pd.Categorical(frame.models.where(frame.set != "source", UNSHIFTED), [*GROUPS.values(), UNSHIFTED])
+    """A row for each scene, method and set. `mixed` is the percentage of the set in the traffic, or 0 for it alone."""
+    frame = pd.DataFrame(
+        row | {"scene": scene, "method": method, "name": name}
+        for scene, methods in json.loads(RESULTS.read_text(encoding="utf-8")).items()
+        for method, sets in methods.items()
+        for name, row in sets.items()
+    )
+    frame["mixed"] = frame.name.str.extract(r"@(\d+)")[0].fillna(0).astype(int)
+    frame["kind"] = frame.name.str.replace(r"^(?!domain|unknown).*/.*", "corruption", regex=True).str.split("/").str[0]
     return frame
 
 
-def table(frame: pd.DataFrame, columns: dict[str, pd.Series], *, by_classes: bool = True) -> str:
-    """Each column's mean in percent, for each group and, `by_classes`, for even and skewed classes."""
-    keys = [frame.group, frame.skewed.map(CLASSES)] if by_classes else [frame.group]
-    means = 100 * pd.DataFrame(columns).groupby(keys, observed=True).mean()
-    cells = means.map(lambda value: "" if pd.isna(value) else f"{value:.1f}").reset_index().to_numpy().tolist()
-    return markdown_table(["Test sets", *["Classes"] * by_classes, *columns], cells, len(keys))
+def _percentages(frame: pd.DataFrame, metric: str) -> list[str]:
+    """Each method's mean, in which each scene counts the same."""
+    means = frame.groupby(["method", "scene"])[metric].mean().groupby("method").mean().reindex(list(METHODS))
+    return ["" if pd.isna(value) else f"{100 * value:.1f}" for value in means]
 
 
-def traffic_noticed() -> str:
-    frame, alarms = rows(), pd.DataFrame({name: model["false_alarms"] for name, model in stored().items()}).T
-    costly = frame[(frame.set != "source") & ~frame.skewed & (frame.source - frame.true > 0.05)]
-    lines = []
-    for key, title in GROUPS.items():
-        own, noticed = alarms[alarms.index.str.startswith(key)], costly[costly.models == title].kind != "unchanged"
-        if len(own):
-            shares = [f"{100 * own[name].mean():.1f}" for name in ("even", "skewed_noticed", "skewed_images")]
-            lines.append([title, shares[0], f"{noticed.sum()} of {len(noticed)}", *shares[1:]])
-    header = ["Models", "False alarms, %", "Costly shifts noticed", "Skew noticed, %", "… taken for changed images, %"]
-    return markdown_table(header, lines)
+def traffic_summary() -> str:
+    frame = rows().query("scene in @HELD_OUT")
+    whole, mixed = frame[frame.kind.isin(KINDS) & (frame.mixed == 0)], frame[frame.mixed.isin([10, 20])]
+    lines = [
+        ("False alarms on unchanged traffic", frame[frame.kind == "unchanged"], "alarm"),
+        ("Skewed classes taken for changed images", frame[frame.kind == "skewed"], "images"),
+        *(
+            (f"Seen: {part}% {title}", mixed[(mixed.kind == kind) & (mixed.mixed == part)], "alarm")
+            for part in (20, 10)
+            for kind, title in KINDS.items()
+        ),
+        ("Error of the changed fraction, new domains", frame[frame.kind == "domain"], "share_error"),
+        ("Mixtures with a precision over 3 points short", mixed, "broken"),
+        ("Mixtures that are that short and raise no alarm", mixed, "broken_unseen"),
+        ("Mixtures that raise no alarm", mixed.assign(unseen=1 - mixed.alarm), "unseen"),
+        ("Ordinary images accepted", frame[frame.kind == "source"], "accepted"),
+        *((f"Accepted and wrong: {title}", whole[whole.kind == kind], "wrong") for kind, title in KINDS.items()),
+        ("Mean AUROC of single images", whole, "auroc"),
+    ]
+    cells = [[title, *_percentages(part, metric)] for title, part, metric in lines]
+    return markdown_table(["Percent", *METHODS.values()], cells)
 
 
-def traffic_estimates() -> str:
-    frame = rows()
-    titles = {"confidence": "Error of mean confidence", "atc": "ATC", "cot": "COT", "check": "`check`"}
-    errors = {title: (frame[f"estimate:{key}"] - frame.true).abs() for key, title in titles.items()}
-    return table(frame, {"True accuracy": frame.true, **errors, "Its bias": frame["estimate:check"] - frame.true})
+def traffic_scenes() -> str:
+    frame, cells = rows(), []
+    for scene, title in SCENES.items():
+        for kind, name in KINDS.items():
+            if len(part := frame[(frame.scene == scene) & (frame.kind == kind)]):
+                own = [_percentages(part[part.mixed == mixed], "alarm")[0] for mixed in (20, 10)]
+                auroc, wrong = (_percentages(part, metric) for metric in ("auroc", "wrong"))
+                best = max(filter(None, auroc[1:]), key=float)
+                cells.append([title, name.capitalize(), *own, auroc[0], best, f"{wrong[1]} → {wrong[0]}"])
+    header = ["Model", "Shift", "A fifth seen", "A tenth seen", "AUROC", "Best other AUROC", "Accepted and wrong"]
+    return markdown_table(header, cells, 2)
 
 
-def traffic_confidence() -> str:
-    frame = rows()
-    titles = {"temperature": "Temperature", "atc": "ATC", "cot": "COT", "adapt": "`adapt`"}
-    titles |= {"adapt_labels": "… with 50 labels", "oracle": "Oracle"}
-    return table(frame, {title: frame[f"ece:{key}"] for key, title in titles.items()})
+def traffic_ordinary() -> str:
+    frame, cells = rows(), []
+    for scene, title in SCENES.items():
+        source, *others = (
+            frame[(frame.scene == scene) & (frame.kind == kind)] for kind in ("source", "unchanged", "skewed")
+        )
+        alarms = [_percentages(part, metric)[0] for part, metric in zip(others, ("alarm", "images"), strict=True)]
+        accepted = _percentages(source, "accepted")
+        cells.append([title, _percentages(source, "accuracy")[0], *alarms, f"{accepted[1]} → {accepted[0]}"])
+    return markdown_table(["Model", "Accuracy", "False alarms", "Skew taken for changed images", "Accepted"], cells)
 
 
-def traffic_peers() -> str:
-    frame = rows().dropna(subset="ece:pseudocal")
-    titles = {"temperature": "Temperature", "shift_aware": "Shift-aware", "pseudocal": "PseudoCal", "atc": "ATC"}
-    titles |= {"cot": "COT", "adapt": "`adapt`", "oracle": "Oracle"}
-    return table(frame, {title: frame[f"ece:{key}"] for key, title in titles.items()}, by_classes=False)
-
-
-def traffic_refit() -> str:
-    frame = rows()
-    titles = {"temperature": "before", "refit": "no labels", "refit_labels": "50 labels"}
-    metrics = {"accuracy": "Accuracy", "ece": "ECE"}
-    return table(
-        frame, {f"{metrics[m]}: {title}": frame[f"{m}:{key}"] for m in metrics for key, title in titles.items()}
-    )
-
-
-def traffic_decisions() -> str:
-    frame, lines = rows().dropna(subset="covered:old"), []
-    for group, part in frame.groupby("group", observed=True):
-        for key, title in (("old", "source"), ("new", "the new traffic")):
-            accepted, right, covered = (part[f"{name}:{key}"].mean() for name in ("accepted", "right", "covered"))
-            precision = f"{100 * right / accepted:.1f}" if accepted else ""
-            lines.append([group, title, f"{100 * accepted:.1f}", precision, f"{100 * covered:.1f}"])
-    return markdown_table(["Test sets", "Fitted on", "Accepted", "Precision", "Coverage"], lines, 2)
-
-
-_FUNCTIONS = (traffic_noticed, traffic_estimates, traffic_confidence, traffic_peers, traffic_refit, traffic_decisions)
-TABLES = {function.__name__: function for function in _FUNCTIONS}
+TABLES = {function.__name__: function for function in (traffic_summary, traffic_scenes, traffic_ordinary)}

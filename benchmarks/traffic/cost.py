@@ -1,17 +1,21 @@
-"""The time of `check` as a ratio to plain prediction in the same run, and its memory as the traffic grows.
+"""The time of `decide` and `check` over that of plain prediction, and the memory of `check` as the traffic grows.
 
-python benchmarks/traffic/cost.py
+python benchmarks/traffic/cost.py [MODEL ...]
 """
 
 import resource
+import sys
 import time
 import warnings
 
 import timm
 import torch
 
+from fgr_accel import Calibrated
+from fgr_accel.calibrators import TemperatureScaling
 from fgr_accel.deployment import Reference, check
-from fgr_accel.predictions import collect
+
+IMAGES, BATCH = 300, 10
 
 
 def seconds(function, *arguments):
@@ -20,8 +24,29 @@ def seconds(function, *arguments):
     return time.process_time() - began
 
 
-def batches(count, *shape):
-    return (torch.randn(50, *shape) for _ in range(count // 50))
+def noise(count, size, *shape):
+    return (torch.randn(size, *shape) for _ in range(count // size))
+
+
+@torch.no_grad()
+def ratios(name):
+    """Every third batch of `check` is first given to the plain model and to `decide`, under the same load."""
+    network, labels = timm.create_model(name, num_classes=10).eval(), torch.arange(30) % 10
+    model = Calibrated(network, TemperatureScaling().fit(torch.randn(30, 10), labels))
+    model.reference = Reference().fit(model, [(torch.randn(30, 3, 224, 224), labels)])
+    spent = {"plain": 0.0, "decide": 0.0, "loader": 0.0}
+
+    def batches():
+        for index in range(IMAGES // BATCH):
+            began, batch = time.process_time(), torch.randn(BATCH, 3, 224, 224)
+            if index % 3 == 0:
+                spent["plain"] += 3 * seconds(network, batch)
+                spent["decide"] += 3 * seconds(model.decide, batch)
+            spent["loader"] += time.process_time() - began
+            yield batch
+
+    checked = seconds(check, model, model.reference, batches()) - spent["loader"]
+    return spent["decide"] / spent["plain"], checked / spent["plain"]
 
 
 if __name__ == "__main__":
@@ -29,17 +54,10 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", UserWarning)  # the models are untrained
 
     # The features are as wide as a ResNet-50's, so holding 100,000 rows of them would take 780 MiB.
-    model = torch.nn.Sequential(torch.nn.Linear(16, 2048), torch.nn.ReLU(), torch.nn.Linear(2048, 10))
-    reference = Reference().fit(model, [(torch.randn(300, 16), torch.arange(300) % 10)])
+    wide = torch.nn.Sequential(torch.nn.Linear(16, 2048), torch.nn.ReLU(), torch.nn.Linear(2048, 10))
+    reference = Reference().fit(wide, [(torch.randn(300, 16), torch.arange(300) % 10)])
     for count in (10_000, 100_000):
-        check(model, reference, batches(count, 16))
+        check(wide, reference, noise(count, 100, 16))
         print(f"{count:,} images: the process peaks at {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB")
-
-    model, images = timm.create_model("resnet18", num_classes=10).eval(), list(batches(500, 3, 112, 112))
-    reference = Reference().fit(model, [(images[0], torch.arange(50) % 10)])
-    shifted = [batch + 1 for batch in images]
-    plain = checked = 0
-    for _ in range(2):
-        plain += seconds(collect, model, shifted)
-        checked += seconds(check, model, reference, shifted)
-    print(f"ResNet-18 on 500 changed images of 112 px: {checked / plain:.2f}× the time of plain prediction")
+    for name in sys.argv[1:] or ("resnet18", "vit_tiny_patch16_224"):
+        print("{}: decide takes {:.2f}× and check {:.2f}× the time of plain prediction".format(name, *ratios(name)))

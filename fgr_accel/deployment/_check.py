@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from torch import Tensor, nn
 
@@ -85,7 +84,7 @@ def check(
             parts[name] = judge(model, reference, traffic, looks=looks, least=min_accuracy if few is None else None)
     assert whole is not None
     known = labelled_sample(model, few, reference, whole.require_enough().sample, no_class=True)
-    return replace(judge(model, reference, whole, known=known, looks=looks, least=min_accuracy), parts=parts)
+    return judge(model, reference, whole, known=known, looks=looks, least=min_accuracy, parts=parts)
 
 
 def named_parts(source: Any) -> Mapping[str, Any]:
@@ -106,6 +105,7 @@ def judge(
     known: Sample | None = None,
     looks: int = 1,
     least: float | None = None,
+    parts: dict[str, Verdict | None] | None = None,
 ) -> Verdict:
     """The verdict on one of `looks` traffics, with the labelled images `known` and the `least` accuracy."""
     sample, summary, familiarity = traffic.sample, reference.statistics, reference.familiarity
@@ -120,6 +120,12 @@ def judge(
     ordinary = sample.rows[traffic.strangeness[sample.rows] <= traffic.strangeness.median()][:_ORDINARY]
     rules = {name: rule for name in ("accept", "sets") if isinstance(rule := getattr(model, name, None), Decision)}
     gate = getattr(model, "reference", None) or reference  # a joint rule is served with the model's own
+    findings = {}
+    for name, rule in rules.items():
+        found = [part.rules[name] for part in (parts or {}).values() if part]
+        found.append(_finding(rule, gate, sample, known, kind, bool(familiarity), looks))
+        findings[name] = min(found, key=get_args(RuleFinding).index)
+    holds = {name: finding == "no_sign" for name, finding in findings.items()}
     estimate = estimate_accuracy(summary, familiarity, sample, change.kind, change.shares).accuracy
     return Verdict(
         kind=kind,
@@ -141,9 +147,9 @@ def judge(
         reference_images=reference.images,
         reference_is_estimated=reference.estimated,
         classes=getattr(model, "labels", None) or [str(index) for index in range(len(change.shares))],
-        rules={
-            name: _finding(rule, gate, sample, known, kind, bool(familiarity), looks) for name, rule in rules.items()
-        },
+        rules=findings,
+        threshold_holds=holds.get("accept"),
+        sets_hold=holds.get("sets"),
         measured_accuracy=None if known is None else measured_accuracy(known.predictions == known.labels),
         labelled_images=0 if known is None else len(known),
         min_accuracy=least,
@@ -152,6 +158,7 @@ def judge(
         unusual=places[order[:_MOST_UNUSUAL]].tolist(),
         ordinary=places[ordinary].tolist(),
         files=traffic.files,
+        parts=parts or {},
     )
 
 

@@ -47,10 +47,12 @@ def _plot_of_parts(verdict: Verdict) -> str:
     figure, parts, x = Figure((8.5, 3.6), layout="constrained"), tested.values(), range(len(tested))
     ax = figure.subplots()
     ax.axhline(verdict.reference_accuracy, color="0.6", linestyle="--", linewidth=1, label="Accuracy on the reference")
-    ax.plot(x, [part.accuracy for part in parts], "o-", label="Estimated accuracy")
-    if verdict.changed_share is not None:
-        value, low, high = np.array([part.changed_share_interval for part in parts]).T
-        ax.errorbar(x, value, [value - low, high - value], fmt="s-", capsize=3, label="Changed, with 95% interval")
+    lines = {"Estimated accuracy, with its range": [part.accuracy_range for part in parts]}
+    if changed := [part.changed_share_interval for part in parts if part.changed_share_interval]:
+        lines["Changed, with 95% interval"] = changed
+    for label, intervals in lines.items():
+        value, low, high = np.array(intervals).T
+        ax.errorbar(x, value, np.abs([value - low, high - value]), fmt="o-", capsize=3, label=label)
     names = [Path(name).name.encode("utf-8", "replace").decode()[:24] for name in tested]
     step = len(names) // 30 + 1
     ax.set_xticks(x[::step], names[::step], rotation=30, ha="right", parse_math=False)

@@ -10,7 +10,7 @@ from fgr_accel.deployment._inputs import GOOD_COUNT
 from fgr_accel.metrics import Interval
 from fgr_accel.reference._familiarity import UNFAMILIAR
 
-RuleFinding = Literal["refuted", "changed", "other_images", "untested", "no_sign"]
+RuleFinding = Literal["refuted", "changed", "other_images", "untested", "no_sign"]  # the worst first
 
 _HEADLINES = {
     "unchanged": "No change was found.",
@@ -62,6 +62,8 @@ class Verdict:
         rules: For the model's "accept" and "sets", if it has them: "refuted" by the labels; "changed" traffic;
             "other_images" if the rule was fitted on images unlike the traffic; "untested" if it or the reference has
             version 1; or "no_sign" of any of that.
+        threshold_holds: Whether nothing was found against the `accept` rule, which is no proof. None if it has none.
+        sets_hold: The same for `sets`.
         measured_accuracy: The accuracy on the labelled images, with its exact 95% interval. None without labels.
         labelled_images: Their number.
         min_accuracy: The lowest accuracy that was asked for, or None.
@@ -70,19 +72,12 @@ class Verdict:
         unusual: The places of the 24 strangest images, the strangest first.
         ordinary: The places of some random images from the more ordinary half.
         files: The file at each place. None for batches.
-        parts: The verdict on each folder, if there were several; None for one of under 50 images. All else is about
-            the folders together.
+        parts: The verdict on each folder, if there were several; None for one of under 50 images. The other
+            attributes are about the folders together, and `rules` has the worst finding of any.
     """
 
     kind: ChangeKind
-    changed_share: float | None
-    changed_share_interval: Interval | None
-    looks_like: Literal["style", "content"] | None
-    unfamiliar: list[Any] = field(repr=False)
-    unreadable: list[str]
-    unjudged: float
     accuracy: float
-    accuracy_range: Interval
     confidence: float
     images: int
     distance: float
@@ -93,36 +88,39 @@ class Verdict:
     reference_images: int
     reference_is_estimated: bool
     classes: list[str]
-    rules: dict[str, RuleFinding]
+    threshold_holds: bool | None
+    sets_hold: bool | None
+    to_label: list[int]
+    unusual: list[int]
     measured_accuracy: Interval | None
     labelled_images: int
-    min_accuracy: float | None
-    to_label: list[int]
-    guesses: list[int]
-    unusual: list[int]
-    ordinary: list[int]
-    files: list[Path] | None = field(repr=False)
+    accuracy_range: Interval = field(default_factory=lambda: Interval(0.0, 0.0, 1.0))
+    changed_share: float | None = None
+    changed_share_interval: Interval | None = None
+    looks_like: Literal["style", "content"] | None = None
+    unfamiliar: list[Any] = field(default_factory=list, repr=False)
+    unreadable: list[str] = field(default_factory=list)
+    unjudged: float = 0.0
+    rules: dict[str, RuleFinding] = field(default_factory=dict)
+    min_accuracy: float | None = None
+    guesses: list[int] = field(default_factory=list)
+    ordinary: list[int] = field(default_factory=list)
+    files: list[Path] | None = field(default=None, repr=False)
     parts: dict[str, "Verdict | None"] = field(default_factory=dict, repr=False)
 
     @property
     def changed(self) -> bool:
-        """Whether the images or the prevalence were found to differ from the reference's."""
-        return self.kind != "unchanged"
-
-    @property
-    def threshold_holds(self) -> bool | None:
-        """Whether nothing was found against the model's `accept` rule, which is no proof. None if it has none."""
-        return self.rules["accept"] == "no_sign" if "accept" in self.rules else None
-
-    @property
-    def sets_hold(self) -> bool | None:
-        """The same for its `sets`."""
-        return self.rules["sets"] == "no_sign" if "sets" in self.rules else None
+        """Whether the images or the prevalence were found to differ from the reference's, in the whole or any part."""
+        return any(one.kind != "unchanged" for one in (self, *filter(None, self.parts.values())))
 
     @property
     def is_too_inaccurate(self) -> bool:
-        """Whether the measured accuracy, or without labels the estimate, is below `min_accuracy`."""
-        accuracy = self.accuracy if self.measured_accuracy is None else self.measured_accuracy.value
+        """Whether the accuracy is below `min_accuracy`: as measured, or else as estimated.
+
+        After a change of the images the estimate errs high, so the low end of its range counts.
+        """
+        estimate = self.accuracy_range.low if self.kind == "images" else self.accuracy
+        accuracy = estimate if self.measured_accuracy is None else self.measured_accuracy.value
         return self.min_accuracy is not None and accuracy < self.min_accuracy
 
     @property
@@ -140,8 +138,12 @@ class Verdict:
         return next((status for finding, status in statuses.items() if finding in found), 0)
 
     def to_dict(self) -> dict[str, Any]:
-        """The attributes as plain values for JSON, with files in place of places where they are known."""
-        names = ["changed", "status", "threshold_holds", "sets_hold", *(entry.name for entry in fields(self))]
+        """Turn the verdict into plain values, as `check --json` prints them.
+
+        Returns:
+            The attributes by name, with files for places where they are known.
+        """
+        names = ["changed", "status", *(entry.name for entry in fields(self))]
         content = {name: getattr(self, name) for name in names if name != "files"}
         content |= {name: value._asdict() for name, value in content.items() if isinstance(value, Interval)}
         if self.files is not None:
@@ -158,10 +160,16 @@ class Verdict:
 def sentences(verdict: Verdict) -> list[str]:
     """The verdict in words. The first is its headline."""
     lines = [_HEADLINES[verdict.kind], *_about_change(verdict), *_about_accuracy(verdict)]
-    if verdict.status and not verdict.changed:
-        lines[0] = "No change was found in the traffic as a whole, but it needs attention."
+    if verdict.kind == "unchanged" and verdict.changed:
+        names = ", ".join(name for name, part in verdict.parts.items() if part and part.changed)
+        lines[:1] = [
+            f"A change was found in {names}.",
+            "It does not show in the folders together, which come first here.",
+        ]
+    elif verdict.status and not verdict.changed:
+        lines[0] = "No change was found, but the model needs attention."
     if verdict.is_too_inaccurate:
-        lines.append(f"That is below the lowest accuracy that you asked for, {verdict.min_accuracy:.1%}.")
+        lines.append(f"That falls short of the lowest accuracy that you asked for, {verdict.min_accuracy:.1%}.")
     if verdict.images < GOOD_COUNT:
         lines.append(f"With only {verdict.images} images, the estimates are rough. {GOOD_COUNT} would do better.")
     if verdict.reference_images < GOOD_COUNT and not verdict.reference_is_estimated:
@@ -184,8 +192,9 @@ def table_of_parts(verdict: Verdict) -> tuple[list[str], list[list[str]]]:
         found += ["low accuracy"] * part.is_too_inaccurate
         share = part.changed_share_interval
         changed = "" if share is None else f"{share.value:.0%} ({share.low:.0%} to {share.high:.0%})"
+        _, low, high = part.accuracy_range
         counts = f"{part.images:,}", f"{len(part.unreadable):,}"
-        rows.append([name, ", ".join(found), *counts, changed, f"{part.accuracy:.0%}"])
+        rows.append([name, ", ".join(found), *counts, changed, f"{part.accuracy:.0%} ({low:.0%} to {high:.0%})"])
     return ["Folder", "Found", "Images", "Unreadable", "Changed", "Estimated accuracy"], rows
 
 

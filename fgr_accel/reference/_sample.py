@@ -90,14 +90,12 @@ class Sample:
         return self[self.labels >= 0]
 
 
-def batch_samples(
-    model: nn.Module, loader: Iterable[Any], *, labelled: bool, run: Any = run_model, first_row: int = 0
-) -> Iterator[Sample]:
+def batch_samples(model: nn.Module, loader: Iterable[Any], *, labelled: bool, run: Any = run_model) -> Iterator[Sample]:
     """Run a model, calibrated or not, over the loader. Without `labelled`, no label is read."""
     network, calibrator = split_calibrated(model)
     if calibrator is not None and calibrator.task == "multilabel":
         raise ValueError(MULTILABEL_REFUSAL)
-    head = Head(network)
+    head, first_row = Head(network), 0
     if not labelled and not isinstance(loader, SharedBatches):
         loader = (split_batch(batch)[0] if holds_images(batch) else batch for batch in loader)
     for index, outputs in enumerate(run(model, loader, record=recorder(network))):

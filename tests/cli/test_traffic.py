@@ -169,7 +169,7 @@ def test_a_plain_checkpoint_is_never_written_into(run):
 def test_check_gives_a_status_for_each_verdict(run):
     run("threshold model --data fresh --precision 0.9")
     assert "Nothing was found against the stored accept threshold" in run("check model fresh --min-accuracy 0.8")
-    assert "below the lowest accuracy" in run("check model fresh --min-accuracy 0.999", 6)
+    assert "short of the lowest accuracy" in run("check model fresh --min-accuracy 0.999", 6)
     assert "class0 from 25% to 8" in run("check model skewed", 3)
     verdict = json.loads(run("check model tinted --labelled few --json", 4))
     assert (verdict["format_version"], verdict["images"], verdict["threshold_holds"]) == (2, 120, False)
