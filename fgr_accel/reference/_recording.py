@@ -36,14 +36,14 @@ def recorder(network: nn.Module) -> Recorder:
         recorded: dict[str, Tensor] = {}
         inputs: dict[nn.Module, Tensor] = {}
         styles: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-        caller = _thread()  # a server's other threads run the same model
+        caller = None if torch.compiler.is_compiling() else threading.get_ident()
 
         def keep_input(layer: nn.Module, args: tuple[Any, ...]) -> None:
-            if _thread() == caller:
+            if _is_on(caller):
                 inputs[layer] = args[0]
 
         def keep_style(layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-            if _thread() == caller and len(styles) < _STYLE_LAYERS and layer not in styles and args:
+            if _is_on(caller) and len(styles) < _STYLE_LAYERS and layer not in styles and args:
                 values = output if isinstance(layer, nn.Conv2d) else args[0]
                 if values.ndim > 2:
                     styles[layer] = _moments(channels_last(layer, values.detach()))
@@ -89,5 +89,6 @@ def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
     return mean, (100 * variance + 1e-6).log() - math.log(100)
 
 
-def _thread() -> int:
-    return 0 if torch.compiler.is_compiling() else threading.get_ident()
+def _is_on(thread: int | None) -> bool:
+    """A server's other threads run the same model. Code that is being compiled cannot ask for its thread."""
+    return torch.compiler.is_compiling() or threading.get_ident() == thread

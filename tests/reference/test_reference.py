@@ -162,3 +162,9 @@ def test_the_largest_reference_of_a_resnet_50_is_under_10_mb(tmp_path):
     sample = Sample(features, torch.randn(768, style.shape[1]), head(features), labels, torch.arange(768))
     reference_of(head, sample).save(tmp_path / "reference.safetensors")
     assert (tmp_path / "reference.safetensors").stat().st_size < 8.5e6
+
+
+def test_a_compiled_model_gets_the_verdict_of_the_plain_one():
+    model, images = plain_cnn().eval(), torch.randn(160, 3, 8, 8)
+    reference, traffic = Reference().fit(model, [(images[:60], torch.arange(60) % 2)]), images[60:].split(50)
+    assert check(torch.compile(model, backend="eager"), reference, traffic) == check(model, reference, traffic)
