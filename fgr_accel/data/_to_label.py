@@ -12,16 +12,20 @@ from fgr_accel.data._image_files import image_files
 _NOTE = "UNCHECKED.txt"
 _INSTRUCTIONS = """\
 The model sorted these images, so the folders are its guesses and not yet labels. Look at every image, and move each
-mistake into the folder of its true class. An image of no class goes into _none.
-If there is no mistake, delete this file.
+mistake into the folder of its true class. An image of no class goes into _none. Then delete this file.
 
-The guesses were:
+Expect about {} mistakes, or more. The guesses were:
 """
 _MOST_EMPTY_FOLDERS = 100
 
 
-def write_to_label(files: Sequence[Path], guesses: Sequence[int], classes: Sequence[str], folder: StrPath) -> None:
-    """Copy the files into a new folder, each into the folder of its guessed class, with a note of where they went."""
+def write_to_label(
+    files: Sequence[Path], guesses: Sequence[int], classes: Sequence[str], accuracy: float, folder: StrPath
+) -> None:
+    """Copy the files into a new folder, each into the folder of its guessed class, with a note of where they went.
+
+    `accuracy` is the estimated fraction of the guesses that are right.
+    """
     names = list(classes)
     if len(set(map(fold_case, names))) < len(names) or not all(map(_can_name_a_folder, names)):
         names = [str(index) for index in range(len(names))]
@@ -33,19 +37,23 @@ def write_to_label(files: Sequence[Path], guesses: Sequence[int], classes: Seque
         for file, place in zip(files, places, strict=True):
             shutil.copyfile(file, scratch / place)
         legend = [] if names == list(classes) else ["", *(f"{index} is {name}" for index, name in enumerate(classes))]
-        (scratch / _NOTE).write_text(_INSTRUCTIONS + "\n".join([*places, *legend, ""]), "utf-8", "surrogateescape")
+        note = _INSTRUCTIONS.format(round((1 - accuracy) * len(files)))
+        (scratch / _NOTE).write_text(note + "\n".join([*places, *legend, ""]), "utf-8", "surrogateescape")
 
 
 def refuse_unchecked(folder: StrPath) -> None:
-    """Raise a ValueError if `write_to_label` made this folder, and nobody has moved an image or deleted its note."""
+    """Raise a ValueError if `write_to_label` made this folder, its note is still there, and few images have moved."""
     note = Path(folder).expanduser() / _NOTE
     if not note.is_file():
         return
     guessed = note.read_text("utf-8", "surrogateescape")
-    if all(f"\n{file.relative_to(note.parent).as_posix()}\n" in guessed for file in image_files(note.parent)):
+    expected = int(found[1]) if (found := re.search(r"Expect about (\d+)", guessed)) else 0
+    moved = sum(f"\n{file.relative_to(note.parent).as_posix()}\n" not in guessed for file in image_files(note.parent))
+    if moved < max(expected // 2, 1):
         raise ValueError(
-            f"Every image in {folder} is still in the folder that the model guessed, so the model would seem always "
-            f"right. Move its mistakes into their true folders. If you looked at all and found none, delete {note}."
+            f"The images of {folder} were sorted by the model, and {moved} have been moved where about {expected} "
+            "mistakes were expected. Its own guesses would make it seem too good. Look at every image and move each "
+            f"mistake, and then delete {note}."
         )
 
 

@@ -1,12 +1,15 @@
 """Has the traffic changed, which images are unfamiliar, and how accurate is the model on it?"""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
 from torch import Tensor, nn
 
+from fgr_accel.data._image_files import image_files
 from fgr_accel.decisions._base import Decision
 from fgr_accel.deployment._change import counts_differ, find_change
 from fgr_accel.deployment._inputs import (
@@ -23,6 +26,7 @@ from fgr_accel.reference._estimate import estimate_accuracy
 from fgr_accel.reference._reference import Reference
 from fgr_accel.reference._sample import Sample
 from fgr_accel.workflow._images import Source
+from fgr_accel.workflow._loaders import NoReadableImageError
 from fgr_accel.workflow._models import Model, as_calibrated
 
 _TO_LABEL, _MOST_UNUSUAL, _ORDINARY = 50, 24, 8
@@ -76,13 +80,18 @@ def check(
     few = None if labelled is None else open_labelled(model, reference, labelled)
     sources, whole = named_parts(loader), None
     parts: dict[str, Verdict | None] = dict.fromkeys(sources if len(sources) > 1 else ())
-    looks = len(parts) + 1
+    looks, blank = len(parts) + 1, []
     for name, source in sources.items():
-        traffic = read_traffic(model, reference, source)
+        traffic = _read_part(model, reference, source) if parts else read_traffic(model, reference, source)
+        if traffic is None:
+            blank.append(f"{name} holds no readable image.")
+            continue
         whole = traffic if whole is None else whole.followed_by(traffic)
         if parts and len(traffic.places) >= FEWEST_IMAGES:
             parts[name] = judge(model, reference, traffic, looks=looks, least=min_accuracy if few is None else None)
-    assert whole is not None
+    if whole is None:
+        raise ValueError(" ".join(blank))
+    whole.unreadable = blank + whole.unreadable
     known = labelled_sample(model, few, reference, whole.require_enough().sample, no_class=True)
     return judge(model, reference, whole, known=known, looks=looks, least=min_accuracy, parts=parts)
 
@@ -91,10 +100,24 @@ def named_parts(source: Any) -> Mapping[str, Any]:
     """Several folders by their names, or any other source as one part without a name."""
     if isinstance(source, Mapping) and source:
         return source
-    is_list = isinstance(source, list | tuple) and len(source) > 1
-    if is_list and all(isinstance(each, str | os.PathLike) and Path(each).expanduser().is_dir() for each in source):
+    if isinstance(source, list | tuple) and len(source) > 1 and all(map(_is_folder, source)):
         return {os.fspath(folder): folder for folder in source}
     return {"": source}
+
+
+def is_empty_folder(source: Any) -> bool:
+    return _is_folder(source) and not image_files(Path(source).expanduser())
+
+
+def _is_folder(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir()
+
+
+def _read_part(model: nn.Module, reference: Reference, source: Source) -> Traffic | None:
+    """None for a folder without a readable image, as a dead camera leaves it."""
+    with contextlib.suppress(NoReadableImageError):
+        return None if is_empty_folder(source) else read_traffic(model, reference, source)
+    return None
 
 
 def judge(
@@ -123,12 +146,16 @@ def judge(
     findings = {}
     for name, rule in rules.items():
         found = [part.rules[name] for part in (parts or {}).values() if part]
-        found.append(_finding(rule, gate, sample, known, kind, bool(familiarity), looks))
+        found.append(_finding(rule, gate, sample, known, change.kind, bool(familiarity), looks))
         findings[name] = min(found, key=get_args(RuleFinding).index)
     holds = {name: finding == "no_sign" for name, finding in findings.items()}
     estimate = estimate_accuracy(summary, familiarity, sample, change.kind, change.shares).accuracy
+    if parts and sum(sizes := [part.images if part else 0 for part in parts.values()]) == len(places):
+        ranges = [part.accuracy_range for part in parts.values() if part]  # each change is better judged by itself
+        estimate = Interval(*np.average(ranges, 0, list(filter(None, sizes))).tolist())
     return Verdict(
         kind=kind,
+        readable_kind=change.kind,
         changed_share=None if share is None else share.value,
         changed_share_interval=share,
         looks_like=change.looks_like,
@@ -187,7 +214,8 @@ def _finding(
         return "untested"
     # A threshold's precision depends on the accepted images alone. Traffic on which a rule is surer does no harm.
     before, now = rule.profile, rule.counted(traffic.log_probs, familiar(traffic))
-    if counts_differ(*(counts[0] if is_accept else counts.sum(0) for counts in (before, now)), _RULE_LEVEL / looks):
+    classes = [counts[0] if is_accept else counts.sum(0) for counts in (before, now)]
+    if counts_differ(classes[0], classes[1], _RULE_LEVEL / looks):
         return "no_sign" if is_per_class else "other_images"
     is_less_sure = fisher_exact([before.sum(1).tolist(), now.sum(1).tolist()], "greater").pvalue < _RULE_LEVEL / looks
     return "other_images" if is_less_sure else "no_sign"

@@ -38,13 +38,14 @@ class Verdict:
     Attributes:
         kind: "images" if they have changed or some files are unreadable, "class_shares" if only the prevalence has
             moved, and "unchanged" if neither was found.
+        readable_kind: The same for the readable images alone.
         changed_share: The estimated fraction of the traffic that is unlike the reference, or unreadable. It misses
             changed images that look ordinary to the model. None for a reference of version 1.
         changed_share_interval: The same with its 95% interval, whose top is what could have been missed.
         looks_like: "style" or "content", as a hint at what has changed. None where that cannot be told.
         unfamiliar: The files of the images that are not familiar, the strangest first; for batches, their places in the
             loader. One ordinary image in twenty is among them. Empty for a reference of version 1.
-        unreadable: A message for each file that could not be read.
+        unreadable: A message for each file that could not be read, and each folder without a readable image.
         unjudged: The fraction of images that seem to be of classes that the reference lacks, and were not tested.
         accuracy: An estimate from no labels. After a large change of the images it tends to be too high.
         accuracy_range: The same with a range. After a change of the images, the truth tends to lie near its low end
@@ -95,6 +96,7 @@ class Verdict:
     measured_accuracy: Interval | None
     labelled_images: int
     accuracy_range: Interval = field(default_factory=lambda: Interval(0.0, 0.0, 1.0))
+    readable_kind: ChangeKind = "unchanged"
     changed_share: float | None = None
     changed_share_interval: Interval | None = None
     looks_like: Literal["style", "content"] | None = None
@@ -119,7 +121,7 @@ class Verdict:
 
         After a change of the images the estimate errs high, so the low end of its range counts.
         """
-        estimate = self.accuracy_range.low if self.kind == "images" else self.accuracy
+        estimate = self.accuracy_range.low if self.readable_kind == "images" else self.accuracy
         accuracy = estimate if self.measured_accuracy is None else self.measured_accuracy.value
         return self.min_accuracy is not None and accuracy < self.min_accuracy
 
@@ -159,15 +161,7 @@ class Verdict:
 
 def sentences(verdict: Verdict) -> list[str]:
     """The verdict in words. The first is its headline."""
-    lines = [_HEADLINES[verdict.kind], *_about_change(verdict), *_about_accuracy(verdict)]
-    if verdict.kind == "unchanged" and verdict.changed:
-        names = ", ".join(name for name, part in verdict.parts.items() if part and part.changed)
-        lines[:1] = [
-            f"A change was found in {names}.",
-            "It does not show in the folders together, which come first here.",
-        ]
-    elif verdict.status and not verdict.changed:
-        lines[0] = "No change was found, but the model needs attention."
+    lines = [*_headlines(verdict), *_about_change(verdict), *_about_accuracy(verdict)]
     if verdict.is_too_inaccurate:
         lines.append(f"That falls short of the lowest accuracy that you asked for, {verdict.min_accuracy:.1%}.")
     if verdict.images < GOOD_COUNT:
@@ -180,6 +174,32 @@ def sentences(verdict: Verdict) -> list[str]:
     return lines + [_FINDINGS[finding].format(_RULES[rule]) for rule, finding in verdict.rules.items()]
 
 
+def _headlines(verdict: Verdict) -> list[str]:
+    """What needs attention comes first: in the whole traffic, or else in one of its folders."""
+    notable = [f"{name} ({_found(part)})" for name, part in verdict.parts.items() if part and part.status]
+    lines = [f"Look at {'; '.join(notable)}."] if notable else []
+    if verdict.unreadable:
+        lines.append(f"{len(verdict.unreadable):,} of the files or folders cannot be read, which counts as a change.")
+    if verdict.readable_kind != "unchanged":
+        return [_HEADLINES[verdict.readable_kind], *lines]
+    if lines:
+        return [*lines, f"No other change was found{' in the folders together' if verdict.parts else ''}."]
+    return [f"No change was found, but there is {_found(verdict)}." if verdict.status else _HEADLINES["unchanged"]]
+
+
+def _found(verdict: Verdict) -> str:
+    """The reasons for a status other than 0, in a few words."""
+    reasons = {
+        "changed images": verdict.readable_kind == "images",
+        "a moved prevalence": verdict.readable_kind == "class_shares",
+        "unreadable files": verdict.unreadable,
+        "a refuted rule": "refuted" in verdict.rules.values(),
+        "a rule for other images": "other_images" in verdict.rules.values(),
+        "too low an accuracy": verdict.is_too_inaccurate,
+    }
+    return " and ".join(reason for reason, applies in reasons.items() if applies) or "no change"
+
+
 def table_of_parts(verdict: Verdict) -> tuple[list[str], list[list[str]]]:
     """The header and the rows of a table with a row for each folder."""
     rows = []
@@ -187,22 +207,17 @@ def table_of_parts(verdict: Verdict) -> tuple[list[str], list[list[str]]]:
         if part is None:
             rows.append([name, "too few images to test", "", "", "", ""])
             continue
-        found = [{"unchanged": "no change", "class_shares": "moved prevalence", "images": "changed images"}[part.kind]]
-        found += ["unlike a rule's images"] * ("other_images" in part.rules.values())
-        found += ["low accuracy"] * part.is_too_inaccurate
         share = part.changed_share_interval
         changed = "" if share is None else f"{share.value:.0%} ({share.low:.0%} to {share.high:.0%})"
         _, low, high = part.accuracy_range
         counts = f"{part.images:,}", f"{len(part.unreadable):,}"
-        rows.append([name, ", ".join(found), *counts, changed, f"{part.accuracy:.0%} ({low:.0%} to {high:.0%})"])
+        rows.append([name, _found(part), *counts, changed, f"{part.accuracy:.0%} ({low:.0%} to {high:.0%})"])
     return ["Folder", "Found", "Images", "Unreadable", "Changed", "Estimated accuracy"], rows
 
 
 def _about_change(verdict: Verdict) -> list[str]:
     lines, share = [], verdict.changed_share_interval
-    if verdict.unreadable:
-        lines.append(f"{len(verdict.unreadable):,} of the files cannot be read, which counts as a change.")
-    if verdict.kind == "class_shares":
+    if verdict.readable_kind == "class_shares":
         moves = [f"{name} from {old:.0%} to {new:.0%}" for name, old, new in largest_moves(verdict)[:3]]
         lines.append(f"The largest moves: {'; '.join(moves)}.")
     if share is None:
@@ -211,19 +226,19 @@ def _about_change(verdict: Verdict) -> list[str]:
             "The reference is of an old kind, which cannot see a change of part of the traffic. Renew it with "
             "`fgr-accel calibrate --data`, or give --reference-data.",
         ]
-    if verdict.kind != "images":
+    if verdict.readable_kind != "images":
         lines.append(
             f"A change of up to {share.high:.0%} of the images could have been missed, and so could any change that "
             "leaves them looking ordinary to the model."
         )
-    elif share.value < 0.02 and not verdict.unreadable:
+    elif share.value < 0.02:
         lines.append("The traffic as a whole has moved, though few single images stand out.")
     else:
         lines.append(
             f"About {share.value:.0%} of the traffic is unlike the reference (95% interval: {share.low:.0%} to "
             f"{share.high:.0%}). More may have changed and still look ordinary to the model."
         )
-    if verdict.kind == "images":
+    if verdict.readable_kind == "images":
         lines += [_LOOKS[verdict.looks_like]] if verdict.looks_like else []
         lines.append(
             f"{len(verdict.unfamiliar):,} of the {verdict.images:,} images are unfamiliar, where about "
@@ -243,7 +258,7 @@ def _about_accuracy(verdict: Verdict) -> list[str]:
     if (measured := verdict.measured_accuracy) is None:
         _, low, high = verdict.accuracy_range
         caveat = f"That is an estimate from no labels, with a range from {low:.0%} to {high:.0%}."
-        if verdict.kind == "images":
+        if verdict.readable_kind == "images":
             caveat += " It tends to be too high: if the classes are as common as before, expect the low end."
         return [f"Expect an accuracy near {verdict.accuracy:.0%}, {against}", caveat]
     refuted = "" if measured.low <= verdict.accuracy <= measured.high else " The labels refute it."

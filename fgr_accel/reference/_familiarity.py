@@ -152,7 +152,8 @@ class Familiarity(nn.Module):
         style, content = sample.style if sample.style.numel() else sample.features, _unit(sample.features)
         folds = torch.empty_like(groups)
         folds[groups.argsort(stable=True)] = torch.arange(len(groups)) % _FOLDS
-        scores, tensors = _flatness(head(sample.features))[:, None].repeat(1, 3), {}
+        scores = _flatness(head(sample.features))[:, None].repeat(1, 3)
+        tensors: dict[str, Tensor] = {}
         for column, (name, values) in enumerate({"style": style, "content": content}.items()):
             for held in (folds == fold for fold in range(_FOLDS)):
                 others = Gaussians.fit(values[~held], groups[~held], ~held[~held], standardise=name == "style")

@@ -19,7 +19,7 @@ class UnsupportedHeadError(ValueError):
 def not_linear(model: nn.Module) -> UnsupportedHeadError:
     return UnsupportedHeadError(
         f"The logits of this {type(unwrap(model)).__name__} are not the output of a linear layer, whose input is "
-        "what traffic is compared by. If it has one, name it fc, classifier or head, and merge any adapters."
+        "what traffic is compared by. If it has one, merge any adapters, and give the model as it was before compiling."
     )
 
 

@@ -48,6 +48,7 @@ def recorder(network: nn.Module) -> Recorder:
                 if values.ndim > 2:
                     styles[layer] = _moments(channels_last(layer, values.detach()))
 
+        layer: nn.Module
         with contextlib.ExitStack() as hooks:
             for layer in head.layers:
                 hooks.enter_context(layer.register_forward_pre_hook(keep_input))

@@ -30,6 +30,10 @@ _MOST_DISPUTED = 0.01
 _HASHED_SIDE = 56  # a larger tensor is hashed on a grid of about this many pixels a side
 
 
+class NoReadableImageError(ValueError):
+    """Every file of a source is unreadable."""
+
+
 class Selection:
     """Which images a step may use: copies count once, and those that the model has seen in a fit are left out.
 
@@ -314,7 +318,9 @@ class ImageLoader(Loader, SharedBatches):
                 raise ValueError(f"{problem} Remove the copies that are labelled wrongly.")
             warnings.warn(f"{problem} Each has one of its labels, taken at random.", stacklevel=2)
         if not found.rows:
-            raise ValueError(f"None of the files of {self.name} is a readable image. {skipped_files(found.unreadable)}")
+            raise NoReadableImageError(
+                f"None of the files of {self.name} is a readable image. {skipped_files(found.unreadable)}"
+            )
         if found.unreadable:
             warnings.warn(skipped_files(found.unreadable), stacklevel=2)
         self._pass = found

@@ -14,7 +14,7 @@ from PIL import Image
 from fgr_accel import load_calibrated, open_images, save_calibrated
 from fgr_accel.calibrators import TemperatureScaling, load_calibrator
 from fgr_accel.cli import main
-from fgr_accel.data._to_label import write_to_label
+from fgr_accel.data._to_label import refuse_unchecked, write_to_label
 from fgr_accel.decisions import AcceptThreshold
 from fgr_accel.deployment import check
 from fgr_accel.predictions import Predictions
@@ -192,11 +192,34 @@ def test_unreadable_files_are_a_change(run):
         Path(f"fresh/cut{row}.png").write_bytes(Path(f"skewed/{row}.png").read_bytes()[:60])
     verdict = json.loads(run("check model fresh --json", 4))
     assert (len(verdict["unreadable"]), verdict["changed_share"]) == (25, pytest.approx(0.2))
+    printed = run("check model fresh", 4)
+    assert printed.startswith("25 of the files or folders cannot be read")
+    assert "adapt" not in printed
+
+
+def test_a_week_without_a_readable_image_is_a_change_and_stops_no_other_verdict(run):
+    Path("empty").mkdir()
+    Path("dead").mkdir()
+    Path("dead/0.png").touch()
+    verdict = json.loads(run("check model fresh empty dead --json", 4))
+    assert [part and part["status"] for part in verdict["parts"].values()] == [0, None, None]
+    assert "empty holds no readable image" in run("check model fresh empty dead", 4)
+    assert run("check model fresh empty --min-accuracy 1", 6).startswith("Look at fresh (too low an accuracy).")
+
+
+def test_a_folder_in_which_few_of_the_expected_mistakes_were_moved_is_unchecked(prepared, tmp_path):
+    files = [prepared / "tinted" / f"{row}.png" for row in range(20)]
+    write_to_label(files, [0] * 20, NAMES, 0.6, tmp_path / "few")
+    for file in sorted((tmp_path / "few").glob("*/*.png"))[:4]:
+        with pytest.raises(ValueError, match="about 8 mistakes were expected"):
+            refuse_unchecked(tmp_path / "few")
+        file.rename(tmp_path / "few" / NAMES[1] / file.name)
+    refuse_unchecked(tmp_path / "few")
 
 
 def test_several_folders_get_a_verdict_each(run):
     table = run("check model fresh skewed tinted few --html weeks.html", 4).split("| Folder")[1].splitlines()[2:6]
-    found = ["no change", "moved prevalence", "changed images", "too few images to test"]
+    found = ["no change", "a moved prevalence", "changed images", "too few images to test"]
     assert [row.split("|")[2].strip() for row in table] == found
     assert Path("weeks.html").read_text(encoding="utf-8").count("data:image/png") == 1
     model = load_calibrated("model")
@@ -212,7 +235,7 @@ def test_the_models_guesses_are_no_labels_until_someone_has_checked_them(run):
     guesses = model(torch.stack([model.transform(Image.open(file)) for file in files])).argmax(1)
     assert (len(files), [file.parent.name for file in files]) == (50, [NAMES[guess] for guess in guesses])
     for command in ("check model tinted --labelled", "adapt model tinted --labelled", "measure model --data"):
-        assert "still in the folder that the model guessed" in run(f"{command} chosen", 1)
+        assert "sorted by the model, and 0 have been moved" in run(f"{command} chosen", 1)
 
     truths = [NAMES[int(file.stem.partition("-")[2]) % 4] for file in files]
     truths[0] = "_none"
@@ -225,7 +248,7 @@ def test_the_models_guesses_are_no_labels_until_someone_has_checked_them(run):
 
 @pytest.mark.parametrize("classes", [["../up", "b"], ["crane", "Crane"]], ids=str)
 def test_classes_that_cannot_name_a_folder_are_numbered(classes, prepared, tmp_path):
-    write_to_label([prepared / "tinted" / f"{row}.png" for row in (0, 1)], [0, 1], classes, tmp_path / "few")
+    write_to_label([prepared / "tinted" / f"{row}.png" for row in (0, 1)], [0, 1], classes, 0.5, tmp_path / "few")
     assert sorted(str(file.relative_to(tmp_path)) for file in tmp_path.rglob("*.png")) == [
         str(Path("few", name)) for name in ("0/01-0.png", "1/02-1.png")
     ]
