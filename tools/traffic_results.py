@@ -29,7 +29,7 @@ def rows() -> pd.DataFrame:
         for method, sets in methods.items()
         for name, row in sets.items()
     )
-    frame["mixed"] = frame.name.str.extract(r"@(\d+)")[0].fillna(0).astype(int)
+    frame["mixed"] = frame.name.str.extract(r"@(\d+)")[0].fillna("0").astype(int)
     frame["kind"] = frame.name.str.replace(r"^(?!domain|unknown).*/.*", "corruption", regex=True).str.split("/").str[0]
     return frame
 

@@ -259,7 +259,10 @@ def _about_accuracy(verdict: Verdict) -> list[str]:
         _, low, high = verdict.accuracy_range
         caveat = f"That is an estimate from no labels, with a range from {low:.0%} to {high:.0%}."
         if verdict.readable_kind == "images":
-            caveat += " It tends to be too high: if the classes are as common as before, expect the low end."
+            caveat += " It tends to be too high, and the truth can lie below that range."
+            worst = (1 - (verdict.changed_share or 0)) * verdict.reference_accuracy
+            if 0.2 < worst < low:
+                caveat += f" If all the changed images were wrong, it would be about {worst:.0%}."
         return [f"Expect an accuracy near {verdict.accuracy:.0%}, {against}", caveat]
     refuted = "" if measured.low <= verdict.accuracy <= measured.high else " The labels refute it."
     return [
