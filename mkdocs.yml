@@ -35,6 +35,7 @@ nav:
       - guides/train.md
       - guides/calibrate.md
       - guides/traffic.md
+      - guides/adapt.md
       - guides/decisions.md
       - guides/risks.md
       - guides/serve.md
@@ -44,6 +45,7 @@ nav:
   - Results:
       - results-views.md
       - results-traffic.md
+      - results-adapt.md
       - results-risks.md
       - results-shift-aware.md
       - results-calibrators.md

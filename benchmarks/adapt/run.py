@@ -28,6 +28,7 @@ from fgr_accel.deployment import Reference, adapt
 from fgr_accel.deployment._adapt import _Job
 from fgr_accel.metrics import ece
 from fgr_accel.reference._head import Head
+from fgr_accel.reference._temperature import scale_for_labels
 
 PEERS, OLD_IMAGES, ROUNDS = ("batch norm", "tent", "pseudocal"), 100, 7
 
@@ -71,11 +72,12 @@ def from_stored_outputs(shift: Shift, run: Run, model: Calibrated) -> dict[str, 
     fits["adapt, folded"] = (
         job.for_all_images(folded.for_folding()) if fits["adapt"].part == "calibrator" else fits["adapt"]
     )
-    oracle = TemperatureScaling().fit(scored.log_probs, scored.labels)
+    oracle = scale_for_labels(scored.log_probs, scored.labels)
     found = {"found": job.kind, "estimate": [round(100 * value, 1) for value in job.estimate.accuracy]}
     found |= {"images": [len(traffic), len(scored)], "old": scores(old.log_probs, old.labels)}
+    found["commonest"] = round(100 * float(traffic.predictions.bincount().max()) / len(traffic))
     results = {"before": scores(scored.log_probs, scored.labels) | found}
-    results["oracle"] = scores(oracle(scored.log_probs), scored.labels)
+    results["oracle"] = scores(oracle * scored.log_probs, scored.labels)
     for name, fit in fits.items():
         results[name] = scores(fit.log_probs(scored, head), scored.labels)
         results[name]["old"] = scores(fit.log_probs(old, head), old.labels)
@@ -143,8 +145,8 @@ def planned(round_: int, index: int, runs: list[Run], is_domain: bool) -> list[t
         1: [(own[0], labelled)],
         2: [(run, labelled) for run in one_other],
         3: [(own[0], PEERS)],
-        4: [(run, PEERS) for run in one_other],
-        5: [(run, labelled) for run in runs if is_domain and (run.kind == "even" or run in others)],
+        4: [(run, labelled) for run in runs if is_domain and run.kind == "even"],
+        5: [(run, PEERS) for run in one_other],
         6: [(run, labelled) for run in own],
         7: [(run, labelled + PEERS) for run in runs],
     }[round_]

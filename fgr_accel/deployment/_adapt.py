@@ -191,8 +191,8 @@ class _Job:
             # The reference's layer has the temperature and the biases of the old images in it.
             before, calibrator = self.summary.class_shares, PriorShift()
             shares = estimate_shares(self.summary.head(self.traffic.features), before)
-            values = {"inverse_temperature": 1.0, "bias": (shares / before).log(), "prevalence": shares}
-            calibrator.set_fitted(values, self.classes)
+            bias = (shares / before).log()
+            calibrator.set_fitted({"inverse_temperature": 1.0, "bias": bias, "prevalence": shares}, self.classes)
             return _Fit(calibrator, "prevalence", self.summary.head)
         if self.estimate.evidence is None:
             return _Fit(self.base)
@@ -221,7 +221,8 @@ class _Job:
                 kept = _refit.kept_by_corrections(self.network, self.summary.head, best, self.labelled)
                 calibrator = _refit.temperature(best.scale, self.classes)
                 return _Fit(calibrator, " and ".join(parts), best.head, best.corrections, best.logits, kept)
-        if fit.head is None and _refit.is_better(rescaled, losses, evidence):
+        changes_predictions = fit.head is not None or not torch.equal(served.argmax(1), known.predictions)
+        if not changes_predictions and _refit.is_better(rescaled, losses, evidence):
             scale = scale_for_labels(known.log_probs.clamp_min(-100), known.labels, 1.0)
             confidence = float((self.traffic.log_probs * scale).softmax(1).amax(1).mean())
             if (linear := _refit.one_temperature(self.base, self.head(self.traffic.features), confidence)) is not None:
@@ -342,8 +343,9 @@ class _Job:
             yield f"By an estimate from no labels, the accuracy {accuracy}."
         if self.known is None and self.kind == "images":
             yield (
-                "Without labels, a new style cannot be told from another prevalence, so that estimate is cautious and "
-                "tends to be too high. 50 labelled images (--labelled) would settle it, and can raise the accuracy."
+                "Without labels, a new style cannot be told from another prevalence, so the estimate tends to be too "
+                "high, and even its range can be. 50 labelled images (--labelled) would settle it, and can raise the "
+                "accuracy."
             )
         elif self.kind == "class_shares" and keep:
             yield "--prior-shift would fit the probabilities to the new prevalence, which can change predictions."

@@ -19,7 +19,6 @@ from fgr_accel.reference._reference import Reference
 from fgr_accel.reference._sample import Sample, batch_samples
 from fgr_accel.reference._temperature import scale_for_accuracy, scale_for_labels
 
-_LEAST_GAIN = 0.05  # of estimated accuracy, for which predictions may change without labels
 _PENALTIES = (1.0, 0.2, 0.04)  # on the squared change of the last layer, for features of length about 1
 _FOLDS, _ROUNDS, _MOST_DIRECTIONS = 10, 40, 256
 _DOUBT = 0.4  # how far labels may move the logarithm of a temperature from its estimate, as a standard deviation
@@ -45,7 +44,7 @@ def repair_confidence(
     if reference.familiarity is not None and estimate.direction is not None:
         calibrator.remember(reference.familiarity, estimate.direction)
     scale, bias = min(scale_for_accuracy(changed.log_probs, accuracy), 1), torch.zeros_like(summary.bias)
-    if not keep_predictions and evidence.is_clear and evidence.confidence - evidence.opinion > _LEAST_GAIN:
+    if not keep_predictions and evidence.is_common_move:
         centred = changed.features - changed.features.mean(0) + summary.mean
         scale, bias = nearest_map(changed.log_probs, summary.head(centred))
         if calibrator.is_changed(changed.recorded).float().mean() < 0.9:  # single images do not show that they moved

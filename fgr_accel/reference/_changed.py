@@ -82,7 +82,7 @@ class ChangedImages(Calibrator, kind="changed_images"):
         """What a save with `fold=True` stores in its place."""
         return self if self.overall is None else self.overall
 
-    def check_preprocessing(self, *preprocessing: Any) -> None:  # type: ignore[override]
+    def check_preprocessing(self, *preprocessing: Any) -> None:
         self.base.check_preprocessing(*preprocessing)
 
     def summary(self) -> str:

@@ -5,7 +5,7 @@ opinion. A change of the images moves all their features together, so these are 
 layer and the nearest class mean then each give logits, which are averaged, and each image's probabilities are smoothed
 with those of its neighbours.
 
-That opinion is close to the truth if the classes have kept their prevalence, and far too low if one of them dominates.
+That opinion assumes that the classes have kept their prevalence, and is far too low if one of them dominates.
 So it is followed only as far as the images speak against a dominant class.
 """
 
@@ -29,6 +29,7 @@ _NEIGHBOURS_WEIGHT, _ROUNDS = 0.75, 5
 _GROUP_SIZE, _GROUP_SIZE_FOR_EACH_CLASS = 500, 50
 _FEWEST_CHANGED = 25
 _CLEAR = 0.95  # of the reference's accuracy: an opinion with that confidence has found the classes as they were
+_LEAST_COST = 0.05  # of accuracy. A smaller one may come from a few images that have changed much.
 # The log-odds for following the opinion: a constant, and a weight for each of `Evidence.signs`. They were fitted by
 # benchmarks/adapt/tune.py.
 TRUST = (5.1, 14.9, 80.9, -33.0, 2.3)
@@ -46,7 +47,8 @@ class Evidence(NamedTuple):
             confident than the commonest; neighbours agree; the features move towards a class mean; and a tail of
             errors trails behind that move. So these are the others' confidence over the commonest's, the confidence
             that neighbours do not share, the part of the move that lies between class means, and the skewness along it.
-        is_clear: Whether the features have only moved together, so that the opinion can be followed all the way.
+        is_common_move: Whether the features have only moved together, and by enough to cost accuracy. The opinion is
+            then followed all the way.
     """
 
     confidence: float
@@ -54,11 +56,11 @@ class Evidence(NamedTuple):
     dominant: float
     sure_loss: float
     signs: tuple[float, ...]
-    is_clear: bool
+    is_common_move: bool
 
     def accuracy(self, trust: tuple[float, ...] = TRUST) -> float:
         odds = trust[0] + sum(weight * sign for weight, sign in zip(trust[1:], self.signs, strict=True))
-        cautious = self.opinion if self.is_clear else max(self.confidence - self.sure_loss, self.opinion)
+        cautious = self.opinion if self.is_common_move else max(self.confidence - self.sure_loss, self.opinion)
         return cautious + (self.opinion - cautious) * (1 + math.tanh(odds / 2)) / 2
 
 
@@ -92,18 +94,18 @@ def estimate_accuracy(
         value, low, high = whole.confidence, whole.opinion, max(whole.confidence, whole.dominant)
         if familiarity is not None:
             direction = direction_of_change(familiarity, sample.recorded)
-            if not whole.is_clear:
+            if not whole.is_common_move:
                 changed = changed_images(familiarity, direction, sample.recorded)
                 evidence = _weigh_evidence(summary, sample[changed]) if changed.sum() >= _FEWEST_CHANGED else None
-        elif not whole.is_clear:
+        elif not whole.is_common_move:
             # A reference of version 1 lacks what the signs are scaled by, and cannot spare the old images.
             evidence = whole._replace(opinion=max(whole.opinion, whole.confidence - whole.sure_loss / 2))
         if evidence is not None:
-            value -= float(changed.float().mean()) * (evidence.confidence - evidence.accuracy())
+            share = float(changed.float().mean())
+            low = min(low, value - share * (evidence.confidence - evidence.opinion))
+            value -= share * (evidence.confidence - evidence.accuracy())
     noise = 1.96 * math.sqrt(max(value * (1 - value), 0.01) * (1 / len(sample) + 1 / summary.images))
-    return Estimate(
-        Interval(value, max(min(low, value) - noise, 0), min(high + noise, 1)), changed, evidence, direction
-    )
+    return Estimate(Interval(value, max(low - noise, 0), min(high + noise, 1)), changed, evidence, direction)
 
 
 def _weigh_evidence(summary: Summary, sample: Sample) -> Evidence:
@@ -128,7 +130,8 @@ def _weigh_evidence(summary: Summary, sample: Sample) -> Evidence:
     skewness = ((along - along.mean()) / along.std()).nan_to_num().clamp(-4, 4).pow(3).mean().clamp_max(2)
     signs = float(others), min(confidence - by_neighbours, 0.2), float(between), float(skewness)
     is_clear = bool(opinions[0].amax(1).mean() >= _CLEAR * summary.accuracy)
-    return Evidence(confidence, min(by_opinion, confidence), dominant, sure_loss, signs, is_clear)
+    is_common_move = is_clear and confidence - by_opinion > _LEAST_COST
+    return Evidence(confidence, min(by_opinion, confidence), dominant, sure_loss, signs, is_common_move)
 
 
 def second_opinion(summary: Summary, features: Tensor) -> Tensor:

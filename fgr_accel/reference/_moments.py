@@ -65,7 +65,7 @@ class Moments:
         def correct(name: str, channels: slice, values: Tensor, moments: Tensor) -> None:
             if channels.stop > len(mean):
                 raise ValueError("The model's layers did not run as they did for its reference. Make that again.")
-            total, count = sums.get(name, (0, 0))  # type: ignore[assignment]
+            total, count = sums.get(name, (0, 0))
             sums[name] = total, count = total + moments.sum(0), count + len(moments)
             own_mean, own_square = total / count
             wanted = variance[channels].to(total)

@@ -140,6 +140,23 @@ def test_a_few_labels_repair_what_the_images_cannot_show_and_the_cost_is_stated(
     assert stated(measured)["old_accuracy"] == pytest.approx(expected)
 
 
+def test_labels_do_not_undo_a_repair_that_they_agree_with():
+    for seed in range(3):
+        torch.manual_seed(seed)
+        model, labels = nn.Linear(8, 1), torch.arange(600) % 2
+        model.load_state_dict({"weight": torch.eye(1, 8), "bias": torch.zeros(1)})
+        images = torch.randn(600, 8) + torch.eye(1, 8) * (4 * labels[:, None] - 2)
+        own, shifted = Reference().fit(model, [(images[:300], labels[:300])]), images[300:] + 3
+        adapted = adapt(model, own, [shifted], labelled=[(shifted[:50], labels[300:350])])
+        assert accuracy(adapted, shifted, labels[300:]) > 0.95
+
+
+def test_a_few_images_that_changed_much_lower_the_estimate(reference):
+    features = torch.cat([faded(100, 1)[0], draw(900, 2)[0]])
+    adapted = adapt(calibrated(), reference, [features])
+    assert (adapted(features).amax(1) < calibrated()(features).amax(1))[:100].float().mean() > 0.9
+
+
 def test_labels_that_keep_the_predictions_settle_the_confidence(reference):
     model, test = calibrated(), foggy(4000, 2)
     adapted = adapt(model, reference, [foggy(500, 1)], labelled=[foggy(100, 3)], keep_predictions=True)
