@@ -367,7 +367,7 @@ def _offset(guess: Array, truth: Array, accuracy: float) -> str | None:
         shifted = guess == truth - offset
         last_is_right = (guess == truth)[truth == (truth.min() if offset > 0 else truth.max())].mean() > 0.5
         explains = shifted.mean() > max(0.5, accuracy + 0.3) and _is_plain_gain(shifted.sum(), (guess == truth).sum())
-        if explains and not last_is_right and len(np.unique(guess)) > 2:
+        if explains and not last_is_right and len(np.unique(guess)) > 2 and len(np.unique(truth)) > 1:
             return f"With every label one {direction} it would be {shifted.mean():.1%}, as if one side counts from 1."
     return None
 

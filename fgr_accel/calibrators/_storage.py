@@ -1,5 +1,6 @@
 """The calibrator file: safetensors, with a description in its header. Reading it imports nothing that it names."""
 
+import importlib
 import inspect
 import json
 from pathlib import Path
@@ -13,6 +14,8 @@ from fgr_accel._core.torch_private import KeepsDtypes
 
 FILE_NAME = "calibrator.safetensors"
 _CLASSES: dict[str, type["Storable"]] = {}
+# A built-in kind that needs a package above this one, and is therefore imported only once a file names it.
+_MODULE_OF_KIND = {"changed_images": "fgr_accel.reference._changed"}
 _JSON_KEYS = ("settings", "parts", "arguments", "class_names")
 _BUILD_ERRORS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -148,6 +151,8 @@ def _restore(header: dict[str, str], tensors: dict[str, Tensor]) -> Storable:
 
 
 def _build(description: dict[str, Any]) -> Storable:
+    if description["kind"] in _MODULE_OF_KIND:
+        importlib.import_module(_MODULE_OF_KIND[description["kind"]])
     if description["kind"] not in _CLASSES:
         raise _UnknownKind(description["kind"])
     cls, settings = _CLASSES[description["kind"]], description.get("settings", {})

@@ -124,3 +124,9 @@ def test_a_fit_refuses_mismatched_classes_but_no_weak_model(classes):
     for weak in (guessing, 0 * labels, one_grade_higher, collapsed):
         for count in (12, classes, len(labels)):
             warn_if_near_chance(weak[:count], labels[:count], fitting=True)
+
+
+def test_labels_of_one_class_are_not_off_by_one_because_it_is_taken_for_its_neighbour():
+    predicted = [2] * 80 + [3] * 10 + [7] * 10
+    with pytest.warns(UserWarning, match="near chance"):
+        warn_if_near_chance(predicted, [3] * 100, fitting=True)

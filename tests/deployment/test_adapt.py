@@ -17,6 +17,7 @@ from fgr_accel.deployment._refit import ridge_softmax
 from fgr_accel.metrics import ece
 from tests.deployment import world
 from tests.deployment.world import SKEWED, accuracy, draw, foggy, restyled
+from tests.helpers import python
 from tests.hub.models import make
 
 pytestmark = pytest.mark.filterwarnings("ignore:The accuracy of")
@@ -274,3 +275,9 @@ def test_every_kind_of_head_adapts_and_is_served_as_a_plain_network(framework, o
         plain = logits_of(model(traffic))
         plain = torch.cat([torch.zeros_like(plain), plain], 1) if outputs == 1 else plain
         torch.testing.assert_close(plain.softmax(1), adapted(traffic).exp(), atol=2e-3, rtol=0)
+
+
+def test_its_calibrator_loads_in_a_process_that_imported_only_the_calibrators(reference, tmp_path):
+    adapt(world.model(), reference, [foggy(300, 2)[0]]).calibrator.save(tmp_path / "calibrator.safetensors")
+    script = "import sys; from fgr_accel.calibrators import load_calibrator; print(load_calibrator(sys.argv[1]).kind)"
+    assert python("-c", script, tmp_path).split() == ["changed_images"]
