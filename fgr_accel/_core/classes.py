@@ -1,12 +1,14 @@
 """The one rule that matches class names (of folders, labels or columns) to a model's outputs, and its check."""
 
+import contextlib
+import contextvars
 import functools
 import math
 import re
 import unicodedata
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,6 +21,7 @@ from fgr_accel._core.arrays import IGNORE, NO_CLASS, Array, Values, vector
 # "unknown": in one of those two ways, so only names on which they agree can be matched.
 Order = Literal["given", "natural", "text", "unknown"]
 
+_LABELS_ARE_RIGHT = contextvars.ContextVar("labels_are_right", default=False)
 _SHOWN = 4
 _WORDNET_ID = re.compile(r"(?<![a-z0-9])n\d{8}(?!\d)", re.IGNORECASE)
 # ImageNet has two classes that are called "crane". torchvision, the Hub and CLIP tell them apart like this.
@@ -309,6 +312,20 @@ def _by_position(names: list[str], outputs: int, order: Order, merge: bool) -> t
     return {name: position_of[key(name)] for name in names}, f"by position, {how} (the model has no class names)"
 
 
+@contextlib.contextmanager
+def trusting_labels() -> Iterator[None]:
+    """No fit in the block is refused for mismatched classes.
+
+    It is for labels that are known to be numbered as in training. A model that has learnt a spurious cue can still get
+    them the wrong way round, and that is a result to report.
+    """
+    token = _LABELS_ARE_RIGHT.set(True)
+    try:
+        yield
+    finally:
+        _LABELS_ARE_RIGHT.reset(token)
+
+
 def warn_if_near_chance(
     predicted: Values, labels: Values, names: Sequence[str] | None = None, *, fitting: bool = False
 ) -> None:
@@ -338,7 +355,7 @@ def warn_if_near_chance(
             f"The labels do not match the model's outputs: the accuracy is {accuracy:.1%}. {cause} Correct the labels, "
             "or give the class names in the order of the outputs."
         )
-        if fitting:
+        if fitting and not _LABELS_ARE_RIGHT.get():
             raise ValueError(message)
         warnings.warn(message, stacklevel=2)
         return

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fgr_accel._core.arrays import IGNORE, Array
+from fgr_accel._core.classes import trusting_labels
 from fgr_accel.calibrators._base import Calibrator
 from fgr_accel.calibrators._nonparametric import Isotonic
 from fgr_accel.calibrators._on_images import logits_are_not_enough
@@ -149,7 +150,8 @@ def select_model(candidates: Mapping[str, Predictions], min_accuracy: float, *, 
     figures = {}
     for name, predictions in candidates.items():
         if recalibrate:
-            predictions = apply_to(fit_on(Isotonic(), predictions), predictions)
+            with trusting_labels():  # one candidate that is mostly wrong must not stop the comparison
+                predictions = apply_to(fit_on(Isotonic(), predictions), predictions)
         errors = [ece(**Table.of(part).top) for _, part in by_domain(predictions)]
         figures[name] = {"accuracy": accuracy(**Table.of(predictions).top), "mean_ece": sum(errors) / len(errors)}
     eligible = [name for name in figures if figures[name]["accuracy"] >= min_accuracy]

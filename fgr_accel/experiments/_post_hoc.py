@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fgr_accel._core.classes import trusting_labels
 from fgr_accel._core.inference import Outputs, run_model
 from fgr_accel._core.models import on_head_input
 from fgr_accel.calibrators import Calibrator, TemperatureScaling
@@ -61,7 +62,8 @@ class Fitter:
             except NothingToFitError as error:
                 warnings.warn(f"{info.title} leaves {test_set.name} uncalibrated. {error}", stacklevel=2)
                 return None
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # the run's own temperature gave them
+        # The run's own temperature has given any warnings, and has checked the classes.
+        with warnings.catch_warnings(action="ignore", category=UserWarning), trusting_labels():
             calibrator: Any = fit_on(TemperatureScaling(), predictions if name == "oracle" else self.validation)
         if name == "oracle":
             return calibrator

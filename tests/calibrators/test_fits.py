@@ -184,3 +184,16 @@ def test_a_matrix_that_separates_only_some_classes_is_held_back():
     with pytest.warns(UserWarning, match="no finite best fit"):
         calibrator = c.MatrixScaling().fit(LOGITS, labels)
     assert calibrator(NEW).min() > -100
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_candidate_that_has_the_classes_the_wrong_way_round_loses_and_stops_nothing():
+    logits, labels = synthetic(400, 2)
+    domains = np.arange(400) % 2
+    models = {
+        name: Predictions(logits=sign * logits, labels=labels, domains=domains)
+        for name, sign in (("right", 1), ("reversed", -1))
+    }
+    assert c.select_model(models, 0.7).name == "right"
+    with pytest.raises(ValueError, match="do not match"):
+        c.TemperatureScaling().fit(-logits, labels)

@@ -19,7 +19,7 @@ from timm.task import ClassificationTask
 
 
 def parse_args():
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(allow_abbrev=False)
     for name in ("data-dir", "output", "experiment", "model", "device", "opt", "resume", "amp-dtype", "torchcompile"):
         parser.add_argument(f"--{name}")
     for name in ("num-classes", "img-size", "batch-size", "epochs", "grad-accum-steps"):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fgr_accel._core.classes import trusting_labels
 from fgr_accel.calibrators._registry import calibrator_info
 from fgr_accel.experiments._batches import predict
 from fgr_accel.experiments._methods import Method
@@ -35,7 +36,7 @@ class ClassificationTask(Task):
     def calibrate(self, model: nn.Module, seed: int) -> dict[str, Any]:
         fitter, config = Fitter(self, model, seed), self.config
         always = dict.fromkeys(["temperature", config.calibrator])
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), trusting_labels():
             if (fitter.validation.logits.argmax(1) == fitter.validation.labels).all():  # as is usual on easy data
                 self.say("Every validation image is classified correctly, so the calibration is only a rough guess.")
                 warnings.filterwarnings("ignore", "Every calibration sample")
