@@ -38,6 +38,10 @@ _KEPT_IMAGES, _BATCH, _BATCHES_FOR_MOMENTS = 448, 64, 3
 _PRIOR_IMAGES = 10  # at the reference's prevalence, which are added to the labels' counts
 # The gain in held-out NLL, in standard errors, for which labels overrule what was fitted without them.
 _EVIDENCE = {"unchanged": 2.5, "class_shares": 2.5, "images": 1.0}
+_ADAPTED_BEFORE = (
+    "This model was adapted before, so its errors would add up. Adapt the original checkpoint, or give labelled images "
+    "of the traffic that it was adapted to as --reference-data."
+)
 _FOUND = {
     "unchanged": "No change was found.",
     "class_shares": "The prevalence of the classes has moved, and no change of the images was found.",
@@ -101,6 +105,8 @@ def adapt(
             "--labelled and --keep-predictions."
         )
     keep = labelled is None and not prior_shift if keep_predictions is None else keep_predictions
+    if labelled is not None and getattr(reference, "estimated", False):
+        raise ValueError(_ADAPTED_BEFORE)
     job = _Job.read(as_calibrated(model), reference, loader, labelled)
     if job.kind != "unchanged" or labelled is not None:
         job.refuse_if_adapted()
@@ -181,10 +187,7 @@ class _Job:
         own, given = self.head.weight.flatten(), self.summary.weight.flatten()
         was_refitted = getattr(self.model.reference, "estimated", False) and F.cosine_similarity(own, given, 0) < 0.9999
         if self.reference.estimated or was_refitted:
-            raise ValueError(
-                "This model was adapted before, so its errors would add up. Adapt the original checkpoint, or give "
-                "labelled images of the traffic that it was adapted to as --reference-data."
-            )
+            raise ValueError(_ADAPTED_BEFORE)
 
     def fit_without_refit(self, keep: bool) -> _Fit:
         if self.kind == "class_shares" and not keep:
@@ -266,7 +269,8 @@ class _Job:
         # Labels that are drawn from the adapted probabilities stand in for the true ones.
         drawn = torch.multinomial(traffic.log_probs.exp(), 1, generator=torch.Generator().manual_seed(0))[:, 0]
         adapted.reference = reference_of(network, replace(traffic, labels=drawn))
-        adapted.reference.estimated = True
+        _, low, high = results["accuracy"][1]
+        adapted.reference.estimated, adapted.reference.accuracy_range = True, (low, high)
         adapted.digests, RECORDS[network] = self._digests(fit), adapted._record  # `save_calibrated` finds them there
         results["old_accuracy_is_measured"] = old_images is not None
         if old_images is not None:
@@ -353,14 +357,14 @@ class _Job:
         if results["old_accuracy_is_measured"]:
             yield f"On the old images the accuracy goes from {old:.0%} to {new:.0%}."
         elif new < old - 0.005:
-            yield f"On the old images, expect the accuracy to fall from {old:.0%} to very roughly {new:.0%}."
+            yield f"On the old images the accuracy may fall from {old:.0%} to {new:.0%}, a guess that can be far off."
             yield "Keep the original for those. With --reference-data, the loss is measured and not estimated."
         elif is_gated:
             yield "The old images keep their probabilities, but for the few that stand out too."
         elif fit.part:
             yield "On the old images, expect the same accuracy, with another confidence."
         if self.model.accept or self.model.sets:
-            yield "The decision rules are gone. Fit new ones with `threshold`, on other labelled traffic."
+            yield "The earlier decision rules were removed. `threshold` fits new ones, on other labelled traffic."
 
 
 def _keeping(batches: Iterable[Any], kept: list[Tensor]) -> Iterator[Any]:

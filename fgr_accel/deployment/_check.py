@@ -153,6 +153,9 @@ def judge(
     if parts and sum(sizes := [part.images if part else 0 for part in parts.values()]) == len(places):
         ranges = [part.accuracy_range for part in parts.values() if part]  # each change is better judged by itself
         estimate = Interval(*np.average(ranges, 0, list(filter(None, sizes))).tolist())
+    if reference.accuracy_range is not None:  # adapting to some traffic does not make its accuracy any better known
+        low, high = reference.accuracy_range
+        estimate = Interval(estimate.value, min(estimate.low, low), max(estimate.high, high))
     return Verdict(
         kind=kind,
         readable_kind=change.kind,

@@ -84,7 +84,9 @@ def labelled_sample(
             "The labelled images do not look like the traffic, so their accuracy says nothing about it. Label random "
             "images of the traffic itself, such as those that `check` chooses."
         )
-    if len(of_a_class := sample.with_labels()):
+    of_a_class, gate = sample.with_labels(), reference.familiarity
+    # On unfamiliar images, a model near chance needs no other explanation.
+    if len(of_a_class) and (gate is None or gate(of_a_class.recorded).float().mean() > 0.75):
         warn_if_near_chance(of_a_class.predictions, of_a_class.labels, getattr(model, "labels", None))
     return sample if no_class else of_a_class
 

@@ -119,9 +119,10 @@ class Verdict:
     def is_too_inaccurate(self) -> bool:
         """Whether the accuracy is below `min_accuracy`: as measured, or else as estimated.
 
-        After a change of the images the estimate errs high, so the low end of its range counts.
+        After a change of the images, and for an adapted model, the estimate errs high, so its range's low end counts.
         """
-        estimate = self.accuracy_range.low if self.readable_kind == "images" else self.accuracy
+        errs_high = self.readable_kind == "images" or self.reference_is_estimated
+        estimate = self.accuracy_range.low if errs_high else self.accuracy
         accuracy = estimate if self.measured_accuracy is None else self.measured_accuracy.value
         return self.min_accuracy is not None and accuracy < self.min_accuracy
 
@@ -184,7 +185,9 @@ def _headlines(verdict: Verdict) -> list[str]:
         return [_HEADLINES[verdict.readable_kind], *lines]
     if lines:
         return [*lines, f"No other change was found{' in the folders together' if verdict.parts else ''}."]
-    return [f"No change was found, but there is {_found(verdict)}." if verdict.status else _HEADLINES["unchanged"]]
+    if verdict.status:
+        return [f"No change was found, but the check fails because of {_found(verdict)}."]
+    return [_HEADLINES["unchanged"]]
 
 
 def _found(verdict: Verdict) -> str:
@@ -263,6 +266,8 @@ def _about_accuracy(verdict: Verdict) -> list[str]:
             worst = (1 - (verdict.changed_share or 0)) * verdict.reference_accuracy
             if 0.2 < worst < low:
                 caveat += f" If all the changed images were wrong, it would be about {worst:.0%}."
+        elif verdict.reference_is_estimated:
+            caveat += " It rests on what `adapt` estimated, which may be far too high. --labelled measures it."
         return [f"Expect an accuracy near {verdict.accuracy:.0%}, {against}", caveat]
     refuted = "" if measured.low <= verdict.accuracy <= measured.high else " The labels refute it."
     return [

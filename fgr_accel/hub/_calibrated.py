@@ -282,7 +282,9 @@ class Calibrated(nn.Module):
         """
         results = self._current_record().results
         text = results.get("summary")
-        if text is None:
+        if "adaptation" in results and self._record.rules:  # they were fitted since, and are the news
+            text = f"It was adapted: {results['adapted_to']}."
+        elif text is None:
             text = f"The calibrator is {self.calibrator.kind}: {self.calibrator.summary()}."
             if evaluation := results.get("evaluation"):
                 text += (

@@ -36,6 +36,7 @@ class Reference:
     Attributes:
         backbone_digest: A digest of the model's weights before its last layer, or None until it is fitted.
         estimated: True for that of an adapted model, which rests on the model's own probabilities and not on labels.
+        accuracy_range: For such a one, the lowest and the highest accuracy that `adapt` found possible; or None.
         familiarity: The module behind `Calibrated.familiar`. None if the reference comes from a file of version 1,
             which cannot judge single images.
         moments: Those of the model's normalisation layers, with which `adapt` corrects these layers; or None.
@@ -53,6 +54,7 @@ class Reference:
     def __init__(self) -> None:
         self.backbone_digest: str | None = None
         self.estimated = False
+        self.accuracy_range: tuple[float, float] | None = None
         self.familiarity: Familiarity | None = None
         self.moments: Moments | None = None
         self._summary: Summary | None = None
@@ -111,6 +113,7 @@ class Reference:
             path: The safetensors file to write.
         """
         metadata = {"backbone": str(self.backbone_digest), "estimated": json.dumps(self.estimated)}
+        metadata["accuracy_range"] = json.dumps(self.accuracy_range)
         tensors = vars(self.statistics) | (self.familiarity.state_dict(prefix=_PREFIX) if self.familiarity else {})
         if self.moments is not None:
             tensors |= {f"moments.{name}": tensor for name, tensor in vars(self.moments).items()}
@@ -146,6 +149,8 @@ class Reference:
             reference._summary.check()
             reference.familiarity = Familiarity(tensors["weight"], parts) if parts else None
             reference.backbone_digest, reference.estimated = header["backbone"], header["estimated"] == "true"
+            if (ends := json.loads(header.get("accuracy_range", "null"))) is not None:
+                reference.accuracy_range = float(ends[0]), float(ends[1])
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged ({error}). Make the reference again.") from None
         return reference

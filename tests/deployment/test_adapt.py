@@ -135,7 +135,7 @@ def test_a_few_labels_repair_what_the_images_cannot_show_and_the_cost_is_stated(
     assert low < accuracy(adapted, *test) < high
     assert stated(adapted)["commonest_class"] == pytest.approx(float(few[1].bincount().max()) / 60)
     assert stated(adapted)["old_accuracy"][1] == pytest.approx(accuracy(adapted, *old), abs=0.08)
-    assert "expect the accuracy to fall" in adapted.summary()
+    assert "the accuracy may fall" in adapted.summary()
     measured = adapt(MODEL, reference, [restyled(500, 1)], labelled=[few], old_images=[draw(300, 5)])
     expected = [accuracy(one, *draw(300, 5)) for one in (MODEL, measured)]
     assert stated(measured)["old_accuracy"] == pytest.approx(expected)
@@ -281,3 +281,13 @@ def test_its_calibrator_loads_in_a_process_that_imported_only_the_calibrators(re
     adapt(world.model(), reference, [foggy(300, 2)[0]]).calibrator.save(tmp_path / "calibrator.safetensors")
     script = "import sys; from fgr_accel.calibrators import load_calibrator; print(load_calibrator(sys.argv[1]).kind)"
     assert python("-c", script, tmp_path).split() == ["changed_images"]
+
+
+def test_adapting_without_labels_does_not_make_check_surer_of_the_accuracy(reference, tmp_path):
+    model, traffic = calibrated(TemperatureScaling), [faded(500, 1)[0]]
+    before = check(model, reference, traffic).accuracy_range
+    adapt(model, reference, traffic).save(tmp_path)
+    adapted = load_calibrated(tmp_path, model=world.model())
+    after = check(adapted, adapted.reference, [faded(500, 4)[0]], min_accuracy=before.low + 0.01)
+    assert after.accuracy_range.low <= before.low + 1e-6
+    assert (after.kind, after.status) == ("unchanged", 6)
