@@ -112,6 +112,13 @@ def write_tensors(path: StrPath, kind: str, tensors: Mapping[str, Tensor], metad
         scratch.chmod(usual)
 
 
+def read_stamped(path: StrPath, kind: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """What `write_tensors` wrote. A file of another kind, or of a newer version, is refused."""
+    tensors, header = read_tensors(path)
+    check_stamp(header, kind, path)
+    return tensors, header
+
+
 def read_tensors(path: StrPath) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the header's metadata of a safetensors file."""
     try:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._core.files import StrPath, check_stamp, read_tensors, write_tensors
+from fgr_accel._core.files import StrPath, read_stamped, write_tensors
 from fgr_accel._core.torch_private import KeepsDtypes
 
 FILE_NAME = "calibrator.safetensors"
@@ -72,8 +72,7 @@ def read_calibrator(path: StrPath) -> Storable:
     path = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
     if not path.is_file():
         raise FileNotFoundError(f"There is no calibrator at {path}. Fit one with `fgr-accel calibrate`.")
-    tensors, header = read_tensors(path)
-    check_stamp(header, "calibrator", path)
+    tensors, header = read_stamped(path, "calibrator")
     try:
         calibrator = _restore(header, tensors)
         if not all(tensor.isfinite().all() for tensor in [*tensors.values(), calibrator._trial()]):

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from fgr_accel._core.arrays import Array
-from fgr_accel._core.files import check_stamp, read_tensors, write_tensors
+from fgr_accel._core.files import read_stamped, write_tensors
 from fgr_accel.data._images import digest_of_rgb, to_rgb
 
 
@@ -83,8 +83,7 @@ def read_digests(path: Path) -> ImageDigests:
     """Empty ones if there is no such file."""
     if not path.is_file():
         return ImageDigests()
-    tensors, header = read_tensors(path)
-    check_stamp(header, "image_digests", path)
+    tensors, _ = read_stamped(path, "image_digests")
     if not {"trained", "calibrated"} <= tensors.keys():
         raise ValueError(f"{path} lacks its lists of images. Copy it again, or remove it.")
     return ImageDigests(**{role: tensors[role].numpy().copy() for role in tensors.keys() & vars(ImageDigests())})

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fgr_accel._core.arrays import IGNORE, NO_CLASS, Scores, Values, as_tensor, two_columns, vector
-from fgr_accel._core.files import StrPath, check_stamp, read_tensors, write_tensors
+from fgr_accel._core.files import StrPath, read_stamped, write_tensors
 
 
 class Decision(ABC):
@@ -124,8 +124,7 @@ class Decision(ABC):
         Returns:
             The fitted rule.
         """
-        tensors, header = read_tensors(path)
-        check_stamp(header, "decision", path)
+        tensors, header = read_stamped(path, "decision")
         if header.get("kind") != cls.kind:
             raise ValueError(f"{path} holds a rule of the kind {header.get('kind')!r}, and no {cls.__name__}.")
         try:

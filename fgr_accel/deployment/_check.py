@@ -149,10 +149,11 @@ def judge(
         found.append(_finding(rule, gate, sample, known, change.kind, bool(familiarity), looks))
         findings[name] = min(found, key=get_args(RuleFinding).index)
     holds = {name: finding == "no_sign" for name, finding in findings.items()}
-    estimate = estimate_accuracy(summary, familiarity, sample, change.kind, change.shares).accuracy
     if parts and sum(sizes := [part.images if part else 0 for part in parts.values()]) == len(places):
         ranges = [part.accuracy_range for part in parts.values() if part]  # each change is better judged by itself
         estimate = Interval(*np.average(ranges, 0, list(filter(None, sizes))).tolist())
+    else:
+        estimate = estimate_accuracy(summary, familiarity, sample, change.kind, change.shares).accuracy
     if reference.accuracy_range is not None:  # adapting to some traffic does not make its accuracy any better known
         low, high = reference.accuracy_range
         estimate = Interval(estimate.value, min(estimate.low, low), max(estimate.high, high))

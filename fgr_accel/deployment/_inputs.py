@@ -12,12 +12,11 @@ from fgr_accel._core.arrays import IGNORE
 from fgr_accel._core.classes import warn_if_near_chance
 from fgr_accel.deployment._change import is_other_traffic, strangeness
 from fgr_accel.metrics import Interval
-from fgr_accel.reference._reference import Reference
+from fgr_accel.reference._reference import GOOD_COUNT, Reference
 from fgr_accel.reference._sample import Sample, batch_samples
 from fgr_accel.workflow._images import Source, open_images
 
 FEWEST_IMAGES, FEWEST_LABELS = 50, 10
-GOOD_COUNT = 300  # of images, in the traffic and in the reference, from which estimates are steady
 
 
 @dataclass
@@ -70,12 +69,12 @@ def open_labelled(model: nn.Module, reference: Reference, source: Source) -> Any
 
 
 def labelled_sample(
-    model: nn.Module, source: Source | None, reference: Reference, traffic: Sample, *, no_class: bool = False
+    model: nn.Module, loader: Iterable[Any] | None, reference: Reference, traffic: Sample, *, no_class: bool = False
 ) -> Sample | None:
-    """The labelled images, which must be like the traffic. `no_class` keeps those that show none of the classes."""
-    if source is None:
+    """The images from `open_labelled`, which must be like the traffic. `no_class` keeps those that show no class."""
+    if loader is None:
         return None
-    sample = Sample.drawn(batch_samples(model, open_labelled(model, reference, source), labelled=True))
+    sample = Sample.drawn(batch_samples(model, loader, labelled=True))
     sample = sample[sample.labels != IGNORE]
     if (count := len(sample if no_class else sample.with_labels())) < FEWEST_LABELS:
         raise ValueError(f"{count} labelled images are too few. Give at least {FEWEST_LABELS}, and better 50.")

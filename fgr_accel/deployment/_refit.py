@@ -15,6 +15,7 @@ from fgr_accel.reference._changed import ChangedImages
 from fgr_accel.reference._estimate import Estimate, nearest_map
 from fgr_accel.reference._head import Head, Linear
 from fgr_accel.reference._moments import Correction
+from fgr_accel.reference._numerics import leading_directions, stratified_folds
 from fgr_accel.reference._reference import Reference
 from fgr_accel.reference._sample import Sample, batch_samples
 from fgr_accel.reference._temperature import scale_for_accuracy, scale_for_labels
@@ -175,12 +176,10 @@ def _refits(start: Linear, features: Tensor, labels: Tensor) -> Iterable[tuple[f
     # The features are centred and scaled to a length near 1, so that a penalty means the same for any model.
     centre, length = features.mean(0), features.var(0).sum().sqrt().clamp_min(1e-12)
     inputs, offsets = F.pad((features - centre) / length, (0, 1), value=1.0), start(features)
-    with torch.random.fork_rng(devices=[]):  # the change lies in the span of the labelled images
-        torch.default_generator.manual_seed(0)
-        basis = torch.svd_lowrank(inputs, min(*inputs.shape, _MOST_DIRECTIONS))[2]
-    inputs, folds = inputs @ basis, torch.empty_like(labels)
-    count = min(_FOLDS, max(2000 // len(labels), 3))
-    folds[labels.argsort(stable=True)] = torch.arange(len(labels)) % count
+    # The change lies in the span of the labelled images.
+    _, basis = leading_directions(inputs, min(*inputs.shape, _MOST_DIRECTIONS))
+    inputs, count = inputs @ basis, min(_FOLDS, max(2000 // len(labels), 3))
+    folds = stratified_folds(labels, count)
     masks = folds != torch.arange(count + 1)[:, None]  # the last fit leaves nothing out
     for penalty in _PENALTIES:
         changes = ridge_softmax(inputs, offsets, labels, masks, penalty)

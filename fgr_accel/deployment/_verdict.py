@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from fgr_accel._core.text import markdown_table
 from fgr_accel.deployment._change import ChangeKind
-from fgr_accel.deployment._inputs import GOOD_COUNT
 from fgr_accel.metrics import Interval
 from fgr_accel.reference._familiarity import UNFAMILIAR
+from fgr_accel.reference._reference import GOOD_COUNT
 
 RuleFinding = Literal["refuted", "changed", "other_images", "untested", "no_sign"]  # the worst first
 

@@ -196,7 +196,7 @@ class Calibrated(nn.Module):
             with record_features() as features:
                 yield recorded
             recorded["strangeness"] = strangeness = familiarity.strangeness(features)
-            recorded["familiar"] = strangeness <= familiarity.limit.to(strangeness)  # NaN is unfamiliar
+            recorded["familiar"] = familiarity.is_familiar(strangeness)
 
         return record
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fgr_accel._core.files import check_stamp, read_tensors, write_tensors
+from fgr_accel._core.files import read_stamped, write_tensors
 from fgr_accel._core.models import evaluating, last_layers, logits_of, weights_digest
 from fgr_accel.calibrators import Calibrator
 from fgr_accel.calibrators._base import Folded
@@ -61,8 +61,7 @@ def unfold(model: nn.Module, folder: Path, results: Mapping[str, Any]) -> None:
     if results.get("folded") and results.get("method") == "none":
         mark_folded(model, None)  # nothing was merged
     if (folder / HEAD).is_file():
-        first, header = read_tensors(folder / HEAD)
-        check_stamp(header, "head", folder / HEAD)
+        first, header = read_stamped(folder / HEAD, "head")
         if header.get("folded") == weights_digest(head := _head(model)):
             head.load_state_dict(first)
             mark_folded(model, None)

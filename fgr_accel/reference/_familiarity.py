@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fgr_accel.reference._head import Linear
+from fgr_accel.reference._numerics import group_means, leading_directions, stratified_folds
 from fgr_accel.reference._sample import Sample
 
 FEWEST_FOR_A_MEAN = 3  # the mean of fewer images would come close to giving away one of them
@@ -61,9 +62,7 @@ class Gaussians(nn.Module):
         # Without this, one odd image could be a direction of its own, and be given away.
         residuals = _clipped(residuals, residuals.norm(dim=1).quantile(0.8)) / math.sqrt(len(residuals))
         rank = min(_MOST_DIRECTIONS, len(residuals) // _IMAGES_FOR_EACH_DIRECTION, width // 2)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            _, deviations, directions = torch.svd_lowrank(residuals, min(rank + 8, width))
+        deviations, directions = leading_directions(residuals, min(rank + 8, width))
         total, deviations, directions = residuals.square().sum(), deviations[:rank], directions[:, :rank]
         rest = ((total - deviations.square().sum()).clamp_min(1e-3 * total) / (width - rank) + 1e-10).sqrt()
         shrink = 1 - rest / deviations.clamp_min(rest)
@@ -150,8 +149,7 @@ class Familiarity(nn.Module):
         kept has a covariance from as many images as those, or new images would seem more ordinary than the reference's.
         """
         style, content = sample.style if sample.style.numel() else sample.features, _unit(sample.features)
-        folds = torch.empty_like(groups)
-        folds[groups.argsort(stable=True)] = torch.arange(len(groups)) % _FOLDS
+        folds = stratified_folds(groups, _FOLDS)
         scores = _flatness(head(sample.features))[:, None].repeat(1, 3)
         tensors: dict[str, Tensor] = {}
         for column, (name, values) in enumerate({"style": style, "content": content}.items()):
@@ -204,15 +202,12 @@ class Familiarity(nn.Module):
         """Each image's bins as one-hot rows [N, 2, B + 1], to compare with `counts`."""
         return _bins(_tested(self.scores(recorded)), self.edges)
 
+    def is_familiar(self, strangeness: Tensor) -> Tensor:
+        """A mask [N] for scores from `strangeness`. NaN is unfamiliar."""
+        return strangeness <= self.limit.to(strangeness)
+
     def forward(self, recorded: Mapping[str, Tensor]) -> Tensor:
-        strangeness = self.strangeness(recorded)
-        return strangeness <= self.limit.to(strangeness)  # NaN is unfamiliar
-
-
-def group_means(values: Tensor, groups: Tensor) -> Tensor:
-    """The mean [G, D] of the rows of each group that has any, in the groups' order."""
-    _, groups, counts = groups.unique(return_inverse=True, return_counts=True)
-    return torch.zeros(len(counts), values.shape[1]).index_add_(0, groups, values) / counts[:, None]
+        return self.is_familiar(self.strangeness(recorded))
 
 
 def _widths(scores: Tensor, groups: Tensor, count: int) -> Tensor:

@@ -12,7 +12,7 @@ from fgr_accel._core.arrays import two_columns
 from fgr_accel._core.inference import Outputs, Recorder, run_model, split_calibrated
 from fgr_accel._core.models import unwrap
 from fgr_accel.reference._familiarity import FEWEST_FOR_A_MEAN
-from fgr_accel.reference._recording import channels_last
+from fgr_accel.reference._recording import channels_last, mean_and_square
 
 _KINDS = ("BatchNorm", "LayerNorm", "GroupNorm", "InstanceNorm")
 _MOST_ENTRIES = 1_000_000  # classes × channels. Past this all classes share their moments, which keeps the file small.
@@ -138,10 +138,8 @@ def _watching(network: nn.Module, receive: Callable[[str, slice, Tensor, Tensor]
             # A layer that gets windows or a sequence first has no row for each image.
             if name not in seen and len(output) == len(next(iter(seen.values()), output)):
                 values = channels_last(layer, output)
-                # An odd step does not fall in with the rows of the map.
-                few = values[:, :: values.shape[1] // _POSITIONS // 2 * 2 + 1].float()
                 start = sum(moments.shape[2] for moments in seen.values())
-                seen[name] = torch.stack([few.mean(1), few.square().mean(1)], 1)
+                seen[name] = torch.stack(mean_and_square(values, _POSITIONS), 1)
                 receive(name, slice(start, start + values.shape[2]), values, seen[name])
 
         return hook

@@ -80,10 +80,15 @@ def channels_last(layer: nn.Module, values: Tensor) -> Tensor:
     return values[:, None] if values.ndim == 2 else values.flatten(1, -2)
 
 
-def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
+def mean_and_square(values: Tensor, positions: int) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and mean square [N, C], over about that many `positions` of what `channels_last` gave."""
     # An odd step does not fall in with the rows of the map, or with JPEG's blocks.
-    values = values[:, :: values.shape[1] // _POSITIONS // 2 * 2 + 1].float()
-    mean, square = values.mean(1), values.square().mean(1)
+    few = values[:, :: values.shape[1] // positions // 2 * 2 + 1].float()
+    return few.mean(1), few.square().mean(1)
+
+
+def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
+    mean, square = mean_and_square(values, _POSITIONS)
     # The floor keeps rounding error from passing for a signal where a channel is constant.
     variance = (square - mean**2).clamp_min(0) + 1e-4 * square
     # This is log(variance + 1e-8). The ONNX exporter would take so small a term for 0, and drop it.

@@ -9,17 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from fgr_accel._core.classes import warn_if_near_chance
-from fgr_accel._core.files import StrPath, check_stamp, read_tensors, write_tensors
-from fgr_accel._core.inference import Outputs, split_calibrated
+from fgr_accel._core.files import StrPath, read_stamped, write_tensors
+from fgr_accel._core.inference import split_calibrated
 from fgr_accel.calibrators._prior_shift import temperature_and_bias
 from fgr_accel.reference._estimate import fit_second_opinion
-from fgr_accel.reference._familiarity import FEWEST_FOR_A_MEAN, MOST_MEANS, Familiarity, group_means
+from fgr_accel.reference._familiarity import FEWEST_FOR_A_MEAN, MOST_MEANS, Familiarity
 from fgr_accel.reference._head import Head, Linear
 from fgr_accel.reference._moments import Moments, MomentSums
+from fgr_accel.reference._numerics import group_means
 from fgr_accel.reference._sample import Sample, batch_samples
 from fgr_accel.reference._summary import Summary
 
 FEWEST_FOR_REFERENCE = 30
+GOOD_COUNT = 300  # of images, in a reference and in the traffic, from which estimates are steady
 _BIAS_PULL = 0.4  # a class with one image or none then moves its bias by little
 _MOST_IN_FULL_PRECISION = 1 << 18  # entries of a stored tensor
 _EXTREME = 10  # times the median length
@@ -71,9 +73,9 @@ class Reference:
             The reference itself.
         """
         sums = MomentSums()
-        sample = Sample.drawn(batch_samples(model, loader, labelled=True, run=sums.run))
+        sample = Sample.drawn(batch_samples(model, loader, labelled=True, run=sums.run)).with_labels()
         vars(self).update(vars(reference_of(split_calibrated(model)[0], sample, sums.moments())))
-        warn_if_near_chance(sample.with_labels().predictions.numpy(), sample.with_labels().labels.numpy())
+        warn_if_near_chance(sample.predictions.numpy(), sample.labels.numpy())
         return self
 
     @property
@@ -129,8 +131,7 @@ class Reference:
         Returns:
             The fitted reference.
         """
-        tensors, header = read_tensors(path)
-        check_stamp(header, "reference", path)
+        tensors, header = read_stamped(path, "reference")
         reference = cls()
         try:
             tensors = {name: tensor.to(torch.float32, copy=True) for name, tensor in tensors.items()}
@@ -156,17 +157,10 @@ class Reference:
         return reference
 
 
-def reference_of(network: nn.Module, outputs: Outputs | Sample, moments: Moments | None = None) -> Reference:
-    """The reference of `network`, from what `run_model(..., record=recorder(network))` gave for labelled images.
-
-    Raises:
-        UnsupportedHeadError: If the logits turn out not to come from a linear layer.
-    """
+def reference_of(network: nn.Module, sample: Sample, moments: Moments | None = None) -> Reference:
+    """The reference of `network`, from what it gave for labelled images."""
     head, reference = Head(network), Reference()
-    if isinstance(outputs, Outputs):
-        head.check_gives(outputs.logits, outputs.recorded.get("features"))
-        outputs = Sample.drawn([Sample.of(outputs)])
-    sample, layer = _without_extremes(outputs.with_labels()), head.read()
+    sample, layer = _without_extremes(sample.with_labels()), head.read()
     if len(sample) < FEWEST_FOR_REFERENCE:
         raise ValueError(f"A reference needs {FEWEST_FOR_REFERENCE} labelled images, got {len(sample)}. Give more.")
 

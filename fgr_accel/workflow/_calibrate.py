@@ -20,19 +20,16 @@ from fgr_accel.hub._checkpoint import pair, refuse_folded, subject
 from fgr_accel.hub._model_libraries import base_model, checked_labels, preprocessing_of, tokenizer_of
 from fgr_accel.predictions import Predictions
 from fgr_accel.predictions._collect import predictions_of
-from fgr_accel.reference._head import Head, UnsupportedHeadError
+from fgr_accel.reference._head import UnsupportedHeadError
 from fgr_accel.reference._moments import Moments, MomentSums
-from fgr_accel.reference._recording import recorder
-from fgr_accel.reference._reference import FEWEST_FOR_REFERENCE, reference_of
-from fgr_accel.reference._sample import Sample
+from fgr_accel.reference._reference import FEWEST_FOR_REFERENCE, GOOD_COUNT, reference_of
+from fgr_accel.reference._sample import Sample, batch_samples
 from fgr_accel.workflow._fitting import Fit, Method, fit_on_images, fit_on_predictions
 from fgr_accel.workflow._images import Source, open_images
 from fgr_accel.workflow._loaders import ImageLoader, Loader
 from fgr_accel.workflow._models import Model, as_checkpoint
 from fgr_accel.workflow._restrict import restricted
 from fgr_accel.workflow._threshold import new_rules, threshold
-
-GOOD_REFERENCE = 300  # images
 
 
 def calibrate(
@@ -149,7 +146,7 @@ def _split(loader: Any) -> tuple[Loader, Loader]:
     count = len(loader.digests)
     if not count or not getattr(loader, "labelled", True):
         raise ValueError("precision= splits labelled images. For other inputs, call threshold() on other samples.")
-    first = max(min(GOOD_REFERENCE, count // 2), count // 3)
+    first = max(min(GOOD_COUNT, count // 2), count // 3)
     if isinstance(loader, ImageLoader):
         of_a_class = [row for row in loader.dataset[:first] if loader.images.labels[row] != NO_CLASS]
         return loader._with_rows(of_a_class), loader._with_rows(loader.dataset[first:])
@@ -192,19 +189,15 @@ def _run(checkpoint: Checkpoint, loader: Loader, calibrator: Calibrator | None) 
     """One pass, in which features are kept for a sample of bounded size."""
     network, batches, sums = checkpoint.model, list[Outputs](), MomentSums()
 
-    def samples(head: Head) -> Iterator[Sample]:
-        first_row = 0
-        for outputs in sums.run(network, loader, calibrator=calibrator, record=recorder(network)):
-            if not batches:
-                head.check_gives(outputs.logits, outputs.recorded.get("features"))
-            yield Sample.of(outputs, first_row)
-            first_row += len(outputs.logits)
+    def run_and_keep(*args: Any, **options: Any) -> Iterator[Outputs]:
+        for outputs in sums.run(*args, calibrator=calibrator, **options):
             batches.append(replace(outputs, recorded={}))
+            yield outputs
 
     sample = None
     if checkpoint.tokenizer is None and getattr(calibrator, "task", None) != "multilabel":
         with contextlib.suppress(UnsupportedHeadError):
-            sample = Sample.drawn(samples(Head(network)))
+            sample = Sample.drawn(batch_samples(network, loader, labelled=True, run=run_and_keep))
     outputs = Outputs.joined(batches if sample is not None else run_model(network, loader, calibrator=calibrator))
     if outputs.labels is None:
         raise ValueError("These batches have no labels. Give each as (images, labels).")

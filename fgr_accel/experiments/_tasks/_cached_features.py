@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from tqdm.auto import tqdm
 
 from fgr_accel._core.devices import to_device
-from fgr_accel._core.files import check_stamp, read_tensors, write_tensors
+from fgr_accel._core.files import read_stamped, write_tensors
 from fgr_accel._core.inference import Outputs, run_model
 from fgr_accel._core.models import find_head, on_head_input, weights_digest
 from fgr_accel.calibrators._shift._layers import find_layers, observe
@@ -148,8 +148,7 @@ class FeatureCache:
 
     def _open_new_files(self) -> None:
         for path in sorted(set(self.folder.glob("[!.]*.safetensors")) - self.opened):
-            tensors, header = read_tensors(path)
-            check_stamp(header, "features", path)
+            tensors, _ = read_stamped(path, "features")
             self.known.update(zip((key.tobytes() for key in tensors["keys"].numpy()), tensors["features"], strict=True))
             self.opened.add(path)
 

@@ -35,9 +35,9 @@ from fgr_accel.experiments._tasks._classification import ClassificationTask
 from fgr_accel.hub import Checkpoint, ImageDigests
 from fgr_accel.hub._assumptions import check_assumptions
 from fgr_accel.hub._model_libraries import output_count
+from fgr_accel.reference._reference import GOOD_COUNT
 from fgr_accel.training import DCTLowPass, GradientRectifier
 from fgr_accel.workflow import calibrate
-from fgr_accel.workflow._calibrate import GOOD_REFERENCE
 
 _READING_KEYS = {"image_column", "label_column", "encoding"}
 _SPLIT_KEYS = {"holdout", "test_domain", "train_domain", "validate_in_domain"}
@@ -250,7 +250,7 @@ class ImageTask(ClassificationTask):
     def save(self, model: nn.Module, calibrators: Mapping[str, Any], scores: Scores, folder: Path) -> None:
         config, calibrator = self.config, calibrators[self.config.calibrator]
         checkpoint = Checkpoint(self.whole_model(model).to(self.accelerator.device), self.preprocessing, self.classes)
-        missing = max(GOOD_REFERENCE - len(self.validation), 0)
+        missing = max(GOOD_COUNT - len(self.validation), 0)
         from_test = np.random.default_rng(0).permutation(len(self.test))[:missing]
         parts = self.validation.images.sample(MOST_IMAGES), self.test.images.subset(from_test)
         images: Any = ConcatDataset([_Pairs(part, self.preprocessing.channels) for part in parts])
