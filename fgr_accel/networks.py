@@ -7,6 +7,8 @@ Their checkpoints need this package, and the recipes and `load_calibrated` regis
 
 - `cifar_resnet50` and `cifar_resnet110` have bottleneck blocks 3-4-6-3 and 3-4-26-3. `pooled=2` gives Tiny-ImageNet's
   8,192-wide head.
+- `cifar_resnet20` and `cifar_resnet56` are He et al.'s thin networks. Their layers' names and their normalisation are
+  those of [Yerlan Idelbayev's published weights](https://github.com/akamaster/pytorch_resnet_cifar10).
 - `cifar_densenet121` has blocks 6-12-24-16 and a growth of 32.
 - `cifar_wide_resnet26_10` has three stages of four basic blocks, 160, 320 and 640 wide.
 - `cifar_fast` has three stages that each halve the image, after a whitening stem. `channels` sets their widths.
@@ -18,6 +20,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.models import DenseNet, build_model_with_cfg, generate_default_cfgs, register_model
 from timm.models.resnet import BasicBlock, Bottleneck, downsample_conv
 from torch import Tensor, nn
@@ -35,6 +38,10 @@ default_cfgs = generate_default_cfgs(
     {
         f"cifar_{name}": _PREPROCESSING | {"classifier": "classifier" if name == "densenet121" else "fc"}
         for name in ("resnet50", "resnet110", "densenet121", "wide_resnet26_10", "fast")
+    }
+    | {
+        name: _PREPROCESSING | {"classifier": "linear", "mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
+        for name in ("cifar_resnet20", "cifar_resnet56")
     }
 )
 
@@ -90,6 +97,44 @@ class CifarResNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.forward_head(self.forward_features(x))
+
+
+class PaddedBlock(nn.Module):
+    """A basic block whose shortcut has no weights: it takes every second pixel, and pads the channels with zeros."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(inputs, width, 3, width // inputs, 1, bias=False), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = nn.Conv2d(width, width, 3, 1, 1, bias=False), nn.BatchNorm2d(width)
+        self.padding = (width - inputs) // 2
+
+    def forward(self, x: Tensor) -> Tensor:
+        shortcut = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.padding, self.padding)) if self.padding else x
+        return F.relu(self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x))))) + shortcut)
+
+
+class ThinResNet(nn.Module):
+    """Three stages of `blocks` blocks each, 16, 32 and 64 wide (arXiv 1512.03385)."""
+
+    def __init__(self, blocks: int, num_classes: int = 10, in_chans: int = 3) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(in_chans, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16)
+        self.layer1, self.layer2, self.layer3 = (
+            nn.Sequential(PaddedBlock(inputs, width), *(PaddedBlock(width, width) for _ in range(blocks - 1)))
+            for inputs, width in ((16, 16), (16, 32), (32, 64))
+        )
+        self.num_features = self.head_hidden_size = 64
+        self.reset_classifier(num_classes)
+
+    def get_classifier(self) -> nn.Module:
+        return self.linear
+
+    def reset_classifier(self, num_classes: int) -> None:
+        self.num_classes = num_classes
+        self.linear = nn.Linear(self.head_hidden_size, num_classes) if num_classes else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear(self.layer3(self.layer2(self.layer1(F.relu(self.bn1(self.conv1(x)))))).mean((2, 3)))
 
 
 class CifarDenseNet(DenseNet):
@@ -178,6 +223,16 @@ def _resnet(name: str, pretrained: bool, options: dict[str, Any], **shape: Any) 
 
 
 _BOTTLENECKS = {"block": Bottleneck, "channels": (64, 128, 256, 512), "stem_width": 64}
+
+
+@register_model
+def cifar_resnet20(pretrained: bool = False, **options: Any) -> nn.Module:
+    return build_model_with_cfg(ThinResNet, "cifar_resnet20", pretrained, **{"blocks": 3} | options)
+
+
+@register_model
+def cifar_resnet56(pretrained: bool = False, **options: Any) -> nn.Module:
+    return build_model_with_cfg(ThinResNet, "cifar_resnet56", pretrained, **{"blocks": 9} | options)
 
 
 @register_model

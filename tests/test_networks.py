@@ -42,6 +42,13 @@ def test_shapes(name, count, last_map):
         assert model(images).shape == (2, 10)
 
 
+@pytest.mark.parametrize(("name", "count"), [("cifar_resnet20", 269_722), ("cifar_resnet56", 853_018)])
+def test_the_thin_networks_have_the_published_sizes(name, count):
+    model = timm.create_model(name)
+    assert sum(parameter.numel() for parameter in model.parameters()) == count
+    assert model(torch.zeros(2, 3, 32, 32)).shape == (2, 10)
+
+
 def test_timms_usual_options():
     with torch.device("meta"):
         model = timm.create_model("cifar_wide_resnet26_10", features_only=True, drop_rate=0.1)

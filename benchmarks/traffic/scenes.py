@@ -25,6 +25,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+import fgr_accel.networks  # noqa: F401
 from fgr_accel.data import CORRUPTIONS, corrupt
 
 DEVELOPMENT, HELD_OUT = ("pacs", "resnet20"), ("resnet56", "cells", "office", "vit")
@@ -75,34 +76,6 @@ class Scene:
         return [(self.normalise(x), y) for x, y in zip(*(part.split(size) for part in images), strict=True)]
 
 
-class Block(nn.Module):
-    """He et al.'s block for CIFAR, whose shortcut has no weights."""
-
-    def __init__(self, inputs: int, width: int) -> None:
-        super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(inputs, width, 3, width // inputs, 1, bias=False), nn.BatchNorm2d(width)
-        self.conv2, self.bn2 = nn.Conv2d(width, width, 3, 1, 1, bias=False), nn.BatchNorm2d(width)
-        self.padding = (width - inputs) // 2
-
-    def forward(self, x: Tensor) -> Tensor:
-        shortcut = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.padding, self.padding)) if self.padding else x
-        return F.relu(self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x))))) + shortcut)
-
-
-class PublishedResNet(nn.Module):
-    def __init__(self, depth: int) -> None:
-        super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16)
-        self.layer1, self.layer2, self.layer3 = (
-            nn.Sequential(Block(inputs, width), *(Block(width, width) for _ in range((depth - 2) // 6 - 1)))
-            for inputs, width in ((16, 16), (16, 32), (32, 64))
-        )
-        self.fc = nn.Linear(64, 10)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.fc(self.layer3(self.layer2(self.layer1(F.relu(self.bn1(self.conv1(x)))))).mean((2, 3)))
-
-
 def open_scene(name: str, data: Path, cache: Path) -> Scene:
     """One of `DEVELOPMENT` or `HELD_OUT`, with its model in eval mode."""
     data, cache = Path(data), Path(cache)
@@ -122,9 +95,8 @@ def cached(path: Path, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tenso
 
 
 def _published(name: str, data: Path, cache: Path) -> Scene:
-    model = PublishedResNet(int(name.removeprefix("resnet")))
-    weights = load_file(data / "cifar10-resnets" / f"{name}.safetensors")
-    model.load_state_dict({key.replace("linear", "fc"): values for key, values in weights.items()})
+    model = timm.create_model(f"cifar_{name}")
+    model.load_state_dict(load_file(data / "cifar10-resnets" / f"{name}.safetensors"))
     test = _read(data, cache, "cifar10", "test", 32, count=MOST_SOURCE + MOST_SHIFTED)
     pixels, labels = test.take(slice(MOST_SOURCE, None))
 

@@ -161,6 +161,24 @@ class AugMixViews(torch.utils.data.Dataset[tuple[Tensor, int]]):
         return torch.stack([image, pil_to_tensor(self.mix(picture)), pil_to_tensor(self.mix(picture))]), label
 
 
+class RandAugmented(torch.utils.data.Dataset[tuple[Tensor, int]]):
+    """Each image after RandAugment (arXiv 1909.13719), with the settings that timm's training recipes commonly use."""
+
+    in_memory = False  # the operations are worth loader processes
+
+    def __init__(self, pixels: Pixels) -> None:
+        settings = {"img_mean": (128,) * pixels.shape[0]}
+        self.pixels, self.change = pixels, auto_augment.rand_augment_transform("rand-m9-mstd0.5-inc1", settings)
+        pixels[0]  # decode before the loader processes are forked
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image, label = self.pixels[index]
+        return pil_to_tensor(self.change(to_pil_image(image))), label
+
+
 def normalise(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
     """A batch of pixels [N, C, H, W] as the model's input, in the channels-last layout."""
     return preprocessing.normalise(pixels).contiguous(memory_format=torch.channels_last)

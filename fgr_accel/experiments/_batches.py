@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fgr_accel._core.devices import to_device
-from fgr_accel._core.inference import Outputs, run_model
+from fgr_accel._core.inference import Outputs, Recorder, run_model
 from fgr_accel.data import DomainBatchSampler, corrupt
 from fgr_accel.data._pipeline import normalise
 from fgr_accel.experiments._methods import Method
@@ -121,13 +121,15 @@ def scoring_batches(
         yield inputs, labels
 
 
-def run_on(task: Task, model: nn.Module, test_set: TestSet, calibrator: Any = None) -> Outputs:
+def run_on(
+    task: Task, model: nn.Module, test_set: TestSet, calibrator: Any = None, record: Recorder | None = None
+) -> Outputs:
     """The outputs of the model, and of a calibrator that reads it, on a whole set. Every process gets all of them."""
     prepare: Any = task.inputs
     if calibrator is not None:
         model, prepare = task.image_model(model), functools.partial(normalise, preprocessing=task.preprocessing)
     batches = (prepare(inputs) for inputs, _ in scoring_batches(task, test_set))
-    return Outputs.joined(run_model(model, batches, calibrator=calibrator, accelerator=task.accelerator))
+    return Outputs.joined(run_model(model, batches, calibrator=calibrator, record=record, accelerator=task.accelerator))
 
 
 def predict(task: Task, model: nn.Module, test_set: TestSet, logits: Tensor | None = None) -> Any:

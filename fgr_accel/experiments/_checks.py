@@ -34,7 +34,7 @@ def check_optimizer(config: Config) -> None:
         return
     groups = [{"params": [nn.Parameter(torch.zeros(2, 2))]}]
     try:
-        timm.optim.create_optimizer_v2(groups, config.optimizer, config.lr, **config.optimizer_args)
+        timm.optim.create_optimizer_v2(groups, config.optimizer, config.lr or 1e-3, **config.optimizer_args)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{config.optimizer} does not take these --optimizer-args ({error}).") from None
 

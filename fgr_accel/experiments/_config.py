@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from fgr_accel._core.limits import Augment
+from fgr_accel._core.limits import CORRUPTING_KINDS, Augment
 from fgr_accel._core.plugins import load_plugin
 
 
@@ -78,8 +78,8 @@ class Config(pydantic.BaseModel):
 
     Examples:
         >>> config = Config(data="photos/", epochs=3)
-        >>> config.method, config.batch_size
-        (['fgr_wide'], 64)
+        >>> config.method, config.model, config.pretrained
+        (['fgr_wide'], 'resnet18', True)
     """
 
     model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=(), defer_build=True)
@@ -118,14 +118,25 @@ class Config(pydantic.BaseModel):
     )
 
     model: str = _model(
-        "resnet10t", "a timm model's name; or the Hub id or folder of a timm or transformers model", path=True
+        "resnet10t",
+        "a timm model's name; or the Hub id or folder of a timm or transformers model; default: resnet18, or resnet10t "
+        "from random weights",
+        path=True,
     )
     model_args: dict[str, Any] = _model({}, "for timm.create_model, such as '{drop_rate: 0.1}'")
     pretrained: bool = _training(
-        False, "fine-tune the model's weights under a new head; default: for a Hub id or folder"
+        False, "fine-tune the model's weights under a new head; default: if it has any, but not on digits"
+    )
+    head_first: bool = _training(
+        False,
+        "fit the new head first, keep the batch statistics, and never end below that head; default: when all layers "
+        "of a pretrained model are trained",
     )
     checkpoint: str | None = _training(
         None, "a model's folder, Hub id or file of weights, to run the second stage on", path=True
+    )
+    trained_on_data: bool = _data(
+        False, "the checkpoint was trained on this data's training split, so hold no images of that out"
     )
     freeze_backbone: bool | None = _training(None, "train the head alone; default: only with --checkpoint")
     cache_features: bool = _training(False, "freeze the backbone, do not augment, and run it once for each image")
@@ -133,7 +144,8 @@ class Config(pydantic.BaseModel):
     method: Several[str] = _neither(
         ["fgr_wide"],
         "one run for each of fgr_wide, ce (plain), fgr (the paper's, and the default beside its own settings or "
-        "cache_features), a baseline (a wrong name lists them), or your own loss as my_package:MyLoss",
+        "cache_features), a baseline (a wrong name lists them), your own loss as my_package:MyLoss, or any loss "
+        "under the augmentations, as in fgr_wide+focal",
         min_length=1,
     )
     method_args: dict[str, dict[str, Any]] = _training({}, "the methods' own settings, such as '{focal: {gamma: 2}}'")
@@ -146,6 +158,11 @@ class Config(pydantic.BaseModel):
     )
     rho: float = _training(0.05, "share of the images to filter; fgr_wide has its own in method_args", ge=0, le=1)
     quality: Several[Annotated[int, Field(ge=1, le=100)]] = _training([15, 18, 25], "JPEG qualities", min_length=1)
+    kinds: Several[str] = _training(
+        list(CORRUPTING_KINDS),
+        "of RandomPerturbation, for fgr_wide; default: all, but those that change the style only from 64 px",
+        min_length=1,
+    )
     scope: Literal["head", "all"] = _training("head", "whose gradient is projected: head or all")
     refresh: PositiveInt = _training(1, "steps between two constraint gradients; 8 makes scope all cheap")
     fgr_start: NonNegativeInt | None = _training(
@@ -155,15 +172,18 @@ class Config(pydantic.BaseModel):
     )
 
     epochs: PositiveInt = _training(10, "passes over the training split")
-    batch_size: int = _training(64, "for each process", describes="testing", ge=2)
+    batch_size: int = _training(64, "for each process; default: 32 with head_first, else 64", describes="testing", ge=2)
     accumulation: PositiveInt = _training(1, "batches for each optimizer step")
     optimizer: str = _training("adamw", "any timm optimizer; momentum is SGD, and sgd is SGD with Nesterov")
     optimizer_args: dict[str, Any] = _training({}, "for timm's create_optimizer_v2, such as '{momentum: 0.6}'")
     lr: PositiveFloat | None = _training(
-        None, "default: 2e-5 to fine-tune a whole trained transformer, 3e-4 for another trained model, else 1e-3"
+        None,
+        "default: chosen from the data with head_first; else 2e-5 for a whole trained transformer, 3e-4 for another "
+        "trained model, and 1e-3 for random weights or a head",
     )
     head_lr_scale: PositiveFloat = _training(
-        10.0, "a new head's rate, as a multiple of lr; 50 with a transformer's default lr"
+        10.0,
+        "a new head's rate, as a multiple of lr; default: 1 with head_first, else 10, or 50 at a transformer's rate",
     )
     weight_decay: NonNegativeFloat = _training(5e-4, "on weights, not on biases and norms")
     decay_all: bool = _training(False, "decay biases and norms too")
@@ -248,9 +268,16 @@ class Config(pydantic.BaseModel):
         from fgr_accel.experiments._methods import method_info
 
         for name in names:
-            if method_info(name).is_plugin:
-                load_plugin(name)
+            if plugin := method_info(name).plugin:
+                load_plugin(plugin)
         return names
+
+    @pydantic.field_validator("kinds")
+    @classmethod
+    def _known_kinds(cls, names: list[str]) -> list[str]:
+        from fgr_accel.training import RandomPerturbation
+
+        return list(RandomPerturbation(kinds=names).kinds)
 
     @pydantic.field_validator("calibrator")
     @classmethod
@@ -272,11 +299,20 @@ class Config(pydantic.BaseModel):
     @pydantic.model_validator(mode="after")
     def _implied_settings(self) -> "Config":
         """What the given keys say of those that are left out."""
-        given = self.model_fields_set
+        import timm
+
+        given = set(self.model_fields_set)
         if "method" not in given and (self.cache_features or given & {"gamma", "rho", "quality", "fgr_start"}):
             self.method = ["fgr"]  # fgr_wide would ignore those keys, and its features cannot be cached
-        if "pretrained" not in given and not self.checkpoint and "/" in self.model and ":" not in self.model:
-            self.pretrained = True
+        if "pretrained" not in given and not self.checkpoint:
+            if timm.is_model(self.model):
+                # timm's test_* models are toys for unit tests, and the digits are meant to need no download.
+                weights = None if self.model.startswith("test_") else timm.models.get_pretrained_cfg(self.model)
+                self.pretrained = self.data != "digits" and bool(weights and weights.has_weights)
+            else:
+                self.pretrained = "/" in self.model or ":" in self.model
+        if self.pretrained and not given & {"model", "model_args", "pretrained"}:
+            self.model = "resnet18"
         return self
 
     @pydantic.model_validator(mode="after")
@@ -291,8 +327,8 @@ class Config(pydantic.BaseModel):
             raise ValueError("cache_features needs a frozen backbone and no augmentation")
         if self.checkpoint and self.pretrained:
             raise ValueError("give either checkpoint or pretrained, not both")
-        if self.labels and not self.checkpoint:
-            raise ValueError("labels names the outputs of a checkpoint, so give checkpoint too")
+        if (self.labels or self.trained_on_data) and not self.checkpoint:
+            raise ValueError("labels and trained_on_data describe a checkpoint, so give checkpoint too")
         return self
 
     @pydantic.model_validator(mode="after")
@@ -303,7 +339,8 @@ class Config(pydantic.BaseModel):
         for method in map(method_info, self.method):
             if method.start(self.method_args, self.fgr_start) >= self.epochs:
                 raise ValueError(f"{method.name}.start must be an epoch from 0 to {self.epochs - 1}")
-            if self.cache_features and (method.mixes_images or (method.view and not method.view.cacheable)):
+            makes_images = method.mixes_images or method.dataset or (method.view and not method.view.cacheable)
+            if self.cache_features and makes_images:
                 raise ValueError(f"{method.name} makes new images in every step, so turn cache_features off")
             if self.penalty and (method.penalty or method.mixes_images):
                 raise ValueError(f"penalty does not go with {method.name}, which blends images or has its own penalty")

@@ -88,7 +88,8 @@ def add_flags(
             options["nargs"] = "*"
         default = (defaults or {}).get(name, field.default)
         shown = " ".join(map(str, default)) if isinstance(default, list) else default
-        text = f"{field.description} (default: {shown})" if shown else field.description
+        is_shown = shown and "default:" not in str(field.description)
+        text = f"{field.description} (default: {shown})" if is_shown else field.description
         sections[title].add_argument(f"--{name.replace('_', '-')}", help=text, **options)
         if "_" in name:
             sections[title].add_argument(f"--{name}", help=argparse.SUPPRESS, **options)
@@ -103,7 +104,7 @@ def refuse_unasked_code(stored: Mapping[str, Any], flags: Collection[str], modul
             refuse_unasked_code(value, flags, modules)
         elif key in _KEYS_THAT_NAME_CODE and key not in flags:
             for name in filter(is_plugin_name, _texts_in(value)):
-                module = (name if key == "method" else inside_cord(name) or name).partition(":")[0]
+                module = (name.split("+")[-1] if key == "method" else inside_cord(name) or name).partition(":")[0]
                 if module not in modules:
                     raise ValueError(f"it names the code {name!r}. If you trust that, add --import {module}")
 
@@ -141,6 +142,8 @@ def read_settings(path: Path, seen: Sequence[Path] = ()) -> dict[str, Any]:
         from fgr_accel._core.files import check_stamp, stamp
 
         check_stamp({key: stored.pop(key, None) for key in stamp("run")}, "run", path)
+        # It lists every key, so one that it lacks is newer than the run, and must not take today's implied value.
+        stored = {key: Config.model_fields[key].default for key in ("head_first", "kinds")} | stored
     stored = {str(key).replace("-", "_"): value for key, value in stored.items()}
     if "extends" not in stored:
         return stored

@@ -133,7 +133,10 @@ class RunFolder:
                 "checkpoints still open. Finish it with that version, or give another --output to train again."
             )
         if changes and has_work:
-            raise ValueError(f"{path} holds another run ({changes}). Give another --output.")
+            raise ValueError(
+                f"{path} holds another run ({changes}). Give another --output, or go on with that run by "
+                f"--config {path / 'config.yaml'}."
+            )
         if changes and _is_in_use(path):
             raise ValueError(f"Another run is at work in {path} ({changes}). Give another --output.")
         return is_old

@@ -41,8 +41,8 @@ def digest(*content: Any) -> str:
 
 def run_name(method: str, seed: int) -> str:
     """The name of one method and seed. For a user's own loss it changes with the source."""
-    if method_info(method).is_plugin:
-        method = f"{method.replace(':', '.')}-{source_digest(method)[:8]}"
+    if plugin := method_info(method).plugin:
+        method = f"{method.replace(':', '.')}-{source_digest(plugin)[:8]}"
     return f"{method}-seed{seed}"
 
 
@@ -51,7 +51,7 @@ def training_digest(settings: Mapping[str, Any], digests: Mapping[str, str], met
     info, method_args = method_info(method), settings["method_args"]
     unused = keys_where(affects="scoring") | {"gamma", "method_args"} | (FGR_KEYS - info.config_keys)
     used = {key: settings[key] for key in changed_settings({}, settings) if key not in unused}
-    arguments = [method_args.get(name) for name in (method, info.base, info.penalty, settings["penalty"])]
+    arguments = [method_args.get(name) for name in (info.settings_name, info.base, info.penalty, settings["penalty"])]
     return digest(used, arguments, digests, gamma)[:12]
 
 

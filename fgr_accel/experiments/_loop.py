@@ -18,7 +18,7 @@ from fgr_accel.experiments import _state
 from fgr_accel.experiments._batches import TrainingBatches
 from fgr_accel.experiments._config import Config
 from fgr_accel.experiments._folder import RunFolder, exclusive
-from fgr_accel.experiments._methods import METHODS, Method
+from fgr_accel.experiments._methods import METHODS, Method, method_info
 from fgr_accel.experiments._objectives import Penalty
 from fgr_accel.training import GradientRectifier
 
@@ -31,6 +31,7 @@ class Training:
     Attributes:
         model: The model, without the wrappers for several processes and for compiling.
         log: One entry for each finished epoch.
+        outcome: After `run`, the log's entry for the chosen epoch, with the validation metrics of the final weights.
     """
 
     def __init__(self, folder: RunFolder, method: Method, gamma: float | None, seed: int) -> None:
@@ -41,11 +42,14 @@ class Training:
         self.common_start = folder.common_start(method, gamma, seed)
         self.start_epoch = method.start(self.config.method_args, self.config.fgr_start)
         self.log: _state.Log = []
+        self.outcome: dict[str, Any] = {}
 
         self.accelerator.free_memory()
         set_seed(seed)
         model = self.task.new_model().to(self.accelerator.device)
         self.objective = self.task.objective(method, gamma)
+        if self.task.first_head is not None:
+            self.task.first_head.start(model, self.objective.class_weights)
         if isinstance(self.objective.loss, nn.Module):
             self.objective.loss.to(self.accelerator.device)
         self.rectifier = self._attach_rectifier(model)
@@ -88,6 +92,19 @@ class Training:
         if self.config.select != "last":
             self.model.load_state_dict(_state.best_weights(self.path, self.log))
         self.log = broadcast_object_list([self.log])[0]  # every process must take the same decisions from it
+        self.outcome = _state.chosen(self.log, self.config.select)
+        if self.task.first_head is not None:
+            self._hold_floor()
+
+    def _hold_floor(self) -> None:
+        share = self.task.first_head.hold_floor(self.model, self.objective.class_weights, self.outcome)
+        self.outcome = self.outcome | {"fine_tuning_kept": share}
+        if share < 1:
+            self.outcome |= self.task.validate(self.model)
+            self.task.say(
+                f"{self.name} ended below its first head on the validation images, so it keeps {share:.0%} of the "
+                f"change in its weights: {self.task.describe_validation(self.outcome)}"
+            )
 
     def _resume(self) -> None:
         stored = _state.resume(self.accelerator, self.path, self.common_start)
@@ -122,7 +139,7 @@ class Training:
         """The penalty over domains that applies in this epoch, if any."""
         method, config = self.method, self.config
         if method.base is not None and epoch < (config.fgr_start or 0):
-            method = METHODS[method.base]
+            method = method_info(method.base)
         if (name := method.penalty or config.penalty) is None:
             return None
         settings = METHODS[name].resolved_settings(config.method_args)
@@ -136,6 +153,10 @@ class Training:
                 child.eval()
             for head in find_head(self.model):
                 head.train()
+        if self.config.head_first:  # the head was fitted to the pretrained batch statistics
+            for module in self.model.modules():
+                if hasattr(module, "running_mean"):
+                    module.eval()
         total: Tensor | float = 0.0
         quiet = None if self.accelerator.is_local_main_process else True
         batches = self.batches.of_epoch(epoch, by_domain=penalty is not None)
@@ -238,7 +259,7 @@ def train_best(folder: RunFolder, method: Method, seed: int) -> TrainedModel:
         training = Training(folder, method, gamma, seed)
         training.run()
         epochs += training.log
-        tried.append({"gamma": gamma, **_state.chosen(training.log, config.select)})
+        tried.append({"gamma": gamma, **training.outcome})
         if best and tried[-1]["ece"] >= best["ece"]:
             break
         best, weights = tried[-1], _state.copy_weights(training.model)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import pydantic
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fgr_accel import losses
 from fgr_accel._core.plugins import is_plugin_name
-from fgr_accel.data._pipeline import AugMixViews
+from fgr_accel.data._pipeline import AugMixViews, RandAugmented
 from fgr_accel.experiments import _objectives
 from fgr_accel.experiments._objectives import (
     Arguments,
@@ -33,9 +33,12 @@ class Setting(NamedTuple):
     annotation: Any
 
 
+_NOT_NEGATIVE = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
+
+
 def number(default: float, **limits: Any) -> Setting:
     """A setting that is not negative, within any other `limits` of pydantic's `Field`."""
-    return Setting(default, Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False, **limits)])
+    return Setting(default, Annotated[_NOT_NEGATIVE, pydantic.Field(**limits)])
 
 
 class View(NamedTuple):
@@ -55,7 +58,7 @@ class View(NamedTuple):
 
 
 RECTIFIER_KEYS = frozenset({"scope", "refresh"})
-FGR_KEYS = RECTIFIER_KEYS | {"rho", "quality", "fgr_start"}
+FGR_KEYS = RECTIFIER_KEYS | {"rho", "quality", "fgr_start", "kinds"}
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class Method:
         searches_gamma: Whether it is trained with each `gamma`, to choose one on validation data.
         mixes_images: Whether its batches hold blended images, which rules out cached features and penalties.
         dataset: Wraps the training images, for a method that needs several augmentations of each.
-        is_plugin: Whether it is the user's own loss. That takes any settings, and its source names its runs.
+        loss_name: The method whose settings its loss takes, if that is another one.
     """
 
     name: str
@@ -86,7 +89,7 @@ class Method:
     searches_gamma: bool = False
     mixes_images: bool = False
     dataset: Callable[[Any], Any] | None = None
-    is_plugin: bool = False
+    loss_name: str | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.objective):
@@ -100,6 +103,22 @@ class Method:
         return frozenset() if self.base is None else frozenset({"fgr_start"})
 
     @property
+    def plugin(self) -> str | None:
+        """The user's own loss, as "module:Loss", if it has one. That takes any settings, and its source names runs."""
+        name = self.loss_name or self.name
+        return name if is_plugin_name(name) else None
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether it is a loss and nothing else, so that it can go under the augmentations."""
+        return not (self.base or self.penalty or self.mixes_images or self.dataset)
+
+    @property
+    def settings_name(self) -> str:
+        """Its key in `method_args`."""
+        return self.name if self.loss_name is None else self.name.removesuffix(f"+{self.loss_name}")
+
+    @property
     def has_own_start(self) -> bool:
         return self.view is not None and "fgr_start" not in self.view.config_keys
 
@@ -110,7 +129,7 @@ class Method:
 
     def resolved_settings(self, method_args: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         defaults = {key: setting.default for key, setting in self.settings.items()}
-        return defaults | dict(method_args.get(self.name, {}))
+        return defaults | dict(method_args.get(self.settings_name, {}))
 
     def start(self, method_args: Mapping[str, Mapping[str, Any]], fgr_start: int | None) -> int:
         """The first epoch, from 0, in which it differs from its base."""
@@ -119,7 +138,8 @@ class Method:
     def make_objective(
         self, method_args: Mapping[str, Mapping[str, Any]], gamma: float | None, class_counts: Tensor
     ) -> Objective:
-        return self.objective(Arguments(self.resolved_settings(method_args), gamma or 0, class_counts))
+        owner = self if self.loss_name is None else method_info(self.loss_name)
+        return self.objective(Arguments(owner.resolved_settings(method_args), gamma or 0, class_counts))
 
 
 def _low_pass(task: Any, _: Mapping[str, Any]) -> tuple[nn.Module, float]:
@@ -131,17 +151,18 @@ def _no_view(task: Any, _: Mapping[str, Any]) -> tuple[None, float]:
 
 
 def _perturbation(task: Any, settings: Mapping[str, Any]) -> tuple[nn.Module, float]:
-    return RandomPerturbation(task.preprocessing.mean, task.preprocessing.std, settings["kinds"]), settings["rho"]
+    kinds = settings["kinds"] or task.config.kinds
+    return RandomPerturbation(task.preprocessing.mean, task.preprocessing.std, kinds), settings["rho"]
 
 
 _LOW_PASS = View(_low_pass, frozenset({"rho", "quality", "fgr_start"}), filters=True)
 _NO_VIEW = View(_no_view, frozenset({"fgr_start"}))
-_WIDE = View(_perturbation, frozenset(), cacheable=False)
+_WIDE = View(_perturbation, frozenset({"kinds"}), cacheable=False)
 _KIND: Any = Literal[RandomPerturbation.KINDS]
 _WIDE_SETTINGS = {
     "rho": number(RandomPerturbation._default_rho, le=1),
     "start": Setting(0, pydantic.NonNegativeInt),
-    "kinds": Setting(list(RandomPerturbation.KINDS), pydantic.conlist(_KIND, min_length=1)),
+    "kinds": Setting(None, pydantic.conlist(_KIND, min_length=1)),
 }
 
 _on_dual_focal = functools.partial(Method, base="dual_focal", view=_LOW_PASS, searches_gamma=True)
@@ -154,6 +175,12 @@ _RECORDS = [
         "Label smoothing",
         of_loss(timm.loss.LabelSmoothingCrossEntropy),
         settings={"smoothing": number(0.05, lt=1)},
+    ),
+    Method(
+        "weighted_ce",
+        "Weighted cross-entropy",
+        _objectives.weighted_cross_entropy,
+        settings={"weights": Setting(None, list[_NOT_NEGATIVE]), "smoothing": number(0, lt=1)},
     ),
     Method(
         "mixup",
@@ -170,6 +197,7 @@ _RECORDS = [
         mixes_images=True,
         dataset=AugMixViews,
     ),
+    Method("randaugment", "RandAugment", cross_entropy, dataset=RandAugmented),
     Method("focal", "Focal", of_loss(losses.FocalLoss), settings={"gamma": number(3.0)}),
     Method("flsd53", "FLSD-53", of_loss(losses.FLSD53Loss)),
     Method("dual_focal", "Dual focal", dual_focal, searches_gamma=True),
@@ -203,16 +231,43 @@ METHODS = {record.name: record for record in _RECORDS}
 
 
 def method_info(name: str) -> Method:
-    """The record of a built-in method or of "module:Loss". It imports nothing, so `name` may come from a file."""
+    """The record of a built-in method, of "module:Loss", or of "fgr_wide+LOSS".
+
+    It imports nothing, so `name` may come from a file.
+    """
     if name in METHODS:
         return METHODS[name]
+    if "+" in name:
+        return _under_augmentations(*name.split("+", 1))
     if not is_plugin_name(name):
         raise ValueError(f"choose from {', '.join(METHODS)}; or name your own loss as my_package:MyLoss")
-    return Method(name, name.partition(":")[2], functools.partial(_objectives.of_plugin, name), is_plugin=True)
+    return Method(name, name.partition(":")[2], functools.partial(_objectives.of_plugin, name))
+
+
+def _under_augmentations(outer_name: str, loss_name: str) -> Method:
+    outer, loss = METHODS.get(outer_name), method_info(loss_name)
+    if outer is None or outer.view is not _WIDE or not loss.is_loss:
+        names = ", ".join(record.name for record in _RECORDS if record.is_loss)
+        raise ValueError(f"write fgr_wide+LOSS or views_only+LOSS, where LOSS is my_package:MyLoss or one of {names}")
+
+    def objective(arguments: Arguments) -> Objective:
+        return replace(outer.objective(arguments), loss=loss.objective(arguments).loss)
+
+    return replace(
+        outer,
+        name=f"{outer.name}+{loss.name}",
+        title=f"{outer.title} + {loss.title}",
+        objective=objective,
+        base=loss.name,
+        loss_name=loss.name,
+        searches_gamma=loss.searches_gamma,
+    )
 
 
 def check_method_args(method_args: Mapping[str, Mapping[str, Any]]) -> None:
     for name, given in method_args.items():
+        if "+" in name:
+            raise ValueError(f"method_args takes the settings of {' and of '.join(name.split('+'))} apart")
         if is_plugin_name(name):
             continue
         known = METHODS[name].settings if name in METHODS else {}

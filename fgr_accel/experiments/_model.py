@@ -103,8 +103,9 @@ class ModelSource:
             return self._from_transformers() if name.startswith(TRANSFORMERS) else self._from_timm()
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             cause = " ".join(str(error).split())[:400]
+            other = " To start from random weights, give --no-pretrained." if self._config.pretrained else ""
             raise ValueError(
-                f"Cannot build {name} for {self._classes} classes: {cause} Check --model and --model-args."
+                f"Cannot build {name} for {self._classes} classes: {cause} Check --model and --model-args.{other}"
             ) from None
 
     def _from_timm(self) -> nn.Module:

@@ -34,6 +34,12 @@ class Objective:
     mix: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = lambda images, labels: (images, labels)
     rule: Rule | None = None
 
+    @property
+    def class_weights(self) -> Tensor | None:
+        """The loss's `weight` [K], if it has one as torch's cross-entropy does."""
+        weight = getattr(self.loss, "weight", None)
+        return weight.detach().cpu() if isinstance(weight, Tensor) and weight.ndim == 1 else None
+
 
 class Arguments(NamedTuple):
     """What an objective is made from.
@@ -59,6 +65,15 @@ def of_loss(loss: Callable[..., Any]) -> MakeObjective:
 
 def cross_entropy(_: Arguments) -> Objective:
     return Objective(nn.CrossEntropyLoss())
+
+
+def weighted_cross_entropy(arguments: Arguments) -> Objective:
+    """Without given weights, each class counts the same however many images it has."""
+    counts, given = arguments.class_counts, arguments.settings["weights"]
+    if given is not None and (len(given) != len(counts) or not min(given)):
+        raise ValueError(f"weighted_ce.weights needs a number above 0 for each of the {len(counts)} classes: {given}.")
+    weights = 1 / counts.clamp_min(1) if given is None else torch.tensor(given, dtype=torch.float32)
+    return Objective(nn.CrossEntropyLoss(weights / weights.mean(), label_smoothing=arguments.settings["smoothing"]))
 
 
 def dual_focal(arguments: Arguments) -> Objective:

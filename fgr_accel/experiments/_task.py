@@ -66,6 +66,7 @@ class Task(ABC):
         test_digests: Hashes of what only the scoring depends on.
         preprocessing: The `Preprocessing`, for a task that takes images.
         corruptions: "generated" or "official", or None if it is not tested on corruptions.
+        first_head: The `FirstHead` that fine-tuning starts from, under the config's `head_first`.
     """
 
     takes_images: ClassVar[bool] = False
@@ -80,6 +81,7 @@ class Task(ABC):
     digests: dict[str, str]
     preprocessing: Any = None
     corruptions: str | None = None
+    first_head: Any = None
 
     def __init__(self, config: Config, accelerator: Any) -> None:
         self.config, self.accelerator = config.model_copy(), accelerator

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,10 @@ class Augmentation(nn.Module):
 
     def _check_first_batch(self, images: Tensor) -> None:
         """Refuse a batch that does not suit the augmentation. This may synchronise with the device."""
+
+    def _for_shape(self, uniform: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        """The drawn numbers, as they apply to a batch or an image of this shape."""
+        return uniform
 
     def _change_share(self, images: Tensor, uniform: np.ndarray, share: float) -> tuple[Tensor, np.ndarray]:
         """Change each sample with the probability `share`. Returns the batch and the numbers of the changed samples."""
@@ -98,8 +102,9 @@ class PixelAugmentation(Augmentation):
         v2.Lambda(parts.append, Tensor, Image.Image)(images, *others)
         if not parts:
             raise TypeError(f"{type(self).__name__} takes PIL images and tensors, got {type(images).__name__}.")
-        batch_shape = next((shape for shape in map(_batch_shape, parts) if shape is not None), ())
-        draw = functools.cache(self._draw)
+        first = next((part for part in parts if _batch_shape(part) is not None), parts[0])
+        batch_shape, size = _batch_shape(first) or (), first.shape if isinstance(first, Tensor) else first.size
+        draw = functools.cache(lambda count: self._for_shape(self._draw(count), size))
 
         def change(part: Any) -> Any:
             if isinstance(part, Image.Image):

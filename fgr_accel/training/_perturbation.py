@@ -6,7 +6,7 @@ of 32 pixels, and grow with the image.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch.nn import functional as F
 
 from fgr_accel._core.dct import dct_matrices, frequencies
 from fgr_accel._core.devices import send, to_device
+from fgr_accel._core.limits import CORRUPTING_KINDS
 from fgr_accel._core.pixels import Channels
 from fgr_accel.training._augmentation import PixelAugmentation
 from fgr_accel.training._distributed import process_index
@@ -121,13 +122,62 @@ def posterise(images: Tensor, draws: Draws) -> Tensor:
     return (images * steps).round_().div_(steps)
 
 
+def random_convolution(images: Tensor, draws: Draws) -> Tensor:
+    """Give the shapes new colours and textures, by one random convolution that is repeated (arXiv 2304.00424)."""
+    count, channels, height, width = images.shape
+    taper = np.exp(-np.array([1, 0, 1]) / (2 * draws.uniform(0.01, 1)[:, None] ** 2))
+    window = taper[:, None, None, :, None] * taper[:, None, None, None, :]
+    kernels = send((draws.normal(channels, channels, 3, 3) * window).reshape(-1, channels, 3, 3), images.device)
+    contrast = np.stack([draws.normal(channels).ravel(), 0.5 * draws.normal(channels).ravel()])
+    # The last round ends in (tanh(x) + 1) / 2, which is sigmoid(2x).
+    early, last = send(np.stack([contrast, 2 * contrast]), images.device)
+    reach, planes = _stroke(images), (images - 0.5).reshape(1, count * channels, height, width)
+    for (scale, shift), squash in ((early, torch.tanh), (early, torch.tanh), (last, torch.sigmoid)):
+        planes = F.conv2d(planes, kernels, padding=reach, dilation=reach, groups=count)
+        planes = squash(torch.group_norm(planes, count * channels, scale, shift))
+    return planes.reshape(images.shape)
+
+
+def stain(images: Tensor, draws: Draws) -> Tensor:
+    """Change the amount and the hue of each dye, by a random affine map of the optical densities."""
+    channels, spread = images.shape[1], draws.uniform(0.05, 0.3)[:, None, None]
+    amount = draws.log_uniform(0.6, 1 / 0.6)[:, None, None]
+    mixing = send(amount * (np.eye(channels) + spread * draws.normal(channels, channels)), images.device)
+    tint = send(spread / 2 * draws.normal(channels, 1), images.device)
+    return tint.baddbmm(mixing, images.clamp_min(1 / 255).log_().flatten(2)).exp_().view(images.shape)
+
+
+def outline(images: Tensor, draws: Draws) -> Tensor:
+    """Draw the strong edges in black, on white or on a paler copy of the image."""
+    reach = _stroke(images)
+    gradients = F.conv2d(
+        F.pad(images, (reach,) * 4, "replicate"), _sobel(images.shape[1], images.device), dilation=reach
+    )
+    edges = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
+    threshold, hardness, colouring = draws.uniform(1, 2.8), draws.uniform(2, 6), draws.uniform(-1, 1).clip(0)
+    offset, scale, floor, kept = _per_row(images, threshold * hardness, -1 / hardness, -1e-3 / hardness, colouring)
+    # sigmoid(hardness × (threshold − edges / their mean)), with a floor under the mean for a blank image.
+    paper = offset.addcdiv(edges, floor.addcmul(edges.mean((2, 3), keepdim=True), scale)).sigmoid_()
+    return paper.lerp(paper * images, kept)
+
+
 KINDS: dict[str, Callable[[Tensor, Draws], Tensor]] = {
-    kind.__name__: kind for kind in (warp, patches, low_pass, colour, gain, noise, blocks, posterise)
+    kind.__name__: kind
+    for kind in (warp, patches, low_pass, colour, gain, noise, blocks, posterise, stain, random_convolution, outline)
 }
 
 
+_STYLE_ODDS = 3  # a kind that changes the style is drawn this many times as often as another
+_SMALLEST_STYLED = 64  # pixels of the shorter side; smaller images lose too much of their shapes
+
+
+def default_kinds(side: int) -> tuple[str, ...]:
+    """The kinds that suit images with this shorter side."""
+    return tuple(KINDS) if side >= _SMALLEST_STYLED else CORRUPTING_KINDS
+
+
 class RandomPerturbation(PixelAugmentation):
-    """Change each image in one of eight random ways, at a random strength that follows the image's size.
+    """Change each image in one of eleven random ways, at a random strength that follows the image's size.
 
     Pass it to `GradientRectifier`, or call it as a transform on a PIL image or on a tensor [..., C, H, W] with 1 or
     3 channels. It runs on the tensor's device, and passes no gradient. In `v2.Compose` a `Mask` follows its image.
@@ -142,6 +192,9 @@ class RandomPerturbation(PixelAugmentation):
       moves that level. `posterise` keeps 5 to 16 levels in each channel.
     - `noise` adds grey or coloured noise with a random spectrum, and `blocks` rounds the DCT coefficients of 8 × 8
       blocks. Both are stronger on larger images.
+    - Three kinds change the style, and each is drawn three times as often as another. `stain` changes the amount and
+      hue of the dyes, `random_convolution` gives the shapes new colours and textures, and `outline` draws the edges in
+      black. By default they apply only to images whose shorter side has 64 pixels or more.
 
     In the rectifier, an image's change follows from the seed, the step and the image's place in the global batch. So a
     resumed run sees the same images, and processes see different ones.
@@ -150,8 +203,8 @@ class RandomPerturbation(PixelAugmentation):
         mean: the mean that float tensors are normalised with, as one number or one for each channel. Without it a
             float tensor is taken to lie in [0, 1]. It does not apply to uint8 tensors or PIL images.
         std: the standard deviation that goes with `mean`.
-        kinds: the names of the kinds to draw from. The default is all of `RandomPerturbation.KINDS`. Leave out any
-            that could change a label, as "colour" does for a stain.
+        kinds: the names of the kinds to draw from. The default is all of `RandomPerturbation.KINDS` that suit the
+            image's size. Where the colour decides the label, leave out "colour" and the three kinds of style.
         p: as a transform, the probability that an image is changed. The random numbers then come from torch's
             global generator and the process's rank. The rectifier has `rho` and `seed` instead.
 
@@ -173,6 +226,7 @@ class RandomPerturbation(PixelAugmentation):
         p: float = 1.0,
     ) -> None:
         super().__init__(mean, std, p)
+        self._follows_size = kinds is None
         if kinds is None:
             kinds = self.KINDS
         names = [kinds] if isinstance(kinds, str) else list(kinds)
@@ -181,7 +235,7 @@ class RandomPerturbation(PixelAugmentation):
         self.kinds = tuple(name for name in self.KINDS if name in names)
 
     def extra_repr(self) -> str:
-        return f"mean={self.mean}, std={self.std}, kinds={self.kinds}, p={self.p}"
+        return f"mean={self.mean}, std={self.std}, kinds={None if self._follows_size else self.kinds}, p={self.p}"
 
     def _draw(self, count: int) -> np.ndarray:
         # Processes that share a global seed must still differ.
@@ -192,8 +246,17 @@ class RandomPerturbation(PixelAugmentation):
         pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)[None]
         return Image.fromarray(self._change(pixels, uniform)[0].byte().permute(1, 2, 0).squeeze(2).numpy())
 
+    def _for_shape(self, uniform: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        """For a small image, the number that picks the kind is scaled down, so that it stops short of the styles."""
+        if not self._follows_size:
+            return uniform
+        scaled = uniform.copy()
+        scaled[:, 1] *= len(_lots(default_kinds(min(shape[-2:])))) / len(_lots(self.kinds))
+        return scaled
+
     def _kind_index(self, uniform: np.ndarray) -> np.ndarray:
-        return (uniform[:, 0] * len(self.kinds)).astype(np.int64)
+        lots = _lots(self.kinds)
+        return lots[(uniform[:, 0] * len(lots)).astype(np.int64)]
 
     def _change_frames(self, images: Tensor, uniform: np.ndarray) -> Tensor:
         """An image's result depends on its own numbers alone. The images of each kind are changed together."""
@@ -229,9 +292,26 @@ class RandomPerturbation(PixelAugmentation):
         return masks.view(target.shape).as_subclass(type(target))
 
 
+def _lots(kinds: Sequence[str]) -> Array:
+    """Each kind's position in `kinds`, repeated as often as its odds of being drawn."""
+    return np.repeat(np.arange(len(kinds)), [1 if name in CORRUPTING_KINDS else _STYLE_ODDS for name in kinds])
+
+
 def _growth(images: Tensor) -> float:
     """The images' shorter side, as a multiple of 32 pixels."""
     return min(images.shape[2:]) / 32
+
+
+def _stroke(images: Tensor) -> int:
+    """How many pixels apart the taps of a 3×3 kernel lie: one for each 96 pixels of the shorter side."""
+    return max(min(images.shape[2:]) // 96, 1)
+
+
+@lru_cache(8)
+def _sobel(channels: int, device: torch.device) -> Tensor:
+    """Kernels [2C, C, 3, 3] for each channel's gradient, down and across."""
+    down = np.outer([-1, 0, 1], [1, 2, 1])
+    return send(np.einsum("oi,dyx->odiyx", np.eye(channels), [down, down.T]).reshape(-1, channels, 3, 3), device)
 
 
 def _per_row(images: Tensor, *settings: Array) -> tuple[Tensor, ...]:

@@ -206,6 +206,7 @@ class GradientRectifier:
             return None
 
         uniform = self._schedule.draw(len(images), self._augmentation._numbers_per_image)
+        uniform = self._augmentation._for_shape(uniform, images.shape)
         share = self._augmentation._default_rho if self._rho is None else self._rho
         images, changed = self._augmentation._change_share(images, uniform, share)
         mark.clean[changed] = False

@@ -2,6 +2,7 @@
 data: camelyon17
 model: densenet121.tv_in1k
 pretrained: true
+head_first: false
 image_size: 96
 squash: true
 augment: none

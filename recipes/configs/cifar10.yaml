@@ -1,6 +1,7 @@
 # The FGR paper's CIFAR-10 table, with the schedule of its authors' code.
 data: cifar10
 model: cifar_densenet121
+pretrained: false
 method: [ce, label_smoothing, mixup, augmix, focal, flsd53, dual_focal, brier, mmce, maxent, bsce_gra, fgr]
 seed: [0, 1, 2]
 gamma: 5

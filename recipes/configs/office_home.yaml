@@ -2,6 +2,7 @@
 data: office_home
 test_domain: Art
 model: resnet50
+pretrained: false
 image_size: 224
 method: [ce, label_smoothing, mixup, augmix, focal, flsd53, dual_focal, brier, mmce, maxent, bsce_gra, fgr]
 seed: [0, 1, 2]

@@ -3,6 +3,7 @@ data: pacs
 test_domain: sketch
 model: resnet50.a1_in1k
 pretrained: true
+head_first: false
 method: [ce, fgr_ce, dual_focal, fgr]
 seed: [0, 1, 2]
 epochs: 10

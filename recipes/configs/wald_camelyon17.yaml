@@ -3,6 +3,8 @@
 data: camelyon17
 validate_in_domain: true
 model: densenet121
+pretrained: false
+head_first: false
 image_size: 96
 squash: true
 augment: none

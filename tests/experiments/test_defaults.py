@@ -24,6 +24,25 @@ def test_the_default_method(settings, method):
 
 
 @pytest.mark.parametrize(
+    ("settings", "model", "pretrained"),
+    [
+        ({}, "resnet10t", False),
+        ({"model": "resnet18"}, "resnet18", False),
+        ({"data": "photos"}, "resnet18", True),
+        ({"data": "photos", "pretrained": False}, "resnet10t", False),
+        ({"data": "photos", "model": "vit_small_patch14_dinov2"}, "vit_small_patch14_dinov2", True),
+        ({"data": "photos", "model": "transformers:model"}, "transformers:model", True),
+        ({"data": "photos", "model": "cifar_fast"}, "cifar_fast", False),
+        ({"data": "photos", "checkpoint": "model"}, "resnet10t", False),
+    ],
+)
+def test_pretrained_weights_are_the_default_where_there_are_any(settings, model, pretrained):
+    config = Config(**settings)
+    assert config.model == model
+    assert config.pretrained is pretrained
+
+
+@pytest.mark.parametrize(
     ("architecture", "settings", "rates"),
     [
         ("test_vit", {}, (2e-5, 1e-3)),
@@ -34,7 +53,8 @@ def test_the_default_method(settings, method):
 )
 def test_the_rates_for_a_trained_model_are_recorded(architecture, settings, rates, photos, tmp_path):
     timm.models.save_for_hf(timm.create_model(architecture), tmp_path / "model", safe_serialization=True)
-    with Experiment(Config(data=photos, model=str(tmp_path / "model"), output=str(tmp_path / "run"), **settings)):
+    settings = settings | {"model": str(tmp_path / "model"), "head_first": False}
+    with Experiment(Config(data=photos, output=str(tmp_path / "run"), **settings)):
         stored = yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())
     assert stored["pretrained"]
     assert (stored["lr"], stored["lr"] * stored["head_lr_scale"]) == pytest.approx(rates)

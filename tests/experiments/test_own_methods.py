@@ -9,7 +9,7 @@ import torch
 from fgr_accel.calibrators import VectorScaling, _storage
 from fgr_accel.experiments import Config, Experiment, evaluate_checkpoint, parse_config, reproduce
 from fgr_accel.experiments._config import facts_of
-from fgr_accel.experiments._methods import Method
+from fgr_accel.experiments._methods import Method, method_info
 from tests.experiments.common import TINY, train, trained_weights
 from tests.helpers import ROOT
 
@@ -71,6 +71,46 @@ def test_ones_own_loss_trains_as_ours_and_new_source_is_a_new_run(mine, photos, 
     assert capsys.readouterr().out.count(": loss") == 1
     assert after[0] == before[0]
     assert after[1]["test"] != before[1]["test"]
+
+
+@pytest.mark.parametrize("loss", ["label_smoothing", "my_methods:Smoothed", "weighted_ce"])
+def test_a_loss_under_the_augmentations_keeps_its_own_settings(loss, mine, photos):
+    settings = {"data": photos, "save_checkpoint": False, "method": [loss, f"views_only+{loss}", f"fgr_wide+{loss}"]}
+    settings["method_args"] = {
+        "label_smoothing": {"smoothing": 0.3},
+        "my_methods:Smoothed": {"share": 0.3},
+        "weighted_ce": {"weights": [1, 2, 3, 9]},
+        "views_only": {"rho": 0},
+    }
+    *_, wide = train("run", **settings)
+    alone = trained_weights("run", f"{loss[:3]}*")
+    torch.testing.assert_close(trained_weights("run", "views_only+*"), alone)
+    assert not torch.allclose(trained_weights("run", "fgr_wide+*"), alone)
+    assert 20 < wide["validation"][0]["filtered_rows"] < 60
+
+
+def test_what_can_go_under_the_augmentations(mine, capsys):
+    assert method_info("fgr_wide+dual_focal").searches_gamma
+    for name in ("fgr_wide+mixup", "fgr+focal", "fgr_wide+fgr", "focal+fgr_wide"):
+        with pytest.raises(ValueError, match=r"write fgr_wide\+LOSS"):
+            Config(method=name)
+    with pytest.raises(ValueError, match="of fgr_wide and of focal apart"):
+        Config(method="fgr_wide+focal", method_args={"fgr_wide+focal": {"gamma": 1}})
+    mine.with_name("c.yaml").write_text("method: 'fgr_wide+my_methods:Smoothed'")
+    with pytest.raises(SystemExit):
+        parse_config(["--config", "c.yaml"])
+    assert "add --import my_methods\n" in capsys.readouterr().err
+    assert "my_methods" not in sys.modules
+
+
+def test_class_weights_balance_the_classes_unless_they_are_given():
+    def weights(**settings):
+        return method_info("weighted_ce").make_objective({"weighted_ce": settings}, None, torch.tensor([10, 30]))
+
+    assert weights().class_weights.tolist() == pytest.approx([1.5, 0.5])
+    assert weights(weights=[1, 4]).class_weights.tolist() == pytest.approx([0.4, 1.6])
+    with pytest.raises(ValueError, match="each of the 2 classes"):
+        weights(weights=[1, 2, 3])
 
 
 def test_ones_own_calibrator_is_scored_saved_and_loaded_again(mine, photos, capsys, monkeypatch):

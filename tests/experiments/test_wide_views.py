@@ -29,7 +29,7 @@ def test_wide_views_change_their_share_of_the_rows_from_their_start(photos, tmp_
     given = {"fgr_wide": {"rho": 1, "start": 1, "kinds": ["noise"]}, "views_only": {"rho": 0}}
     settings = {"data": photos, "epochs": 2, "save_checkpoint": False, "method_args": given}
     _, wide, _ = train(tmp_path, method=["ce", "fgr_wide", "views_only"], **settings)
-    assert kinds == [("noise",), RandomPerturbation.KINDS]
+    assert kinds == [("noise",), RandomPerturbation.KINDS[:8]]  # the images are too small for a change of style
     assert (wide["validation"][0]["steps"], wide["validation"][0]["filtered_rows"]) == (4, 64)
     plain = trained_weights(tmp_path, "ce")
     torch.testing.assert_close(trained_weights(tmp_path, "views_only"), plain)  # no view, and no projection

@@ -53,6 +53,8 @@ def test_mixup_blends_images_and_labels_alike_and_takes_an_odd_batch():
 def test_gradcheck(method):
     logits, labels = torch.randn(6, 5, dtype=torch.float64, requires_grad=True), torch.randint(5, (6,))
     target, loss = torch.rand(6, 5).double().softmax(1) if method == "mixup" else labels, loss_of(method, 5)
+    if method == "weighted_ce":
+        loss.double()
     if method == "bsce_gra":  # its weight is a constant
         weight = (logits.detach().softmax(1) - F.one_hot(labels, 5)).norm(dim=1) ** 4
         fixed = lambda z, y: (weight * F.cross_entropy(z, y, reduction="none")).mean()  # noqa: E731

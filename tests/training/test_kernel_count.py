@@ -20,7 +20,7 @@ def plain_count():
     ("case", "most"),
     [
         ("Head scope with `DCTLowPass`", 100),
-        ("Head scope with `RandomPerturbation`", 200),
+        ("Head scope with `RandomPerturbation`", 150),
         ('`scope="all"`, a step that reuses the gradient', 130),
     ],
 )

@@ -6,6 +6,8 @@ import copy
 import numpy as np
 import pytest
 import scipy.fft
+import scipy.ndimage
+import scipy.special
 import torch
 from PIL import Image
 from sklearn.datasets import load_sample_image
@@ -43,7 +45,8 @@ def test_each_kind_changes_each_image_in_its_own_way_and_keeps_it_recognisable(k
     assert (changed - images).abs().mean() > 0.005
     assert len(changed.flatten(1).unique(dim=0)) > 8
     centred = (x.flatten(1) - x.mean((1, 2, 3))[:, None] for x in (images, changed))
-    assert F.cosine_similarity(*centred).median() > 0.85
+    if kind not in ("random_convolution", "outline"):  # these keep the shapes alone, as the tests below show
+        assert F.cosine_similarity(*centred).median() > 0.85
 
 
 @pytest.mark.parametrize("shape", [(3, 1, 1), (1, 2, 5), (2, 3, 17, 9), (2, 2, 1, 28, 28), (0, 3, 8, 8), (3, 70, 130)])
@@ -81,7 +84,7 @@ def test_p_is_the_share_of_changed_images():
 
 def test_kinds_leaves_the_others_out():
     grey = photos(16, 200).mean(1, keepdim=True).expand(-1, 3, -1, -1)
-    kinds = [kind for kind in KINDS if kind not in ("colour", "patches", "noise")]
+    kinds = [kind for kind in KINDS if kind not in ("colour", "patches", "noise", "stain", "random_convolution")]
     assert RandomPerturbation(kinds=kinds)(grey).std(1).max() < 1e-6
     assert RandomPerturbation()(grey).std(1).max() > 0.05
     for wrong in (["fog"], [], "color"):
@@ -100,6 +103,71 @@ def test_low_pass_and_blocks_equal_scipys_dct():
     blocks = scipy.fft.dctn(images.numpy().reshape(3, 4, 8, 4, 8), axes=(2, 4), norm="ortho")
     expected = scipy.fft.idctn((blocks / 0.35).round() * 0.35, axes=(2, 4), norm="ortho").reshape(images.shape)
     assert np.allclose(_perturbation.blocks(images, draws(1)), expected, atol=1e-5)
+
+
+NUMBERS = 0.8, 0.3, 0.6, 0.9
+
+
+@pytest.mark.parametrize(("side", "reach"), [(40, 1), (200, 2)])
+def test_random_convolution_equals_three_rounds_in_scipy(side, reach):
+    drawn = draws(*NUMBERS)
+    sigma, kernel = drawn.uniform(0.01, 1)[0], drawn.normal(3, 3, 3, 3)[0]
+    scale, shift = drawn.normal(3)[0], 0.5 * drawn.normal(3)[0]
+    spread = np.zeros((3, 3, 2 * reach + 1, 2 * reach + 1))
+    spread[..., ::reach, ::reach] = kernel * np.exp(-(np.mgrid[-1:2, -1:2] ** 2).sum(0) / (2 * sigma**2))
+    planes = photos(side, 1)[0].double().numpy() - 0.5
+    for _ in range(3):
+        sums = [
+            sum(scipy.ndimage.correlate(plane, taps, mode="constant") for plane, taps in zip(planes, row, strict=True))
+            for row in spread
+        ]
+        planes = np.stack(
+            [np.tanh(a * (x - x.mean()) / x.std() + b) for x, a, b in zip(sums, scale, shift, strict=True)]
+        )
+    assert np.allclose(_perturbation.random_convolution(photos(side, 1), draws(*NUMBERS)), (planes + 1) / 2, atol=5e-3)
+
+
+def test_stain_keeps_the_beer_lambert_law():
+    """Two slides on top of each other absorb what each does alone, before and after the change."""
+    first, second = 0.3 + 0.7 * torch.rand(2, 1, 3, 8, 8)
+    a, b, both, blank = (
+        _perturbation.stain(slide, draws(*NUMBERS)) for slide in (first, second, first * second, torch.ones_like(first))
+    )
+    torch.testing.assert_close(both * blank, a * b)
+    assert (a - first).abs().mean() > 0.02
+
+
+def test_outline_equals_scipys_sobel_and_leaves_a_blank_image_white():
+    image = photos(48, 1)
+    edges = np.sqrt(sum(scipy.ndimage.sobel(x, axis, mode="nearest") ** 2 for x in image[0].numpy() for axis in (0, 1)))
+    paper = scipy.special.expit(4 * (1.9 - edges / edges.mean()))
+    expected = paper * (0.5 + 0.5 * image.numpy())
+    assert np.allclose(_perturbation.outline(image, draws(0.5, 0.5, 0.75)), expected, atol=5e-3)
+    assert _perturbation.outline(torch.zeros(1, 3, 8, 8), draws(0.5, 0.5, 0)).min() > 0.99
+
+
+def test_the_style_changes_by_default_from_64_pixels_and_three_times_as_often(monkeypatch):
+    for number, kind in enumerate(KINDS):
+        monkeypatch.setitem(_perturbation.KINDS, kind, lambda x, _, level=number / 255: torch.full_like(x, level))
+
+    def prevalence(side, **options):
+        images = torch.zeros(1700, 1, side, 64, dtype=torch.uint8)
+        (in_rectifier,), _ = seen_by_model(RandomPerturbation(**options), images.float(), rho=1)
+        levels = torch.cat([RandomPerturbation(**options)(images), (255 * in_rectifier).round().byte()])[:, 0, 0, 0]
+        return (levels.bincount(minlength=11) / len(levels)).tolist()
+
+    assert prevalence(63) == pytest.approx([1 / 8] * 8 + [0] * 3, abs=0.02)
+    assert prevalence(64) == pytest.approx([1 / 17] * 8 + [3 / 17] * 3, abs=0.02)
+    assert prevalence(8, kinds=["gain", "outline"])[-1] == pytest.approx(0.75, abs=0.03)
+
+
+def test_a_mask_that_is_smaller_than_its_image_moves_when_that_does(monkeypatch):
+    for kind in KINDS[1:]:
+        monkeypatch.setitem(_perturbation.KINDS, kind, lambda images, _: images)
+    images, masks = photos(64, 100), tv_tensors.Mask(torch.arange(48 * 48).view(48, 48).expand(100, -1, -1))
+    changed, moved = RandomPerturbation()(images, masks)
+    assert torch.equal(warped := (changed != images).flatten(1).any(1), (moved != masks).flatten(1).any(1))
+    assert warped.any()
 
 
 @pytest.mark.parametrize("tilt", [0, 0.5, 1])
@@ -128,7 +196,7 @@ def test_processes_that_share_a_seed_differ(monkeypatch):
 def test_it_never_reads_from_the_device(monkeypatch):
     """The meta device holds no values, so any read fails."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # it does not know that device
-    assert RandomPerturbation(mean=ref.MEAN, std=ref.STD)(torch.empty(64, 3, 16, 16, device="meta")).is_meta
+    assert RandomPerturbation(mean=ref.MEAN, std=ref.STD)(torch.empty(64, 3, 64, 64, device="meta")).is_meta
 
 
 def seen_by_model(view, images, steps=1, state=None, **options):
@@ -157,9 +225,9 @@ def test_the_rectifier_resumes_exactly_and_reads_no_global_generator():
 
 
 def test_each_process_gets_its_part_of_the_global_batch(monkeypatch):
-    (whole,), _ = seen_by_model(RandomPerturbation(), photos(16, 64))
+    (whole,), _ = seen_by_model(RandomPerturbation(), photos(64, 64))
     monkeypatch.setattr("fgr_accel.training._steps.process_index", lambda: 1)
-    (second_half,), _ = seen_by_model(RandomPerturbation(), photos(16, 32))
+    (second_half,), _ = seen_by_model(RandomPerturbation(), photos(64, 32))
     assert (second_half - whole[32:]).abs().mean() < 1e-4
 
 

@@ -1,4 +1,4 @@
-"""The benchmarks of DomainBed: Colored MNIST, and Office-Home and PACS as <domain>/<class>/<image>."""
+"""Benchmarks of domain generalisation: Colored MNIST, and four whose layout is <domain>/<class>/<image>."""
 
 import torch
 from torch import Tensor
@@ -40,5 +40,23 @@ PACS = Benchmark(
     hub="flwrlabs/pacs",
     write_miniature=lambda folder: write_domain_folders(
         folder, ["art_painting", "cartoon", "photo", "sketch"], each=50
+    ),
+)
+
+
+OFFICE_31 = Benchmark(
+    name="office31",
+    folder="office-31",
+    source="https://faculty.cc.gatech.edu/~judy/domainadapt/",
+    write_miniature=lambda folder: write_domain_folders(folder, ["amazon", "dslr", "webcam"], each=10),
+)
+
+
+BLOOD_CELLS = Benchmark(
+    name="blood_cells",
+    folder="white-blood-cells",
+    source="the three sources that recipes/configs/blood_cells.yaml names",
+    write_miniature=lambda folder: write_domain_folders(
+        folder, ["barcelona", "bccd", "cellavision_blog", "tecom"], each=10
     ),
 )

@@ -26,6 +26,7 @@ from fgr_accel.data._splits import Splits, load_splits
 from fgr_accel.data._tables import DIGITS, data_name
 from fgr_accel.experiments._checks import check_calibrators, check_input_size, needs_domains
 from fgr_accel.experiments._config import Config
+from fgr_accel.experiments._first_head import FirstHead, has_linear_head
 from fgr_accel.experiments._identity import changed_settings, digest
 from fgr_accel.experiments._leaks import TRAINING, hashes_of, usable_images
 from fgr_accel.experiments._methods import Method, method_info
@@ -37,6 +38,7 @@ from fgr_accel.hub._assumptions import check_assumptions
 from fgr_accel.hub._model_libraries import output_count
 from fgr_accel.reference._reference import GOOD_COUNT
 from fgr_accel.training import DCTLowPass, GradientRectifier
+from fgr_accel.training._perturbation import default_kinds
 from fgr_accel.workflow import calibrate
 
 _READING_KEYS = {"image_column", "label_column", "encoding"}
@@ -75,8 +77,7 @@ class ImageTask(ClassificationTask):
             self.class_match = _match_classes(splits, self.source.checkpoint, config)
         self.classes, self.preprocessing = splits.classes, self.source.preprocessing()
         check_input_size(self.source.model, self.preprocessing)
-        if config.lr is None:
-            self._choose_learning_rate()
+        self._choose_fine_tuning()
 
         train, validation, test, *unseen = (part.sample(config.max_images) for part in splits.parts())
         self.digests = {"data": _data_digest(splits.classes, splits.parts())}
@@ -88,6 +89,8 @@ class ImageTask(ClassificationTask):
             parts = (self._corrupted.cell(name, severity) for name in config.shifts for severity in config.severities)
             self.test_digests["corrupted set"] = _data_digest([], parts, sample=2)
         config.model, config.image_size = self.source.name(), self.preprocessing.input_size[-1]
+        if "kinds" not in config.model_fields_set:
+            config.kinds = list(default_kinds(min(self.preprocessing.input_size[1:])))
         config.augment = config.augment or _default_augmentation(config.data, self.preprocessing.input_size[-1])
 
         self.train = Pixels(train, self.preprocessing, config.augment, config.crop_padding)
@@ -110,17 +113,27 @@ class ImageTask(ClassificationTask):
         if "shifts" not in config.model_fields_set:
             config.shifts = [] if splits.unseen else list(default_shifts or config.shifts)
 
-    def _choose_learning_rate(self) -> None:
-        """A trained transformer forgets all that it knows at a rate that suits a convolutional network."""
-        config = self.config
-        if config.freeze_backbone or not (config.pretrained or config.checkpoint):
-            config.lr = 1e-3
-        elif not self.source.is_transformer():
-            config.lr = 3e-4
+    def _choose_fine_tuning(self) -> None:
+        """Under `head_first`, the learning rate is left open until that head is fitted."""
+        config, given = self.config, set(self.config.model_fields_set)
+        can_fit_head = config.pretrained and not config.freeze_backbone and has_linear_head(self.source.model)
+        if "head_first" not in given:
+            config.head_first = can_fit_head
+        elif config.head_first and not can_fit_head:
+            raise ValueError("head_first is for all layers of a pretrained model with a linear head. Turn it off.")
+        defaults: dict[str, Any]
+        if config.head_first:
+            defaults = {"head_lr_scale": 1.0, "batch_size": 32}
+        elif config.lr is not None:
+            defaults = {}
+        elif config.freeze_backbone or not (config.pretrained or config.checkpoint):
+            config.lr, defaults = 1e-3, {}
+        elif self.source.is_transformer():  # it forgets all that it knows at a convolutional network's rate
+            config.lr, defaults = 2e-5, {"head_lr_scale": 50.0}
         else:
-            config.lr = 2e-5
-            if "head_lr_scale" not in config.model_fields_set:
-                config.head_lr_scale = 50.0  # a new head then learns as it does on a frozen backbone
+            config.lr, defaults = 3e-4, {}
+        for key in defaults.keys() - given:
+            setattr(config, key, defaults[key])
 
     def describe(self) -> str:
         return f"{super().describe()}\n{self.describe_inputs()}"
@@ -170,10 +183,10 @@ class ImageTask(ClassificationTask):
                     f"The checkpoint's run split {name} by another --{changed[0].replace('_', '-')}, so it may have "
                     f"trained on the images that are held out now. Give the one in {record}, or other data."
                 )
-        elif str(checkpoint.training_data).lower() == name.lower():
+        elif config.trained_on_data or str(checkpoint.training_data).lower() == name.lower():
             if self._is_drawn(self.test):
                 raise ValueError(
-                    f"By its name, {name} holds the checkpoint's training images, so none of them can be held out. "
+                    f"{name} holds the checkpoint's training images, so none of them can be held out. "
                     "Add a test split of new images, or give other data."
                 )
             if uses_validation and self._is_drawn(self.validation):
@@ -194,6 +207,13 @@ class ImageTask(ClassificationTask):
         for method in methods:
             self.objective(method, None)
         check_calibrators(self, model)
+        if config.head_first:
+            self.first_head = FirstHead(self)
+            config.lr = config.lr or self.first_head.learning_rate
+            self._notes.append(
+                f"Fine-tuning: a head on the frozen backbone gets {self.first_head.accuracy:.1%} of the validation "
+                f"images right. All layers go on from there at --lr {config.lr:g}, with frozen batch statistics."
+            )
 
     def release(self) -> None:
         for pixels in (self.train, self.validation, self.test, *self.unseen.values()):
