@@ -43,6 +43,7 @@ nav:
       - guides/reproduce.md
   - Reference: [training.md, recipe.md, data.md, metrics.md, calibrators.md, files.md, api.md]
   - Results:
+      - results-natural.md
       - results-views.md
       - results-traffic.md
       - results-adapt.md

@@ -3,10 +3,10 @@
     python benchmarks/kernel_count.py
 
 It counts what reaches torch's dispatcher in a forward and backward pass, apart from views and bare allocations, as
-the mean over several steps. The count does not depend on the device. The images are the smallest that get every kind
-of augmentation.
+the mean over several steps. The count does not depend on the device or the image size, so the images are small.
 """
 
+import functools
 import statistics
 
 import timm
@@ -36,10 +36,10 @@ class Counter(TorchDispatchMode):
 def count(name, make_criterion, steps=4, **keywords):
     """The mean count of `steps` steps that follow a first one."""
     torch.manual_seed(0)
-    model = timm.create_model(**timm.models.resolve_model_input_args(name, {"img_size": 64}, num_classes=10))
+    model = timm.create_model(**timm.models.resolve_model_input_args(name, {"img_size": 16}, num_classes=10))
     criterion, counts = make_criterion(model), []
     for _ in range(1 + steps):
-        images, labels = torch.rand(BATCH, 3, 64, 64) * 2 - 1, torch.randint(10, (BATCH,))
+        images, labels = torch.rand(BATCH, 3, 16, 16) * 2 - 1, torch.randint(10, (BATCH,))
         with Counter() as counter:
             criterion(model(images), labels, **keywords).backward()
         model.zero_grad()
@@ -51,9 +51,10 @@ def rectified(view=DCTLowPass, **options):
     return lambda model: GradientRectifier(model, view(mean=0.5, std=0.5), **options)
 
 
+EVERY_KIND = functools.partial(RandomPerturbation, kinds=RandomPerturbation.KINDS)  # as on images from 64 px
 CASES = {
     "Head scope with `DCTLowPass`": (rectified(), {}),
-    "Head scope with `RandomPerturbation`": (rectified(RandomPerturbation), {}),
+    "Head scope with `RandomPerturbation`": (rectified(EVERY_KIND), {}),
     "`DualFocalLoss` in place of cross-entropy": (lambda _: DualFocalLoss(), {}),
     "Two constraints": (rectified(constraint=[SoftECE(), F.cross_entropy]), {}),
     "Four domains": (rectified(num_domains=4), {"domains": torch.arange(BATCH) % 4}),

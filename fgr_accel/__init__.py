@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from fgr_accel.training import DCTLowPass, GradientRectifier, RandomPerturbation
     from fgr_accel.workflow import calibrate, open_images, threshold
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 _PACKAGE_OF = {
     **dict.fromkeys(["Calibrated", "load_calibrated", "save_calibrated"], "hub"),
     **dict.fromkeys(["DCTLowPass", "GradientRectifier", "RandomPerturbation"], "training"),

@@ -2,7 +2,7 @@
 
   python recipes/train_fgr.py                                  built-in digits, no download
   python recipes/train_fgr.py --config recipes/configs/cifar10_fast.yaml
-  python recipes/train_fgr.py --data photos/ --model resnet18 --pretrained
+  python recipes/train_fgr.py --data photos/                   a pretrained ResNet-18
   python recipes/train_fgr.py --data photos/ --model facebook/dinov2-small
   python recipes/train_fgr.py --data photos/ --checkpoint RUN/ce-seed0/checkpoint
 

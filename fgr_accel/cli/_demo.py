@@ -51,7 +51,7 @@ def run_demo(arguments: Namespace) -> None:
     _after_release(models["two lines"], held_out, test)
     write_report(scored, out)
     print(f"\nThe report on step 1 is {out}. Now try your own images, in a folder for each class:")
-    print("  python -m fgr_accel.experiments --data photos/ --model resnet18 --pretrained --method ce fgr_wide")
+    print("  python -m fgr_accel.experiments --data photos/ --method ce fgr_wide")
 
 
 def _after_release(model: nn.Module, held_out: Digits, test: Digits) -> None:

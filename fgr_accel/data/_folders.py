@@ -104,6 +104,8 @@ def _table(folder: Path, rows: dict[Path, Row], reading: Reading, unreadable: li
         folder, levels = (next(iter(wrappers), folder), ["domain", "label"]) if by_domain else (folder, ["label"])
         for file, row in rows.items():
             above = file.parent.relative_to(folder).parts if file.is_relative_to(folder) else ()
+            if by_domain and len(above) > 2 and fold_case(above[1]) == "images":  # as in Office-31
+                above = (above[0], *above[2:])
             row |= dict(zip(levels, above, strict=False)) if len(above) >= len(levels) else dict.fromkeys(levels)
         names, empty = names + levels, [] if by_domain else _empty_classes(folder, rows, unreadable)
     distinct = {(os.path.realpath(file), str(row)): file for file, row in reversed(rows.items())}

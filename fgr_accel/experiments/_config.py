@@ -311,7 +311,7 @@ class Config(pydantic.BaseModel):
                 self.pretrained = self.data != "digits" and bool(weights and weights.has_weights)
             else:
                 self.pretrained = "/" in self.model or ":" in self.model
-        if self.pretrained and not given & {"model", "model_args", "pretrained"}:
+        if self.pretrained and "model" not in given:
             self.model = "resnet18"
         return self
 

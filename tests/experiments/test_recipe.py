@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SMALL = {"channels": [8, 8, 16, 16], "stem_width": 8, "output_stride": 8}
 # With under 40 held-out images, a run may end at chance.
 QUICK = {"model_args": SMALL, "epochs": 2, "max_images": 18, "batch_size": 4, "severities": [5], "gamma": [1]}
+QUICK |= {"pretrained": False}
 
 
 def flags(**settings):

@@ -48,7 +48,9 @@ OFFICE_31 = Benchmark(
     name="office31",
     folder="office-31",
     source="https://faculty.cc.gatech.edu/~judy/domainadapt/",
-    write_miniature=lambda folder: write_domain_folders(folder, ["amazon", "dslr", "webcam"], each=10),
+    write_miniature=lambda folder: write_domain_folders(
+        folder, ["amazon/images", "dslr/images", "webcam/images"], each=10
+    ),
 )
 
 
