@@ -19,10 +19,10 @@ from fgr_accel.experiments import Config, Experiment
 
 SCALE = {"image_size": 96, "max_images": 400, "epochs": 4, "batch_size": 32, "workers": 0, "save_checkpoint": False}
 SOURCES = {"art_painting": "pacs", "sketch": "pacs", "amazon": "office31", "barcelona": "blood_cells"}
-# Each model's name, its seeds, and its learning rate without `head_first`.
+# Each model's name, and its learning rate without `head_first`.
 MODELS = {
-    "ResNet-18": ("resnet18.a1_in1k", [0, 1, 2], 3e-4),
-    "ViT-Tiny": ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", [0], 1e-4),
+    "ResNet-18": ("resnet18.a1_in1k", 3e-4),
+    "ViT-Tiny": ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 1e-4),
 }
 TRAININGS = {
     "default": {"method": "fgr_wide"},
@@ -35,13 +35,13 @@ TRAININGS = {
 
 
 def jobs() -> list[tuple[int, str, str, str]]:
-    """One seed after another, so that an unfinished benchmark still has whole comparisons."""
+    """One seed after another, so that an unfinished benchmark has whole comparisons."""
     every = itertools.product(range(3), MODELS, TRAININGS, SOURCES)
-    return [job for job in every if job[0] in MODELS[job[1]][1]]
+    return [job for job in every if job[0] == 0 or (job[1] == "ResNet-18" and job[2] != "head_first")]
 
 
 def run(seed: int, model: str, training: str, source: str, data: str, output: Path) -> dict:
-    name, _, plain_rate = MODELS[model]
+    name, plain_rate = MODELS[model]
     settings = SCALE | ({} if TRAININGS[training].get("head_first", True) else {"lr": plain_rate}) | TRAININGS[training]
     where = {"data": SOURCES[source], "data_root": data, "train_domain": source, "output": str(output)}
     with Experiment(Config(model=name, seed=seed, **settings, **where)) as experiment:
