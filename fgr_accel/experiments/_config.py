@@ -183,7 +183,8 @@ class Config(pydantic.BaseModel):
     )
     head_lr_scale: PositiveFloat = _training(
         10.0,
-        "a new head's rate, as a multiple of lr; default: 1 with head_first, else 10, or 50 at a transformer's rate",
+        "a new head's rate on a pretrained backbone, as a multiple of lr; default: 1 with head_first, else 10, or 50 "
+        "at a transformer's default lr",
     )
     weight_decay: NonNegativeFloat = _training(5e-4, "on weights, not on biases and norms")
     decay_all: bool = _training(False, "decay biases and norms too")
@@ -251,6 +252,13 @@ class Config(pydantic.BaseModel):
     def _bare_no(cls, value: Any) -> Any:
         return "no" if value is False else value  # YAML reads a bare `no` as false
 
+    @pydantic.field_validator("method_args", mode="before")
+    @classmethod
+    def _nested_by_method(cls, value: Any) -> Any:
+        if isinstance(value, dict) and not all(isinstance(settings, dict) for settings in value.values()):
+            raise ValueError("put each setting under its method's name, as in '{focal: {gamma: 2}}'")
+        return value
+
     @pydantic.field_validator("shifts")
     @classmethod
     def _known_shifts(cls, names: list[str]) -> list[str]:
@@ -277,7 +285,9 @@ class Config(pydantic.BaseModel):
     def _known_kinds(cls, names: list[str]) -> list[str]:
         from fgr_accel.training import RandomPerturbation
 
-        return list(RandomPerturbation(kinds=names).kinds)
+        if not set(names) <= set(RandomPerturbation.KINDS):
+            raise ValueError(f"choose from {', '.join(RandomPerturbation.KINDS)}")
+        return [name for name in RandomPerturbation.KINDS if name in names]
 
     @pydantic.field_validator("calibrator")
     @classmethod
@@ -304,6 +314,8 @@ class Config(pydantic.BaseModel):
         given = set(self.model_fields_set)
         if "method" not in given and (self.cache_features or given & {"gamma", "rho", "quality", "fgr_start"}):
             self.method = ["fgr"]  # fgr_wide would ignore those keys, and its features cannot be cached
+        if "method" not in given and (unused := self.method_args.keys() - {*self.method, self.penalty}):
+            raise ValueError(f"method_args has settings for {min(unused)}, which would not run; name it in method")
         if "pretrained" not in given and not self.checkpoint:
             if timm.is_model(self.model):
                 # timm's test_* models are toys for unit tests, and the digits are meant to need no download.

@@ -47,7 +47,21 @@ def parse_config(argv: Sequence[str] | None = None, description: str | None = No
         stored = {} if arguments.config is None else read_settings(Path(arguments.config))
         stored.pop("reproduce", None)
         refuse_unasked_code(stored, flags, arguments.modules)
-        return Config.model_validate(stored | flags)
+        config = Config.model_validate(stored | flags)
+    if "gamma" in flags:
+        _refuse_gamma_for_another_loss(parser, config)
+    return config
+
+
+def _refuse_gamma_for_another_loss(parser: argparse.ArgumentParser, config: Config) -> None:
+    from fgr_accel.experiments._methods import method_info
+
+    losses = [method_info(method_info(name).loss_name or name) for name in config.method]
+    own = [loss.name for loss in losses if "gamma" in loss.settings]
+    if own and not any(loss.searches_gamma for loss in losses):
+        parser.error(
+            f"--gamma is the dual focal loss's; give --method-args '{{{own[0]}: {{gamma: {config.gamma[0]:g}}}}}'"
+        )
 
 
 def new_parser(description: str | None, usage: str) -> argparse.ArgumentParser:

@@ -101,9 +101,10 @@ class Training:
         self.outcome = self.outcome | {"fine_tuning_kept": share}
         if share < 1:
             self.outcome |= self.task.validate(self.model)
+            advice = "" if share > 0.5 else " Little or none of its training is left, so try a lower --lr."
             self.task.say(
                 f"{self.name} ended below its first head on the validation images, so it keeps {share:.0%} of the "
-                f"change in its weights: {self.task.describe_validation(self.outcome)}"
+                f"change in its weights: {self.task.describe_validation(self.outcome)}.{advice}"
             )
 
     def _resume(self) -> None:

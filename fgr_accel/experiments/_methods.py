@@ -245,8 +245,8 @@ def method_info(name: str) -> Method:
 
 
 def _under_augmentations(outer_name: str, loss_name: str) -> Method:
-    outer, loss = METHODS.get(outer_name), method_info(loss_name)
-    if outer is None or outer.view is not _WIDE or not loss.is_loss:
+    outer, is_known = METHODS.get(outer_name), loss_name in METHODS or is_plugin_name(loss_name)
+    if outer is None or outer.view is not _WIDE or not is_known or not (loss := method_info(loss_name)).is_loss:
         names = ", ".join(record.name for record in _RECORDS if record.is_loss)
         raise ValueError(f"write fgr_wide+LOSS or views_only+LOSS, where LOSS is my_package:MyLoss or one of {names}")
 

@@ -92,6 +92,9 @@ def results_table(runs: Sequence[Mapping[str, Any]]) -> str:
 def _title_with_gammas(method: str, runs: Sequence[Mapping[str, Any]]) -> str:
     title = method_info(method).title
     gammas = sorted({run["gamma"] for run in runs if run["method"] == method} - {None})
+    kept = [entry.get("fine_tuning_kept") for run in runs if run["method"] == method for entry in run["validation"]]
+    if set(kept) == {0}:
+        title += " (undone: the first head alone)"
     return f"{title} (γ = {', '.join(f'{gamma:g}' for gamma in gammas)})" if gammas else title
 
 

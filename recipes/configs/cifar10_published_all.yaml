@@ -1,4 +1,4 @@
-# As cifar10_published.yaml, but all layers train for a few epochs. The projection stays on the head, as in the paper's code.
+# As cifar10_published.yaml, but all layers train. The projection stays on the head, as in the paper's code.
 extends: cifar10_published.yaml
 freeze_backbone: false
 epochs: 5
@@ -12,9 +12,9 @@ reproduce:
     augment: crop_flip
     quality: [15, 18, 25]
     gamma: [2, 5]
-    max_images: 1920
+    max_images: 1536
     epochs: 3
     batch_size: 64
     milestones: []
-    shift_images: 700
+    shift_images: 600
     workers: 0

@@ -88,7 +88,10 @@ def test_a_ruinous_rate_does_not_end_below_the_head(method, backbone, photos, tm
     assert json.loads(log.read_text())["epochs"][-1]["accuracy"] < 0.9
     (outcome,) = only_run(folder)["validation"]
     assert outcome["accuracy"] == only_run(folder)["test"]["clean"]["accuracy"] == 1
-    assert f"keeps {outcome['fine_tuning_kept']:.0%} of the change" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert f"keeps {outcome['fine_tuning_kept']:.0%} of the change" in printed
+    assert "try a lower --lr" in printed
+    assert ("the first head alone" in printed) == (outcome["fine_tuning_kept"] == 0)
     assert outcome["fine_tuning_kept"] < 1
 
 

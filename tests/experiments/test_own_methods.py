@@ -91,7 +91,7 @@ def test_a_loss_under_the_augmentations_keeps_its_own_settings(loss, mine, photo
 
 def test_what_can_go_under_the_augmentations(mine, capsys):
     assert method_info("fgr_wide+dual_focal").searches_gamma
-    for name in ("fgr_wide+mixup", "fgr+focal", "fgr_wide+fgr", "focal+fgr_wide"):
+    for name in ("fgr_wide+mixup", "fgr_wide+focl", "fgr+focal", "fgr_wide+fgr", "focal+fgr_wide"):
         with pytest.raises(ValueError, match=r"write fgr_wide\+LOSS"):
             Config(method=name)
     with pytest.raises(ValueError, match="of fgr_wide and of focal apart"):
@@ -101,6 +101,21 @@ def test_what_can_go_under_the_augmentations(mine, capsys):
         parse_config(["--config", "c.yaml"])
     assert "add --import my_methods\n" in capsys.readouterr().err
     assert "my_methods" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--method", "fgr_wide+focal", "--gamma", "2"], "--method-args '{focal: {gamma: 2}}'"),
+        (["--method-args", "{weighted_ce: {weights: [1, 2]}}"], "weighted_ce, which would not run"),
+        (["--method", "focal", "--method-args", "{gamma: 1}"], "under its method's name"),
+        (["--kinds", "color"], "kinds: choose from warp"),
+    ],
+)
+def test_a_setting_that_would_be_ignored_is_refused(flags, message, capsys):
+    with pytest.raises(SystemExit):
+        parse_config(flags)
+    assert message in capsys.readouterr().err
 
 
 def test_class_weights_balance_the_classes_unless_they_are_given():

@@ -211,8 +211,9 @@ class ImageTask(ClassificationTask):
             self.first_head = FirstHead(self)
             config.lr = config.lr or self.first_head.learning_rate
             self._notes.append(
-                f"Fine-tuning: a head on the frozen backbone gets {self.first_head.accuracy:.1%} of the validation "
-                f"images right. All layers go on from there at --lr {config.lr:g}, with frozen batch statistics."
+                f"Fine-tuning the pretrained {config.model}: a head on its frozen backbone gets "
+                f"{self.first_head.accuracy:.1%} of the validation images right. All layers go on from there at "
+                f"--lr {config.lr:g}, with frozen batch statistics."
             )
 
     def release(self) -> None:
