@@ -127,7 +127,7 @@ def _refuse_two_labellings(folder: Path, column: str, values: set[str], reading:
 
 def _holds_domains(folder: Path, reading: Reading) -> bool:
     """Whether the folders in `folder` are domains, with the classes one level down."""
-    upper = {part.name: {fold_case(inner.name) for inner in subfolders(part)} for part in subfolders(folder)}
+    upper = {part.name: {fold_case(inner.name) for inner in _inner_folders(part)} for part in subfolders(folder)}
     if reading.domain_column is not None:
         if not any(upper.values()):
             raise ValueError(f"{folder} has no domains. Arrange its images as <domain>/<class>/<image>.")
@@ -144,6 +144,12 @@ def _holds_domains(folder: Path, reading: Reading) -> bool:
             "label if they are the classes, and --domain-column domain or --test-domain if they are domains."
         )
     return inner
+
+
+def _inner_folders(folder: Path) -> list[Path]:
+    """The subfolders, or those of the only one if it is called "images", as in Office-31."""
+    inner = subfolders(folder)
+    return subfolders(inner[0]) if [fold_case(part.name) for part in inner] == ["images"] else inner
 
 
 def _empty_classes(folder: Path, rows: dict[Path, Row], unreadable: list[Path]) -> list[str]:

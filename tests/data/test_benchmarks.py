@@ -30,13 +30,18 @@ def brightness_class(images):
 @pytest.mark.parametrize("name", sorted(set(BENCHMARKS) - {"civilcomments", "poverty", "mnist"}))
 def test_every_image_has_its_own_label_and_one_split(name, miniature, tmp_path):
     miniature(name)
-    domain = {"office_home": "real_world", "pacs": "sketch"}.get(name)
+    domain = {"office_home": "real_world", "pacs": "sketch", "office31": "dslr", "blood_cells": "tecom"}.get(name)
     splits = load_splits(locate(name, str(tmp_path)), test_domain=domain)
     assert len(splits.unseen) == (BENCHMARKS[name].corrupted is None)
     pixels = [part.open(index).tobytes() for part in splits.parts() for index in range(len(part))]
     assert len(set(pixels)) == len(pixels)
     for part in splits.parts():
         assert brightness_class(part) == part.labels.tolist()
+
+
+def test_the_domains_of_office31_are_not_taken_for_classes(miniature):
+    with pytest.raises(ValueError, match="may be classes or domains"):
+        load_splits(str(miniature("office31")))
 
 
 def test_official_splits(miniature):

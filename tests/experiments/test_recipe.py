@@ -18,7 +18,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SMALL = {"channels": [8, 8, 16, 16], "stem_width": 8, "output_stride": 8}
 # With under 40 held-out images, a run may end at chance.
 QUICK = {"model_args": SMALL, "epochs": 2, "max_images": 18, "batch_size": 4, "severities": [5], "gamma": [1]}
-QUICK |= {"pretrained": False}
 
 
 def flags(**settings):
@@ -92,7 +91,7 @@ def test_fine_tuning_on_an_image_folder_gets_a_new_head(finished, tmp_path):
     source, data = finished[0] / "ce-seed0" / "checkpoint", str(tmp_path / "photos")
     with pytest.raises(ValueError, match=r"no class 'a'.*new head"):
         run(tmp_path, data=data, checkpoint=str(source))
-    run(tmp_path, data=data, model=str(source), image_size=72, workers=1)
+    run(tmp_path, data=data, model=str(source), image_size=72, workers=1, head_first=False)
     model = timm.create_model(f"local-dir:{tmp_path}/fgr-seed0/checkpoint", pretrained=True)
     assert (model.pretrained_cfg["label_names"], tuple(model.pretrained_cfg["input_size"])) == (["a", "b"], (3, 72, 72))
     assert torch.allclose(model.conv1[0].weight, weights(finished[0], "ce-seed0")["conv1.0.weight"], atol=3e-3)
@@ -102,10 +101,10 @@ def test_changed_data_or_weights_are_not_taken_for_a_finished_run(finished, tmp_
     for index in range(20):
         (tmp_path / "photos" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
         Image.new("L", (16, 16), index).save(tmp_path / "photos" / "ab"[index % 2] / f"{index}.png")
-    run(tmp_path / "a", data=str(tmp_path / "photos"))
+    run(tmp_path / "a", data=str(tmp_path / "photos"), pretrained=False)
     Image.new("L", (16, 16)).save(tmp_path / "photos" / "a" / "new.png")
     with pytest.raises(ValueError, match="the data changed"):
-        run(tmp_path / "a", data=str(tmp_path / "photos"))
+        run(tmp_path / "a", data=str(tmp_path / "photos"), pretrained=False)
     torch.save({"state_dict": weights(finished[0], "ce-seed0")}, tmp_path / "best.pth.tar")
     run(tmp_path / "b", checkpoint=str(tmp_path / "best.pth.tar"), image_size=16, save_checkpoint=False)
     torch.save({"state_dict": weights(finished[0])}, tmp_path / "best.pth.tar")
