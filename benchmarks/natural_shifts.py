@@ -1,4 +1,4 @@
-"""The recipe's defaults against four other ways to fine-tune, from one domain to the others.
+"""The recipe's defaults against five other ways to fine-tune, from one domain to the others.
 
     python benchmarks/natural_shifts.py DATA RUNS
 
@@ -32,12 +32,16 @@ TRAININGS = {
     "randaugment": {"method": "randaugment", "head_first": False},
     "head_first": {"method": "ce"},
 }
+RESNET_SEEDS = {"randaugment": 2, "head_first": 1}  # the others have three, and the ViT has one
 
 
 def jobs() -> list[tuple[int, str, str, str]]:
     """One seed after another, so that an unfinished benchmark has whole comparisons."""
-    every = itertools.product(range(3), MODELS, TRAININGS, SOURCES)
-    return [job for job in every if job[0] == 0 or (job[1] == "ResNet-18" and job[2] != "head_first")]
+    return [
+        (seed, model, training, source)
+        for seed, model, training, source in itertools.product(range(3), MODELS, TRAININGS, SOURCES)
+        if seed < (RESNET_SEEDS.get(training, 3) if model == "ResNet-18" else 1)
+    ]
 
 
 def run(seed: int, model: str, training: str, source: str, data: str, output: Path) -> dict:

@@ -4,13 +4,15 @@ import re
 from pathlib import Path
 
 import adapt_results
+import natural_results
 import traffic_results
 import views_results
 
 from fgr_accel._core.files import read_json, write_text
 from fgr_accel.experiments._sweeps._report import describe, draw
 
-TABLES, PICTURES = views_results.TABLES | traffic_results.TABLES | adapt_results.TABLES, views_results.PICTURES
+TABLES = views_results.TABLES | natural_results.TABLES | traffic_results.TABLES | adapt_results.TABLES
+PICTURES = views_results.PICTURES
 DOCS = Path(__file__).parent.parent / "docs"
 SWEEP = re.compile(r"(<!-- from results/(\w+)\.json -->\n).*?(<!-- end -->)", re.DOTALL)
 TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)

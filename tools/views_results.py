@@ -32,17 +32,19 @@ FAST = [
     ("The paper's FGR, γ = 5", "cifar10_fast_baselines", "fgr"),
     ("AugMix", "cifar10_fast_baselines", "augmix"),
 ]
+LONG = [("`fgr_wide+label_smoothing`", "cifar10_long", "fgr_wide+label_smoothing")]
 FULL = [(CE, 1, "cifar10_fast_full_ce"), (WIDE, 2, "cifar10_fast_full_wide")]  # with the seed of each
 PACS = [
-    (f"{model}: {title}", file, method)
-    for model, file in (("ResNet-18", "pacs_photo_cnn"), ("ViT-Tiny", "pacs_photo_vit"))
-    for title, method in (("cross-entropy", "ce"), ("`fgr_wide`", "fgr_wide"))
+    (CE, "pacs_photo_plain", "ce"),
+    ("The two lines, without the kinds of style", "pacs_photo_plain", "fgr_wide"),
+    ("The two lines, head first (the default)", "pacs_photo", "fgr_wide"),
 ]
 
 
 def run_lines(title: str, seed: int, calibrators: dict[str, dict]) -> list[dict]:
     return [
         {"title": title, "seed": seed, "calibrator": calibrator, "images": test_set.split("/")[0]}
+        | {"test_set": test_set}
         | {name: 100 * metrics[name] for name in ("accuracy", "ece")}
         for calibrator, test_sets in calibrators.items()
         for test_set, metrics in test_sets.items()
@@ -91,10 +93,6 @@ def calibrated_eces(frame: pd.DataFrame) -> dict[str, pd.Series]:
     }
 
 
-def headline() -> str:
-    return table(accuracy_and_ece(scores(FAST[:2]), {"Clean": ["clean"], "Shifted": None}))
-
-
 def methods() -> str:
     frame = scores(FAST)
     return table(
@@ -119,11 +117,27 @@ def full() -> str:
     return table(accuracy_and_ece(frame, {"Shifted": None}) | calibrated_eces(frame))
 
 
+def longer() -> str:
+    frame = scores(LONG)
+    columns = accuracy_and_ece(frame, {"Clean": ["clean"], "Shifted": None})
+    return table(columns | {"… after a temperature": column(frame, "ece", None, "temperature")})
+
+
+def dinov2() -> str:
+    frame = scores([("The defaults", "blood_cells_dinov2", "fgr_wide")])
+    return table(accuracy_and_ece(frame, {"Own laboratory:": ["clean"], "`bccd`:": ["unseen"]}))
+
+
 def pacs() -> str:
-    return table(accuracy_and_ece(scores(PACS), {"Clean": ["clean"], "Corrupted": None, "Other domains:": ["unseen"]}))
+    frame = scores(PACS)
+    frame = frame[~frame.test_set.str.endswith(("/1", "/5"))]  # all the runs have severity 3
+    return table(
+        accuracy_and_ece(frame, {"Clean": ["clean"], "Corrupted": None, "Other domains:": ["unseen"]})
+        | {"… after T": column(frame, "ece", ["unseen"], "temperature")}
+    )
 
 
-TABLES = {function.__name__: function for function in (headline, methods, groups, full, pacs)}
+TABLES = {function.__name__: function for function in (methods, groups, full, longer, dinov2, pacs)}
 
 
 def by_corruption() -> Figure:
@@ -149,10 +163,10 @@ def perturbations() -> Figure:
     torch.manual_seed(2)
     photo = torch.tensor(load_sample_image("china.jpg")[:, :427]).permute(2, 0, 1) / 255
     copies = torch.nn.functional.interpolate(photo[None], 112, mode="area").expand(3, -1, -1, -1)
-    figure = Figure(figsize=(9.5, 3.9), layout="constrained")
+    figure = Figure(figsize=(13, 4), layout="constrained")
     for ax, kind in zip(figure.subplots(1, len(RandomPerturbation.KINDS)), RandomPerturbation.KINDS, strict=True):
         ax.imshow(torch.cat(list(RandomPerturbation(kinds=kind)(copies)), dim=1).permute(1, 2, 0))
-        ax.set_title(kind)
+        ax.set_title(kind, fontsize=9)
         ax.axis("off")
     figure.supxlabel("Photograph by danielbuechele on Flickr, CC BY 2.0, from scikit-learn's samples", fontsize=8)
     return figure
